@@ -1,0 +1,70 @@
+"""Run a study on a Google Cloud TPU."""
+
+import dataclasses
+import hashlib
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxfourier.cloud.gcloud import default_project
+from jaxfourier.cloud.job import plan_job
+from jaxfourier.cloud.supervisor import planned_commands, supervise
+from jaxfourier.cloud.tpu import request_tpu
+from jaxfourier.errors import require_count
+from jaxfourier.study_file import read_study
+
+
+def launch(
+    study: str | os.PathLike[str],
+    out: str,
+    *,
+    devices: str,
+    zone: str,
+    project: str | None = None,
+    name: str | None = None,
+    spot: bool = False,
+    runtime_version: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    arms: Sequence[str] | None = None,
+    report: bool = True,
+    trackers: Sequence[str] | None = None,
+    max_restarts: int = 10,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Make a TPU, sweep a study on it into the gs:// folder `out`, and delete the TPU.
+
+    It resumes after a preemption, and raises LaunchError if the cloud or the sweep fails.
+    With `dry_run`, it only returns the gcloud commands.
+    """
+    require_count("max_restarts", max_restarts, 0)
+    job = plan_job(read_study(study, overrides), out, _names(arms), report, _names(trackers))
+    if name is None:
+        # One name for each folder, so that a second launch into it is refused.
+        name = f"jaxfourier-{hashlib.sha256(os.fsencode(out.rstrip('/'))).hexdigest()[:10]}"
+    tpu = request_tpu(devices, name, zone, project, runtime_version, spot)
+    # The input is valid here, and nothing has been asked of the cloud.
+
+    commands, restarts = None, 0
+    if dry_run:
+        commands = [shlex.join(command) for command in planned_commands(tpu, job)]
+    else:
+        # Fixed now: were gcloud's default changed meanwhile, the TPU would seem to be gone.
+        tpu = dataclasses.replace(tpu, project=project or default_project())
+        restarts = supervise(tpu, job, max_restarts)
+    return {
+        "name": tpu.name,
+        "zone": tpu.zone,
+        "project": tpu.project,
+        "accelerator_type": tpu.accelerator_type,
+        "runtime_version": tpu.runtime_version,
+        "spot": tpu.spot,
+        "out": out,
+        "requirements": job.requirements,
+        "restarts": restarts,
+        "commands": commands,
+    }
+
+
+def _names(given: Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))

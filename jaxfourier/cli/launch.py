@@ -1,0 +1,74 @@
+"""The command that runs a study on a Google Cloud TPU."""
+
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+import jaxfourier
+from jaxfourier.cli.output import AsJson, exit_statuses, show
+
+
+def _option(metavar: str, help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help)
+
+
+def launch(
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A preset, or a TOML file.")],
+    out: Annotated[str, _option("gs://BUCKET/DIR", "The run folder.")],
+    devices: Annotated[
+        str, _option("TYPE", "The TPU, such as v5e-8.", "--devices", "--accelerator-type")
+    ],
+    zone: Annotated[str, _option("ZONE", "Such as us-west4-a.", "--zone")],
+    project: Annotated[str | None, _option("ID", "Default: gcloud's.")] = None,
+    name: Annotated[
+        str | None, _option("NAME", "The TPU's name. Default: made from --out.", "--name")
+    ] = None,
+    spot: Annotated[bool, typer.Option("--spot", help="Use cheaper, preemptible VMs.")] = False,
+    runtime_version: Annotated[
+        str | None, _option("NAME", "The VM image. Default: that of the TPU's generation.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, _option("KEY=VALUE", "Set a study key to a TOML value.", "--set")
+    ] = None,
+    arms: Annotated[list[str] | None, _option("NAME", "Train only this arm.", "--arm")] = None,
+    no_report: Annotated[
+        bool, typer.Option("--no-report", help="Skip the analyses and the report.")
+    ] = False,
+    trackers: Annotated[
+        list[str] | None, _option("NAME", "Also log to tensorboard or wandb.", "--tracker")
+    ] = None,
+    max_restarts: Annotated[int, _option("N", "Give up after this many restarts.")] = 10,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the gcloud commands, and run none.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a Google Cloud TPU, sweep a study on it, and delete it."""
+    from jaxfourier.study_file import parse_assignment
+
+    with exit_statuses():
+        launched = jaxfourier.launch(
+            study,
+            out,
+            devices=devices,
+            zone=zone,
+            project=project,
+            name=name,
+            spot=spot,
+            runtime_version=runtime_version,
+            overrides=dict(map(parse_assignment, assignments or ())),
+            arms=arms,
+            report=not no_report,
+            trackers=trackers,
+            max_restarts=max_restarts,
+            dry_run=dry_run,
+        )
+    show(launched, _as_text, as_json)
+
+
+def _as_text(launched: dict[str, Any]) -> str:
+    if launched["commands"]:
+        return "\n".join(launched["commands"])
+    status = shlex.join(["jaxfourier", "status", launched["out"]])
+    return f"The sweep is done, and {launched['name']} is deleted. See its runs with: {status}"

@@ -1,0 +1,90 @@
+"""What every worker gets: a sweep's arguments, and one archive with all that it needs."""
+
+import io
+import os
+import re
+import shlex
+import sys
+import tarfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tomli_w
+
+from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
+from jaxfourier.errors import InputError, require_choice, suggestion
+from jaxfourier.study import BUILTIN_BASE, Study
+
+TRACKERS = ("tensorboard", "wandb")
+SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY")
+
+
+@dataclass(frozen=True)
+class Job:
+    study: Study
+    arguments: list[str]
+    requirements: list[str]
+    environment: Mapping[str, str] = field(repr=False)
+
+    def write_archive(self, path: Path) -> None:
+        """Secrets travel in here, since a command line is visible to every user of a machine."""
+        exports = (f"export {key}={shlex.quote(text)}\n" for key, text in self.environment.items())
+        files = {
+            "study.toml": tomli_w.dumps(self.study.to_table()).encode(),
+            "requirements.txt": "".join(f"{line}\n" for line in self.requirements).encode(),
+            "python-version": "{}.{}".format(*sys.version_info).encode(),
+            "environment.sh": os.fsencode("".join(exports)),
+        }
+        for source in sorted(PACKAGE.rglob("*")):
+            inner = source.relative_to(PACKAGE)
+            is_litter = any(part.startswith((".", "__pycache__")) for part in inner.parts)
+            if source.is_file() and not is_litter:
+                files[f"jaxfourier/{inner.as_posix()}"] = source.read_bytes()
+        path.touch(0o600)
+        with tarfile.open(path, "w:gz", compresslevel=1) as archive:
+            for name, content in files.items():
+                entry = tarfile.TarInfo(name)
+                entry.size, entry.mode = len(content), 0o600
+                archive.addfile(entry, io.BytesIO(content))
+
+    def without_secrets(self, text: str) -> str:
+        for name in SECRET_VARIABLES:
+            if secret := self.environment.get(name):
+                text = text.replace(secret, f"<{name}>")
+        return text
+
+
+def plan_job(
+    study: Study, out: str, arms: Sequence[str], report: bool, trackers: Sequence[str]
+) -> Job:
+    """Refuse what would fail on the workers, before they cost anything."""
+    if not isinstance(out, str) or not re.fullmatch(r"gs://[a-z0-9][\w.-]+/[^\0\r\n]+", out):
+        raise InputError(
+            f"--out must be gs://BUCKET/DIR, since a TPU's disk is deleted; got {out!r:.80}."
+        )
+    for name in arms:
+        if name not in study.arms:
+            raise InputError(f"The study has no arm {name!r}. {suggestion(name, study.arms)}")
+    for tracker in trackers:
+        require_choice("tracker", tracker, TRACKERS)
+    bases = {study.arms[name].model.base for name in arms or study.arms} - {BUILTIN_BASE}
+    for base in sorted(bases):
+        if base.startswith(("/", ".", "~")) or os.path.isdir(base):
+            raise InputError(
+                f"model.base = {base!r} is a folder on this machine, which a TPU cannot read. "
+                "Name a Hugging Face model; a private one is read with HF_TOKEN."
+            )
+    variables = ["HF_TOKEN"] if bases else []
+    if "wandb" in trackers:
+        if not os.environ.get("WANDB_API_KEY"):
+            raise InputError("--tracker wandb needs WANDB_API_KEY to log in on the TPU. Set it.")
+        variables += ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"]
+    arguments = [
+        *("sweep", "study.toml", f"--out={out}"),
+        *(f"--arm={name}" for name in arms),
+        *([] if report else ["--no-report"]),
+        *(f"--tracker={tracker}" for tracker in trackers),
+    ]
+    environment = {name: os.environ[name] for name in variables if os.environ.get(name)}
+    return Job(study, arguments, pinned_requirements(["tpu", *trackers]), environment)

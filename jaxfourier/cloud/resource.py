@@ -1,0 +1,122 @@
+"""The life of one queued resource: made, awaited, watched and deleted."""
+
+import json
+import shlex
+import time
+from typing import Any
+
+from jaxfourier.cloud import gcloud
+from jaxfourier.cloud.terminal import say
+from jaxfourier.cloud.tpu import OWNER_LABEL, Tpu
+from jaxfourier.errors import InputError, LaunchError
+
+POLL_SECONDS = 10.0
+DELETE_SECONDS = 1800.0
+_GONE = "GONE"
+_LOST_STATES = (_GONE, "SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
+_UNDELETABLE_STATES = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
+
+
+class ResourceLost(Exception):
+    """The TPU was preempted, failed or vanished, and has to be made again."""
+
+
+class QueuedResource:
+    def __init__(self, tpu: Tpu) -> None:
+        self.tpu = tpu
+        self._requested = False  # It may exist.
+        self._confirmed = False  # gcloud said that it made it.
+
+    def require_free_name(self) -> None:
+        # Few retries, since the first call is where a missing login shows.
+        if gcloud.retried(self._describe, retries=2) is not None:
+            raise InputError(
+                f"The queued resource {self.tpu.name} already exists in {self.tpu.zone}, and "
+                "another launch may be using it. Choose another --name, or delete it:\n"
+                f"  {shlex.join(self.tpu.delete())}"
+            )
+
+    def create(self) -> None:
+        say(f"Requesting {self.tpu.accelerator_type} in {self.tpu.zone} as {self.tpu.name}.")
+        self._requested = True
+        try:
+            gcloud.call(self.tpu.create())
+            self._confirmed = True
+        except LaunchError:
+            if self._state()[0] == _GONE:  # Otherwise only the answer was lost.
+                raise
+
+    def wait_until_active(self) -> None:
+        shown = None
+        while (state := self.require_alive()) != "ACTIVE":
+            if state != shown:
+                say(f"{self.tpu.name} is {state}.")
+                shown = state
+            time.sleep(POLL_SECONDS)
+
+    def require_alive(self) -> str:
+        state, reason = self._state()
+        if state in _LOST_STATES:
+            raise ResourceLost(f"{self.tpu.name} is {state}{f' ({reason})' if reason else ''}.")
+        return state
+
+    def delete(self) -> None:
+        """Delete the resource if this launch made it, or raise with the command that does."""
+        if not self._requested:
+            return
+        say(f"Deleting {self.tpu.name}. This can take minutes; Ctrl-C does not stop it.")
+        deadline = time.monotonic() + DELETE_SECONDS
+        try:
+            gcloud.retried(lambda: self._delete_by(deadline))
+        except LaunchError as error:
+            raise LaunchError(
+                f"{error}\nTHE TPU {self.tpu.name} WAS NOT DELETED, AND MAY STILL COST MONEY. "
+                f"Delete it with:\n  {shlex.join(self.tpu.delete())}"
+            ) from error
+        finally:
+            self._requested = self._confirmed = False
+
+    def _delete_by(self, deadline: float) -> None:
+        shown = None
+        while (state := self._state_for_deletion()) in _UNDELETABLE_STATES:
+            if time.monotonic() > deadline:
+                break
+            if state != shown:
+                say(f"Waiting, since a resource cannot be deleted while it is {state}.")
+                shown = state
+            time.sleep(POLL_SECONDS)
+        if state != _GONE:
+            gcloud.call(self.tpu.delete(), DELETE_SECONDS)
+
+    def _state_for_deletion(self) -> str:
+        try:
+            return self._state(retries=1)[0]
+        except LaunchError:
+            if self._confirmed:  # Deleting may work where describing does not.
+                return "STATE_UNSPECIFIED"
+            raise
+
+    def _state(self, retries: int | None = None) -> tuple[str, str]:
+        """The state of this launch's resource, and the reason if it failed."""
+        description = gcloud.retried(self._describe, retries=retries)
+        if description is None or not self._is_ours(description):
+            self._confirmed = False
+            return _GONE, ""
+        state = description.get("state", {})
+        reason = state.get("failedData", {}).get("error", {}).get("message", "")
+        return state.get("state", "STATE_UNSPECIFIED"), reason
+
+    def _is_ours(self, description: dict[str, Any]) -> bool:
+        [node_spec, *_] = description.get("tpu", {}).get("nodeSpec") or [{}]
+        owner = node_spec.get("node", {}).get("labels", {}).get(OWNER_LABEL)
+        return self._confirmed if owner is None else owner == self.tpu.owner
+
+    def _describe(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(gcloud.call(self.tpu.describe()))
+        except json.JSONDecodeError as error:
+            raise LaunchError(f"gcloud did not describe {self.tpu.name} in JSON.") from error
+        except LaunchError as error:
+            if "NOT_FOUND" in str(error):
+                return None
+            raise

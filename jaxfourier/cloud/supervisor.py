@@ -1,0 +1,150 @@
+"""See a job through preemptions to its end, and leave no TPU behind."""
+
+import logging
+import math
+import tempfile
+import time
+from pathlib import Path
+
+from jaxfourier.cloud.job import Job
+from jaxfourier.cloud.resource import QueuedResource, ResourceLost
+from jaxfourier.cloud.terminal import StopSignals, say, stop_signals
+from jaxfourier.cloud.tpu import Tpu
+from jaxfourier.cloud.workers import (
+    ARCHIVE,
+    RUNNING,
+    VANISHED,
+    Workers,
+    log_command,
+    setup_commands,
+    start_command,
+    status_command,
+)
+from jaxfourier.errors import InputError, Interrupted, LaunchError
+
+FOLLOW_SECONDS = 10.0
+# After a failed seed, one worker still writes the report while the others have ended.
+STRAGGLER_SECONDS = 1800.0
+_DONE, _BAD_INPUT, _PREEMPTED = "0", "2", "75"
+_RESUME = "Run the same command to resume."
+
+
+def planned_commands(tpu: Tpu, job: Job) -> list[list[str]]:
+    """The commands of a launch in which nothing goes wrong, without their repeats."""
+    return [
+        tpu.create(),
+        tpu.describe(),
+        *setup_commands(tpu, Path(ARCHIVE)),
+        start_command(tpu, job, attempt=1),
+        status_command(tpu, attempt=1),
+        log_command(tpu, worker=0, offset=0),
+        tpu.delete(),
+    ]
+
+
+def supervise(tpu: Tpu, job: Job, max_restarts: int) -> int:
+    """Run the job to its end, and return the number of restarts."""
+    resource = QueuedResource(tpu)
+    with stop_signals() as signals, tempfile.TemporaryDirectory() as folder:
+        launch = _Launch(resource, job, Path(folder, ARCHIVE), max_restarts, signals)
+        try:
+            try:
+                launch.run()
+            finally:
+                signals.held = True
+        except KeyboardInterrupt:
+            raise Interrupted(f"Stopped, and no TPU is left. {_RESUME}") from None
+        finally:
+            launch.clean_up()
+    return launch.restarts
+
+
+class _Launch:
+    def __init__(
+        self,
+        resource: QueuedResource,
+        job: Job,
+        archive: Path,
+        max_restarts: int,
+        signals: StopSignals,
+    ) -> None:
+        self._resource, self._job, self._archive = resource, job, archive
+        self._max_restarts, self._signals = max_restarts, signals
+        self._workers: Workers | None = None
+        self.restarts = 0
+
+    def run(self) -> None:
+        # Written once, so that a restart runs the same code even if the clone has changed.
+        self._job.write_archive(self._archive)
+        self._resource.require_free_name()
+        while True:
+            try:
+                return self._run_on_new_tpu()
+            except ResourceLost as loss:
+                self._workers = None
+                self._count_restart(str(loss))
+            with self._signals.postponed():
+                self._resource.delete()
+
+    def clean_up(self) -> None:
+        try:
+            if self._workers:
+                self._workers.stop_if_reachable()
+        finally:
+            self._resource.delete()
+
+    def _run_on_new_tpu(self) -> None:
+        # A request that was cut off could still arrive after the check that nothing is left.
+        with self._signals.postponed():
+            self._resource.create()
+        self._resource.wait_until_active()
+        workers = self._workers = Workers(self._resource, self._job)
+        workers.install(self._archive)
+        while True:
+            workers.start()
+            statuses = self._follow(workers)
+            if set(statuses.values()) == {_DONE}:
+                return
+            # A preemption ends a sweep, in any way, a little before the state shows it.
+            time.sleep(FOLLOW_SECONDS)
+            self._resource.require_alive()
+            _raise_if_failed(statuses)
+            ends = ", ".join(statuses.values())
+            self._count_restart(f"The sweep was cut short (status by worker: {ends}).")
+
+    def _follow(self, workers: Workers) -> dict[int, str]:
+        deadline = math.inf
+        while RUNNING in (statuses := workers.poll()).values():
+            self._resource.require_alive()
+            if any(map(_is_failure, statuses.values())):
+                deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
+            if any(map(_is_cut_short, statuses.values())) or time.monotonic() > deadline:
+                workers.stop()
+            else:
+                time.sleep(FOLLOW_SECONDS)
+        return statuses
+
+    def _count_restart(self, cause: str) -> None:
+        if self.restarts == self._max_restarts:
+            raise LaunchError(f"{cause} --max-restarts {self.restarts} is used up. {_RESUME}")
+        self.restarts += 1
+        say(f"{cause} Restart {self.restarts} of {self._max_restarts}.", logging.WARNING)
+
+
+def _is_cut_short(status: str) -> bool:
+    killed_by_signal = status.isdigit() and int(status) > 128
+    return killed_by_signal or status in (_PREEMPTED, VANISHED)
+
+
+def _is_failure(status: str) -> bool:
+    return status not in (RUNNING, _DONE) and not _is_cut_short(status)
+
+
+def _raise_if_failed(statuses: dict[int, str]) -> None:
+    for worker, status in statuses.items():
+        if _is_failure(status):
+            kind = InputError if status == _BAD_INPUT else LaunchError
+            raise kind(
+                f"The sweep ended with status {status} on worker {worker}. "
+                "Its log, above, has the cause."
+            )

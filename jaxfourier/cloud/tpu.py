@@ -1,0 +1,86 @@
+"""The TPU that is asked for, and the gcloud commands that address it."""
+
+import re
+import secrets
+from dataclasses import dataclass, field
+
+from jaxfourier.errors import InputError
+
+OWNER_LABEL = "jaxfourier-launch"
+_RUNTIMES = {
+    "v2": "tpu-ubuntu2204-base",
+    "v3": "tpu-ubuntu2204-base",
+    "v4": "tpu-ubuntu2204-base",
+    "v5litepod": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+
+
+@dataclass(frozen=True)
+class Tpu:
+    name: str
+    zone: str
+    project: str | None
+    accelerator_type: str
+    runtime_version: str
+    spot: bool
+    # Tells this launch's resource from another of the same name.
+    owner: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def create(self) -> list[str]:
+        return self._command(
+            ["queued-resources", "create", self.name],
+            f"--node-id={self.name}",
+            f"--accelerator-type={self.accelerator_type}",
+            f"--runtime-version={self.runtime_version}",
+            f"--labels={OWNER_LABEL}={self.owner}",
+            *(["--spot"] if self.spot else []),
+        )
+
+    def describe(self) -> list[str]:
+        return self._command(["queued-resources", "describe", self.name], "--format=json")
+
+    def delete(self) -> list[str]:
+        return self._command(["queued-resources", "delete", self.name], "--force")
+
+    def scp(self, local: str, remote: str) -> list[str]:
+        return self._command(["tpu-vm", "scp", local, f"{self.name}:{remote}"], "--worker=all")
+
+    def ssh(self, script: str, worker: int | str = "all") -> list[str]:
+        action = ["tpu-vm", "ssh", self.name]
+        return self._command(action, f"--worker={worker}", f"--command={script}")
+
+    def _command(self, action: list[str], *flags: str) -> list[str]:
+        place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
+        return ["gcloud", "compute", "tpus", *action, *place, "--quiet", *flags]
+
+
+def request_tpu(
+    devices: str, name: str, zone: str, project: str | None, runtime_version: str | None, spot: bool
+) -> Tpu:
+    _require("devices", devices, r"v\d[a-z]*-[1-9]\d*", "a TPU type, such as v5e-8 or v4-32")
+    _require(
+        "name",
+        name,
+        r"[a-z]([a-z0-9-]{0,58}[a-z0-9])?",
+        "up to 60 lower-case letters, digits and inner hyphens, with a letter first",
+    )
+    _require("zone", zone, r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "a zone, such as us-west4-a")
+    if project is not None:
+        _require("project", project, r"[a-z0-9][a-z0-9.:-]*", "a project's ID, such as my-lab")
+    generation, size = devices.split("-")
+    generation = "v5litepod" if generation == "v5e" else generation
+    if runtime_version is None and generation not in _RUNTIMES:
+        raise InputError(
+            f"No runtime is known for {devices}. Choose from v2, v3, v4, v5e, v5p and v6e, "
+            "or give --runtime-version."
+        )
+    runtime = _RUNTIMES[generation] if runtime_version is None else runtime_version
+    _require("runtime version", runtime, r"\w[\w.-]*", "a name such as v2-alpha-tpuv6e")
+    return Tpu(name, zone, project, f"{generation}-{size}", runtime, spot)
+
+
+def _require(what: str, given: object, pattern: str, wanted: str) -> None:
+    if not isinstance(given, str) or not re.fullmatch(pattern, given, re.ASCII):
+        raise InputError(f"The {what} must be {wanted}; got {given!r:.80}.")

@@ -1,0 +1,129 @@
+"""The workers of one TPU, driven over ssh through worker.sh."""
+
+import base64
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxfourier.cloud import gcloud
+from jaxfourier.cloud.job import Job
+from jaxfourier.cloud.resource import QueuedResource
+from jaxfourier.cloud.terminal import say
+from jaxfourier.cloud.tpu import Tpu
+from jaxfourier.errors import LaunchError
+
+INSTALL_SECONDS = 1800.0
+SAVE_SECONDS = 90.0
+BACKSTOP_SECONDS = 600.0
+ARCHIVE = "jaxfourier-launch.tar.gz"
+RUNNING, VANISHED = "running", "vanished"
+_FOLDER = "jaxfourier-launch"
+# The host name of a TPU VM ends in its worker's number.
+_STATUS_REPLY = re.compile(r"jaxfourier-status \S+-w-(\d+)\S* (\w+) (\d+) end")
+_LOG_REPLY = re.compile(r"jaxfourier-log ([\w+/=]*) end")
+
+
+def setup_commands(tpu: Tpu, archive: Path) -> list[list[str]]:
+    return [
+        tpu.scp(str(archive), ARCHIVE),
+        tpu.ssh(f"mkdir -p -m 700 {_FOLDER} && tar -xzmf {ARCHIVE} -C {_FOLDER}"),
+        tpu.ssh(_script("backstop", f"{BACKSTOP_SECONDS:g}", *tpu.delete(), "--async"), worker=0),
+        tpu.ssh(_script("install")),
+    ]
+
+
+def start_command(tpu: Tpu, job: Job, attempt: int) -> list[str]:
+    return tpu.ssh(_script("start", str(attempt), *job.arguments))
+
+
+def status_command(tpu: Tpu, attempt: int) -> list[str]:
+    return tpu.ssh(_script("status", str(attempt)))
+
+
+def log_command(tpu: Tpu, worker: int, offset: int) -> list[str]:
+    # One worker at a time, since gcloud interleaves the long replies of several.
+    return tpu.ssh(_script("log", str(offset)), worker)
+
+
+def _script(*arguments: str) -> str:
+    return shlex.join(["bash", f"{_FOLDER}/jaxfourier/cloud/worker.sh", *arguments])
+
+
+@dataclass
+class _Log:
+    offset: int = 0
+    unfinished_line: bytes = b""
+
+
+class Workers:
+    def __init__(self, resource: QueuedResource, job: Job) -> None:
+        self._resource, self._tpu, self._job = resource, resource.tpu, job
+        self._attempt = 0
+        self._may_be_running = False
+        self._logs: dict[int, _Log] = {}
+
+    def install(self, archive: Path) -> None:
+        say("Installing jaxfourier on every worker.")
+        for command in setup_commands(self._tpu, archive):
+            self._call(command, INSTALL_SECONDS)
+
+    def start(self) -> None:
+        say("Starting the sweep.")
+        self._attempt += 1
+        self._may_be_running = True
+        self._call(start_command(self._tpu, self._job, self._attempt))
+
+    def poll(self) -> dict[int, str]:
+        """Show what is new in the logs. Each worker is RUNNING, VANISHED or an exit status."""
+        return gcloud.retried(self._poll_once, after_failure=self._require_alive)
+
+    def stop(self) -> None:
+        """Send SIGTERM, and wait for the sweep to save."""
+        self._call(self._stop_command())
+
+    def stop_if_reachable(self) -> None:
+        """Like stop, but tried once, for a TPU that is about to be deleted."""
+        if self._may_be_running:
+            say(f"Stopping the sweep, which has {SAVE_SECONDS:g} seconds to save.")
+            with suppress(LaunchError):
+                gcloud.call(self._stop_command(), SAVE_SECONDS + 60)
+                self._poll_once()
+
+    def _stop_command(self) -> list[str]:
+        return self._tpu.ssh(_script("stop", str(self._attempt), f"{SAVE_SECONDS:g}"))
+
+    def _call(self, command: list[str], seconds: float | None = None) -> None:
+        gcloud.retried(lambda: gcloud.call(command, seconds), after_failure=self._require_alive)
+
+    def _require_alive(self) -> None:
+        self._resource.require_alive()
+
+    def _poll_once(self) -> dict[int, str]:
+        output = gcloud.call(status_command(self._tpu, self._attempt))
+        replies = _STATUS_REPLY.findall(output)
+        if not replies or len(replies) < output.count("jaxfourier-status"):
+            raise LaunchError(f"Cannot read the workers' status from {output!r:.200}.")
+        statuses = {}
+        for number, status, log_size in sorted(replies, key=lambda reply: int(reply[0])):
+            statuses[int(number)] = status
+            self._show_log(int(number), int(log_size), has_ended=status != RUNNING)
+        self._may_be_running = RUNNING in statuses.values()
+        return statuses
+
+    def _show_log(self, worker: int, size: int, has_ended: bool) -> None:
+        log, news = self._logs.setdefault(worker, _Log()), b""
+        if size > log.offset:
+            reply = _LOG_REPLY.search(gcloud.call(log_command(self._tpu, worker, log.offset)))
+            if reply is None:
+                raise LaunchError(f"The log of worker {worker} did not arrive whole.")
+            news = base64.b64decode(reply[1])
+        log.offset += len(news)
+        *lines, log.unfinished_line = (log.unfinished_line + news).split(b"\n")
+        if has_ended and log.unfinished_line:
+            lines.append(log.unfinished_line)
+            log.unfinished_line = b""
+        prefix = f"[worker {worker}] " if worker else ""
+        for line in lines:
+            say(prefix + self._job.without_secrets(line.decode(errors="replace")))

@@ -1,0 +1,134 @@
+"""A gcloud that plays a scenario, and runs ssh commands with bash in a folder for each worker."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+ROOT = os.environ.get("STAND_IN_ROOT")
+FLAGS = {
+    "create": {"node-id", "accelerator-type", "runtime-version", "labels", "spot"},
+    "describe": {"format"},
+    "delete": {"force", "async"},
+    "scp": {"worker"},
+    "ssh": {"worker", "command"},
+}
+
+
+def destroy_workers(root=ROOT):
+    """End the detached processes that the stand-in setsid recorded, and drop the disks."""
+    with suppress(FileNotFoundError):
+        with open(f"{root}/detached") as file:
+            groups = file.read().split()
+        os.remove(f"{root}/detached")
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(int(group), signal.SIGKILL)
+    shutil.rmtree(f"{root}/workers", ignore_errors=True)
+
+
+def homes(world, worker):
+    numbers = range(world["workers"]) if worker == "all" else [int(worker)]
+    for number in numbers:
+        os.makedirs(home := f"{ROOT}/workers/{number}", exist_ok=True)
+        yield number, home
+
+
+def act(world, verb, names, flags):
+    resource = world["resource"]
+    if verb == "create":
+        if resource:
+            sys.exit("ERROR: ALREADY_EXISTS")
+        states = world["lives"].pop(0) if world["lives"] else ["ACTIVE"]
+        world["resource"] = {"states": states, "labels": dict([flags["labels"].split("=")])}
+        return
+    if not resource:
+        sys.exit(f"ERROR: NOT_FOUND: Resource '{names[0]}' was not found")
+    states = resource["states"]
+    if verb == "describe":
+        state = {"state": states.pop(0) if len(states) > 1 else states[0]}
+        if state["state"] == "FAILED":
+            state["failedData"] = {"error": {"message": "no capacity"}}
+        node = {"labels": resource["labels"]}
+        print(json.dumps({"state": state, "tpu": {"nodeSpec": [{"node": node}]}}))
+    elif verb == "delete":
+        if states[0] in ("PROVISIONING", "SUSPENDING") or "force" not in flags:
+            sys.exit(f"ERROR: cannot delete when the state is {states[0]}")
+        world["resource"] = None
+        if "async" not in flags:  # The caller is then one of the workers.
+            destroy_workers()
+    elif states[0] != "ACTIVE":
+        sys.exit(f"ERROR: the TPU is {states[0]}")
+    elif verb == "scp":
+        for _, home in homes(world, flags["worker"]):
+            shutil.copy(names[0], f"{home}/{names[1].partition(':')[2]}")
+    else:
+        shells = []
+        for number, home in homes(world, flags["worker"]):
+            # As over ssh, none of the launcher's variables arrive.
+            variables = {"PATH": os.environ["PATH"], "STAND_IN_ROOT": ROOT}
+            variables |= {"HOME": home, "WORKER": str(number)}
+            command = ["bash", "-c", flags["command"]]
+            shells.append(subprocess.Popen(command, cwd=home, env=variables))
+        if status := max(shell.wait() for shell in shells):
+            sys.exit(status)
+
+
+def play(world, arguments):
+    names = [argument for argument in arguments if not argument.startswith("--")]
+    flags = dict(flag[2:].partition("=")[::2] for flag in arguments if flag.startswith("--"))
+    if names == ["config", "get-value", "project"]:
+        print(world["project"])
+        return
+    verb = names[3]
+    group = "tpu-vm" if verb in ("ssh", "scp") else "queued-resources"
+    assert names[:3] == ["compute", "tpus", group]
+    assert {"zone", "project"} <= set(flags) <= FLAGS[verb] | {"zone", "project", "quiet"}
+    step = verb
+    if verb == "ssh":
+        words = flags["command"].split()
+        step = words[2] if words[0] == "bash" else "unpack"
+    world["calls"].append({"step": step, "arguments": arguments})
+
+    assert len(world["calls"]) < 500, "The launcher never ends."
+    events = world["events"].get(step)
+    event = events.pop(0) if events else None
+    if event == "fail":
+        sys.exit("ERROR: connection refused")
+    if event == "hang":
+        save(world)
+        time.sleep(60)
+    if event == "preempt":
+        world["resource"]["states"] = ["SUSPENDING", "SUSPENDING", "SUSPENDED"]
+        destroy_workers()
+    if event == "vanish":
+        world["resource"] = None
+        destroy_workers()
+    if event == "taken":
+        world["resource"] = {"states": ["ACTIVE"], "labels": {}}
+    if event in ("SIGINT", "SIGTERM", "SIGHUP"):
+        save(world)
+        os.kill(os.getppid(), getattr(signal, event))
+        time.sleep(0.05)
+    act(world, verb, names[4:], flags)
+    if event == "lose the answer":
+        sys.exit("ERROR: connection reset")
+
+
+def save(world):
+    with open(f"{ROOT}/world.{os.getpid()}", "w") as file:
+        json.dump(world, file)
+    os.replace(file.name, f"{ROOT}/world.json")
+
+
+if __name__ == "__main__":
+    with open(f"{ROOT}/world.json") as file:
+        world = json.load(file)
+    try:
+        play(world, sys.argv[1:])
+    finally:
+        save(world)

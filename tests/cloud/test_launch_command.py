@@ -1,0 +1,94 @@
+import json
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxfourier.cli.commands import app
+
+PLACE = ["--out", "gs://bucket/my runs", "--devices", "v5e-8", "--zone", "us-west4-a"]
+
+
+def launch(*flags):
+    return CliRunner().invoke(app, ["launch", "smoke", *PLACE, *flags], catch_exceptions=False)
+
+
+def test_a_dry_run_needs_no_gcloud_and_prints_what_a_launch_runs(cloud, tmp_path, monkeypatch):
+    flags = ["--project", "lab", "--spot", "--no-report"]
+    with monkeypatch.context() as patch:
+        (empty := tmp_path / "empty").mkdir()
+        patch.setenv("PATH", str(empty))
+        patch.chdir(empty)
+        dry = launch(*flags, "--dry-run")
+    assert (dry.exit_code, list(empty.iterdir())) == (0, [])
+
+    real = launch(*flags, "--json")
+    assert (real.exit_code, json.loads(real.stdout)["restarts"]) == (0, 0)
+
+    def comparable(arguments):
+        return tuple(each for each in arguments if not each.startswith("--labels="))
+
+    ran = {comparable(call["arguments"]) for call in cloud.world["calls"] if call["step"] != "scp"}
+    printed = [shlex.split(line)[1:] for line in dry.stdout.splitlines()]
+    assert {comparable(arguments) for arguments in printed if "scp" not in arguments} == ran
+
+
+@pytest.mark.parametrize(
+    ("devices", "accelerator", "runtime"),
+    [
+        ("v5e-16", "v5litepod-16", "v2-alpha-tpuv5-lite"),
+        ("v5litepod-4", "v5litepod-4", "v2-alpha-tpuv5-lite"),
+        ("v5p-8", "v5p-8", "v2-alpha-tpuv5"),
+        ("v6e-8", "v6e-8", "v2-alpha-tpuv6e"),
+        ("v4-32", "v4-32", "tpu-ubuntu2204-base"),
+    ],
+)
+def test_each_generation_has_its_runtime(cloud, devices, accelerator, runtime):
+    planned = json.loads(launch("--accelerator-type", devices, "--dry-run", "--json").stdout)
+    assert (planned["accelerator_type"], planned["runtime_version"]) == (accelerator, runtime)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--out", "runs/here"], "gs://BUCKET/DIR"),
+        (["--out", "gs://bucket"], "gs://BUCKET/DIR"),
+        (["--devices", "a100"], "a TPU type"),
+        (["--devices", "v9z-8"], "--runtime-version"),
+        (["--zone", "us-west4"], "a zone"),
+        (["--name=--all"], "a letter first"),
+        (["--project", "my lab"], "project's ID"),
+        (["--arm", "absent"], "no arm 'absent'"),
+        (["--set", "train.lr=-1"], "train.lr"),
+        (["--set", "model.base=./gpt2"], "a folder on this machine"),
+        (["--tracker", "mlflow"], "no tracker 'mlflow'"),
+        (["--tracker", "wandb"], "WANDB_API_KEY"),
+        (["--max-restarts", "-1"], "0 or more"),
+    ],
+)
+def test_bad_input_is_refused_before_the_cloud_is_asked(cloud, flags, cause):
+    result = launch(*flags)
+    assert (result.exit_code, cloud.steps) == (2, [])
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "status", "message"),
+    [
+        ({"project": ""}, 2, "Give --project"),
+        ({"create": ["fail"]}, 1, "connection refused"),
+        ({"create": ["SIGTERM"]}, 75, "Run the same command"),
+    ],
+)
+def test_exit_statuses(cloud, scenario, status, message):
+    cloud.set(**scenario)
+    result = launch()
+    assert (result.exit_code, result.stdout, cloud.is_empty) == (status, "", True)
+    assert message in result.stderr
+
+
+def test_a_missing_gcloud_is_named(cloud):
+    (cloud.root / "bin" / "gcloud").unlink()
+    result = launch()
+    assert result.exit_code == 1
+    assert "Install the Google Cloud CLI" in result.stderr
