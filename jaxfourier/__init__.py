@@ -6,7 +6,7 @@ The names in `__all__` are the public API, and every other module is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxfourier.errors import InputError, Interrupted, StorageError
+from jaxfourier.errors import InputError, Interrupted, LaunchError, StorageError
 from jaxfourier.version import __version__
 
 if TYPE_CHECKING:
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
         number_clusters,
         reconstruct_logits,
     )
+    from jaxfourier.api.launching import launch
     from jaxfourier.api.loading import load
     from jaxfourier.api.monitoring import status
+    from jaxfourier.api.planning import plan
     from jaxfourier.api.spectra import embeddings
     from jaxfourier.api.sweeping import rebuild_report, sweep
     from jaxfourier.models.subject import Subject
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Interrupted",
+    "LaunchError",
     "StorageError",
     "Subject",
     "__version__",
@@ -41,11 +44,13 @@ __all__ = [
     "filtered_logits",
     "fourier",
     "head_spectra",
+    "launch",
     "load",
     "logit_lens",
     "module_logits",
     "module_spectra",
     "number_clusters",
+    "plan",
     "rebuild_report",
     "reconstruct_logits",
     "status",
@@ -61,11 +66,13 @@ _LAZY_HOMES = {
     "embeddings": "api.spectra",
     "filtered_logits": "api.arrays",
     "head_spectra": "api.arrays",
+    "launch": "api.launching",
     "load": "api.loading",
     "logit_lens": "api.arrays",
     "module_logits": "api.arrays",
     "module_spectra": "api.arrays",
     "number_clusters": "api.arrays",
+    "plan": "api.planning",
     "rebuild_report": "api.sweeping",
     "reconstruct_logits": "api.arrays",
     "status": "api.monitoring",

@@ -1,16 +1,26 @@
-"""Makes each CPU core a JAX device."""
+"""JAX's settings for this process: its CPU devices and its compilation cache."""
 
 import contextlib
+import logging
 import os
+import stat
+from functools import cache
+from pathlib import Path
 
 import jax
 
+logger = logging.getLogger(__name__)
+
+
+@cache
+def prepare_jax() -> None:
+    """What the user has chosen stands, and so does a JAX that has already started."""
+    use_every_core()
+    keep_compilations()
+
 
 def use_every_core() -> None:
-    """Small models scale far better with a run on each core than with threads inside one run.
-
-    A device count that the user has chosen stands, and so does a JAX that has already started.
-    """
+    """Small models scale far better with a run on each core than with threads inside one run."""
     chosen_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if chosen_by_flag or jax.config.values["jax_num_cpu_devices"] > 0:
         return
@@ -22,3 +32,22 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def keep_compilations() -> None:
+    """Whoever can write the cache can run code here, so it must be the user's alone."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        folder = (home if home.is_absolute() else Path.home() / ".cache") / "jaxfourier"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+    except (OSError, RuntimeError):  # Without a home to write to, programs are compiled again.
+        return
+    others_write = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if hasattr(os, "getuid") and (others_write or found.st_uid != os.getuid()):
+        logger.warning("Others can write to %s, so it is not used as a compilation cache.", folder)
+    else:
+        jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -14,8 +14,16 @@ class StorageError(OSError):
     """A run folder could not be written. What was saved before is intact."""
 
 
+class LaunchError(RuntimeError):
+    """The cloud could not run the study. What was saved before is intact."""
+
+
 class Interrupted(KeyboardInterrupt):
-    """A sweep stopped on SIGINT or SIGTERM, after it saved its runs."""
+    """A sweep stopped on a signal or on the loss of a process, and can be resumed."""
+
+
+class PeerLost(Interrupted):
+    """Another process is gone, so JAX cannot shut down in order."""
 
 
 def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:

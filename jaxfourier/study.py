@@ -1,21 +1,23 @@
 """The validated description of a study. docs/study.md explains each key."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from jaxfourier.errors import InputError, suggestion
+from jaxfourier.grid import GridPoint, combinations, grid_size
 
 STUDY_FORMAT = 1
 BUILTIN_BASE = "builtin"
 DEFAULT_ARM = "main"
 MAX_ARMS = 1_000
 PAPER_MAX_OPERAND = 260
-# An arm is a folder that stands beside these two.
-RESERVED_ARM_NAMES = ("figures", "results")
+MAX_ARM_NAME = 200
+# An arm is a folder that stands beside these.
+RESERVED_ARM_NAMES = "figures results manifest.json report.html study.toml summary.json"
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Operand = Annotated[int, Field(ge=0, le=2_000)]
@@ -35,6 +37,7 @@ class SplitSettings(_Table):
     validation: Share = 0.1
     test: Share = 0.1
     held_out: list[Operand] | None = Field(default=None, min_length=1)
+    train_fraction: float = Field(default=1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -111,6 +114,16 @@ class CheckpointSettings(_Table):
     keep_every_steps: int | None = Field(default=None, ge=1)
 
 
+class LayoutSettings(_Table):
+    """These change no result beyond rounding, so a run may resume under others."""
+
+    data: int | None = Field(default=None, ge=1, le=16_384)
+    shard: bool | None = None
+    runs_per_device: int | None = Field(default=None, ge=1, le=1_000)
+    recompute: bool = False
+    accumulate: int = Field(default=1, ge=1, le=65_536)
+
+
 class Arm(_Table):
     """Every setting of one arm: the study's keys with the arm's overrides applied."""
 
@@ -120,6 +133,7 @@ class Arm(_Table):
     embedding: EmbeddingSettings = EmbeddingSettings()
     train: TrainSettings = TrainSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
+    layout: LayoutSettings = LayoutSettings()
 
     @property
     def embedding_source(self) -> str:
@@ -145,11 +159,30 @@ class Arm(_Table):
 class Study:
     description: str
     arms: dict[str, Arm]
+    grid_points: dict[str, GridPoint] = field(default_factory=dict)
+    """For the arms that a grid made."""
+
+    @property
+    def names(self) -> list[str]:
+        """The name of an arm with a grid stands for all its points."""
+        return list(dict.fromkeys([*(at.arm for at in self.grid_points.values()), *self.arms]))
+
+    def select(self, names: Sequence[str] | None) -> dict[str, Arm]:
+        """The named arms, or all."""
+        wanted = [names] if isinstance(names, str) else names or list(self.arms)
+        parents = {name: point.arm for name, point in self.grid_points.items()}
+        known = self.names
+        for name in wanted:
+            if name not in known:
+                raise InputError(f"The study has no arm {name!r}. {suggestion(name, known)}")
+        return {at: arm for at, arm in self.arms.items() if {at, parents.get(at)} & {*wanted}}
 
     def to_table(self) -> dict[str, Any]:
         """Every arm in full, so that a saved study does not depend on later defaults."""
         arms = {name: arm.model_dump(exclude_none=True) for name, arm in self.arms.items()}
-        return {"format": STUDY_FORMAT, "description": self.description, "arms": arms}
+        table = {"format": STUDY_FORMAT, "description": self.description, "arms": arms}
+        points = {name: asdict(point) for name, point in self.grid_points.items()}
+        return table | ({"grid_points": points} if points else {})
 
 
 def parse_study(table: Mapping[str, Any]) -> Study:
@@ -163,18 +196,21 @@ def parse_study(table: Mapping[str, Any]) -> Study:
     description = shared.pop("description", "")
     if not isinstance(description, str):
         raise InputError("description must be a string.")
-    overrides = shared.pop("arms", {})
-    _check_arms(overrides)
+    saved_points = shared.pop("grid_points", {})
+    drafts = _draft_arms(shared.pop("arms", {}), shared.pop("grid", {}))
+    _check_names([draft.name for draft in drafts])
 
     arms, problems = {}, []
-    for name, override in (overrides or {DEFAULT_ARM: {}}).items():
+    for draft in drafts:
         try:
-            arms[name] = Arm.model_validate(merged(shared, override))
+            table = merged(merged(shared, draft.override), _nested(draft.point))
+            arms[draft.name] = Arm.model_validate(table)
         except ValidationError as error:
-            problems += [_explain(problem, name, override) for problem in error.errors()]
+            problems += [_explain(problem, draft) for problem in error.errors()]
     if problems:
         raise InputError("\n  ".join(["The study is not valid:", *dict.fromkeys(problems)]))
-    return Study(description, arms)
+    points = {at.name: GridPoint(at.arm, list(at.point)) for at in drafts if at.point}
+    return Study(description, arms, _saved_points(saved_points, arms) | points)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -196,27 +232,81 @@ def merged(shared: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, 
     return table
 
 
-def _check_arms(arms: object) -> None:
+@dataclass(frozen=True)
+class _Draft:
+    """An arm before validation: the table of `arm` in the file, at one point of its grid."""
+
+    name: str
+    arm: str
+    override: dict[str, Any]
+    point: dict[str, Any]
+
+
+def _draft_arms(arms: object, shared_grid: object) -> list[_Draft]:
     if not isinstance(arms, Mapping) or not all(isinstance(arm, Mapping) for arm in arms.values()):
         raise InputError("arms must hold one table for each arm, such as [arms.scratch].")
-    if len(arms) > MAX_ARMS:
-        raise InputError(f"The study has {len(arms):,} arms; the limit is {MAX_ARMS:,}.")
-    for name in arms:
-        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
+    tables = {name: dict(table) for name, table in arms.items()} or {DEFAULT_ARM: {}}
+    shared = _flat_grid(shared_grid)
+    grids = {name: shared | _flat_grid(table.pop("grid", {})) for name, table in tables.items()}
+    if (count := sum(map(grid_size, grids.values()))) > MAX_ARMS:
+        raise InputError(f"The study has {count:,} arms; the limit is {MAX_ARMS:,}.")
+    return [
+        _Draft(f"{name}_{label}" if point else name, name, table, point)
+        for name, table in tables.items()
+        for label, point in combinations(grids[name])
+    ]
+
+
+def _flat_grid(grid: object) -> dict[str, Any]:
+    if not isinstance(grid, Mapping):
+        raise InputError("grid must be a table of lists, such as grid.train.lr = [1e-4, 1e-3].")
+    flat, known = flatten(grid), flatten(Arm().model_dump())
+    for key in flat:
+        if key not in known:
+            raise InputError(f"grid.{key}: not a key of an arm. {_suggest_key(key)}")
+    return flat
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in flat.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        table = merged(table, value)
+    return table
+
+
+def _saved_points(saved: Any, arms: Mapping[str, Arm]) -> dict[str, GridPoint]:
+    try:
+        points = TypeAdapter(dict[str, GridPoint]).validate_python(saved)
+    except ValidationError as error:
+        raise InputError("grid_points is for `sweep` to write. Did you mean 'grid'?") from error
+    for point in points.values():
+        _flat_grid(dict.fromkeys(point.keys))
+    return {name: point for name, point in points.items() if name in arms}
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        is_plain = re.fullmatch(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", name, re.ASCII)
+        if not is_plain or len(name) > MAX_ARM_NAME:
             raise InputError(
-                f"The arm name {name!r} cannot name a folder. Use up to 64 letters, digits, "
-                "'-' and '_', and start with a letter or digit."
+                f"The arm name {name!r} cannot name a folder. Use up to {MAX_ARM_NAME} letters, "
+                "digits, '-', '_' and inner dots, and start with a letter or digit."
             )
-        if name.lower() in RESERVED_ARM_NAMES:
+        if name.lower() in RESERVED_ARM_NAMES.split():
             raise InputError(f"The run folder uses the name {name!r} itself. Rename the arm.")
-    if len({name.lower() for name in arms}) < len(arms):
-        raise InputError("Two arm names differ only in case, which some disks ignore. Rename one.")
+    if len({name.lower() for name in names}) < len(names):
+        raise InputError(
+            "Two arm names are the same, or differ only in case, which some disks ignore. "
+            "Rename one."
+        )
 
 
-def _explain(problem: Mapping[str, Any], arm: str, override: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any], draft: _Draft) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    from_arm = any(f"{own}.".startswith(f"{key}.") or not key for own in flatten(override))
-    prefix = f"arms.{arm}." if from_arm else ""
+    from_arm = any(f"{own}.".startswith(f"{key}.") or not key for own in flatten(draft.override))
+    prefix = "grid." if key in draft.point else f"arms.{draft.arm}." if from_arm else ""
     if problem["type"] == "extra_forbidden":
         return f"{prefix}{key}: unknown key. {_suggest_key(key)}"
     if problem["type"] == "value_error":
@@ -233,7 +323,7 @@ _OTHER_NAMES = {"learning_rate": "lr", "seed": "seeds", "dtype": "precision", "w
 def _suggest_key(key: str) -> str:
     table, _, name = key.rpartition(".")
     name = _OTHER_NAMES.get(name.lower(), name.lower())
-    known = [*_keys(Arm), "arms", "description", "format"]
+    known = [*_keys(Arm), "arms", "grid", "description", "format"]
     if misplaced := [other for other in known if other.rpartition(".")[2] == name]:
         return f"Did you mean {misplaced[0]!r}?"
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
@@ -241,7 +331,7 @@ def _suggest_key(key: str) -> str:
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in model.model_fields.items():
+    for name, declared in model.model_fields.items():
         yield prefix + name
-        if isinstance(field.default, BaseModel):
-            yield from _keys(type(field.default), f"{prefix}{name}.")
+        if isinstance(declared.default, BaseModel):
+            yield from _keys(type(declared.default), f"{prefix}{name}.")

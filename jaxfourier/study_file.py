@@ -44,11 +44,12 @@ def read_study(source: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     if not table and not overrides:
         raise InputError(f"{source} is empty. Start from a preset: `jaxfourier presets desk`.")
     overrides = overrides or {}
+    _nest_grid_keys(table)
     _refuse_misspelt_arms(table, overrides)
     for key, value in overrides.items():
         _assign(table, key, value)
     study = parse_study(table)
-    _warn_of_shadowed_keys(table, overrides)
+    _warn_of_shadowed_keys(table, study, overrides)
     return study
 
 
@@ -93,6 +94,15 @@ def _assign(table: dict[str, Any], key: str, value: Any) -> None:
     table[name] = value if key == "arms" else merged(table, {name: value})[name]
 
 
+def _nest_grid_keys(table: dict[str, Any]) -> None:
+    """A grid's key may be quoted, as in "train.lr". An override must find it all the same."""
+    arms = table.get("arms")
+    for owner in (table, *(arms.values() if isinstance(arms, dict) else ())):
+        if isinstance(owner, dict) and isinstance(owner.get("grid"), dict):
+            for key, values in flatten(owner.pop("grid")).items():
+                _assign(owner, f"grid.{key}", values)
+
+
 def _as_toml(value: Any) -> Any:
     """A copy in TOML's types, since scripts pass paths, ranges and NumPy values too."""
     if isinstance(value, Mapping):
@@ -122,7 +132,14 @@ def _refuse_misspelt_arms(table: Mapping[str, Any], overrides: Mapping[str, Any]
             )
 
 
-def _warn_of_shadowed_keys(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+def _warn_of_shadowed_keys(
+    table: Mapping[str, Any], study: Study, overrides: Mapping[str, Any]
+) -> None:
+    points = study.grid_points.values() if "grid_points" not in table else ()
+    varied = {f"{at}{key}" for p in points for key in p.keys for at in ("", f"arms.{p.arm}.")}
+    for key in overrides:
+        if key in varied:
+            logger.warning("The grid's values replace %s. To change them, set the grid's key.", key)
     for name, arm in table.get("arms", {}).items():
         for key in overrides:
             if key in flatten(arm) and f"arms.{name}.{key}" not in overrides:

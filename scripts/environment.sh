@@ -25,7 +25,7 @@ install_project() {
   fi
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing into $venv. The first time takes a few minutes." >&2
-    "$venv/bin/python" -m pip install --quiet --editable ".${extra:+[$extra]}" >&2
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable ".${extra:+[$extra]}" >&2
     cp pyproject.toml "$stamp"
   fi
   export PATH="$root/$venv/bin:$PATH"

@@ -10,6 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from jaxfourier.study import parse_study
 from jaxfourier.training.arms import prepare_arms
+from jaxfourier.training.outlines import outline_arms
 
 GPT2 = "openai-community/gpt2"
 NUMBERS = 81
@@ -79,7 +80,7 @@ def write_study(path, base, **changes):
 
 
 def prepare(base, **changes):
-    [arm] = prepare_arms(parse_study(study_table(base, **changes)).arms)
+    [arm] = prepare_arms(outline_arms(parse_study(study_table(base, **changes)).arms))
     return arm
 
 

@@ -20,10 +20,11 @@ from jaxfourier.analyses.filters import (
 from jaxfourier.analyses.observing import Truth, require_finite, truth_of
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.analyses.questions import Questions
+from jaxfourier.cluster import to_host
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Projection, Reply
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import MODULE_SITES, Site
+from jaxfourier.models.sites import MODULE_SITES
 
 UNFILTERED = "none"
 _CAPTURED = tuple(MODULE_SITES.values())
@@ -66,13 +67,16 @@ def ablation_table(
     trials: dict[tuple[Subspace, Place], list[_Trial]] = {}
     for subspace in subspaces:
         if not subspace.degenerate:
-            projectors = [subspace.projector(control) for control in (None, *controls)]
+            made = [np.asarray(subspace.projector(control)) for control in (None, *controls)]
+            projectors = model.on_every_device(made)
             for place in places:
                 trials[subspace, place] = [_Trial(at, place.modules(depth)) for at in projectors]
 
     # A filter on no module, so that the unfiltered row runs the same program as the others.
     nowhere = np.zeros((len(MODULE_SITES), depth), bool)
-    unfiltered = _Trial(jnp.asarray(np.eye(model.config.width, dtype=np.float32)), nowhere)
+    unfiltered = _Trial(
+        model.on_every_device(np.eye(model.config.width, dtype=np.float32)), nowhere
+    )
     filtered = [trial for row in trials.values() for trial in row]
     covariance = _run(model, questions, unfiltered, filtered, settings.position == "all")
 
@@ -91,20 +95,20 @@ def ablation_table(
 class _Covariance:
     """Of each module's unfiltered output at the answer position, over the prompts."""
 
-    def __init__(self, depth: int) -> None:
-        self._sites = [Site(name, at) for name in _CAPTURED for at in range(depth)]
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._origins: list[Array] = []
         self._sums: list[tuple[Array | np.ndarray, Array | np.ndarray]] = []
         self._count = 0
 
     def add(self, reply: Reply, truth: Truth) -> None:
-        states = [reply.states[site] for site in self._sites]
+        states = [at for site in reply.module_states(self._model.config.layers) for at in site]
         if not self._count:
             # Sums about a typical state, or a large mean would swamp the variance in float32.
             self._origins = [state[0] for state in states]
             width = states[0].shape[-1]
             zeros = np.zeros(width, np.float32), np.zeros((width, width), np.float32)
-            self._sums = [jax.device_put(zeros)] * len(states)
+            self._sums = [self._model.on_every_device(zeros)] * len(states)
         for at, state in enumerate(states):
             self._sums[at] = _add_moments(*self._sums[at], state, self._origins[at], truth.counted)
         self._count += int(truth.counted.sum())
@@ -112,7 +116,9 @@ class _Covariance:
     def summed(self, modules: Bool[np.ndarray, "sites layers"]) -> Float[np.ndarray, "width width"]:
         total = np.zeros(self._sums[0][1].shape)
         for at in np.flatnonzero(modules):
-            mean, square = (np.asarray(each, np.float64) / self._count for each in self._sums[at])
+            mean, square = (
+                to_host(each).astype(np.float64) / self._count for each in self._sums[at]
+            )
             total += square - np.outer(mean, mean)
         return total
 
@@ -120,9 +126,9 @@ class _Covariance:
 def _run(
     model: Model, questions: Questions, unfiltered: _Trial, filtered: list[_Trial], everywhere: bool
 ) -> _Covariance:
-    covariance = _Covariance(model.config.layers)
+    covariance = _Covariance(model)
     progress = Progress(f"Ablating {model.name}", len(questions.examples) * (1 + len(filtered)))
-    for batch in answering.batches(questions.examples.prompts):
+    for batch in answering.batches(model, questions.examples.prompts):
         truth = truth_of(batch, questions)
         for trial in (unfiltered, *filtered):
             if everywhere:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfourier.analyses.observing import Truth
+from jaxfourier.cluster import to_host
 from jaxfourier.models.answering import NOT_A_NUMBER, Reply
 
 
@@ -35,9 +36,9 @@ class ErrorObserver:
         self._misses: Counter[int] = Counter()
 
     def add(self, reply: Reply, truth: Truth) -> None:
-        truths, answers = truth.answers[truth.counted], np.asarray(reply.answers)[truth.counted]
-        right_logits = np.asarray(reply.number_logits)[truth.counted.nonzero()[0], truths]
-        losses = np.asarray(reply.log_total)[truth.counted] - right_logits
+        truths, answers = truth.answers[truth.counted], to_host(reply.answers)[truth.counted]
+        right_logits = to_host(reply.number_logits)[truth.counted.nonzero()[0], truths]
+        losses = to_host(reply.log_total)[truth.counted] - right_logits
         is_number = answers != NOT_A_NUMBER
         self._total += len(truths)
         self._unparsed += int((~is_number).sum())

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxfourier.analyses.observing import Truth
+from jaxfourier.cluster import to_host
 from jaxfourier.models.answering import Reply
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.model import Model
@@ -37,7 +38,7 @@ class LensObserver:
     def add(self, reply: Reply, truth: Truth) -> None:
         model, states = self._model, [reply.states[site] for site in self._sites]
         top = _top_numbers(model.config, model.weights, states, model.tokenizer.number_ids)
-        misses = np.abs(np.asarray(top) - truth.answers)[:, truth.counted]
+        misses = np.abs(to_host(top) - truth.answers)[:, truth.counted]
         self._hits += (misses <= _TOLERANCES[:, None, None]).sum(axis=-1)
         self._count += misses.shape[1]
 
@@ -54,5 +55,7 @@ def _top_numbers(
 ) -> Int[Array, "depths prompts"]:
     """Each state passes the final norm with its own scale, as if the model ended there."""
     decoder = bind(config, weights)
-    logits = decoder.logits(decoder.final_norm(jnp.concatenate(states)), number_ids)
-    return logits.argmax(axis=-1).reshape(len(states), -1)
+    # Prompts lead, so that each device keeps its own.
+    rows = jnp.stack(states, axis=1).reshape(-1, config.width)
+    logits = decoder.logits(decoder.final_norm(rows), number_ids)
+    return logits.argmax(axis=-1).reshape(-1, len(states)).T

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxfourier.analyses.observing import require_finite
+from jaxfourier.cluster import to_host
 from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Reply
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import MODULE_SITES, Site
+from jaxfourier.models.sites import MODULE_SITES
 from jaxfourier.models.subject import encode_prompts
 
 
@@ -30,16 +32,15 @@ class ModuleLogits:
 def module_logits(model: Model, prompt: str, unembedding: str, basis: str) -> ModuleLogits:
     matrix = model.unembedding(unembedding)
     periods = basis_for(len(matrix), basis).periods
-    reply, layers = reply_to(model, prompt), range(model.config.layers)
-    states = [[reply.states[Site(name, at)] for at in layers] for name in MODULE_SITES.values()]
-    logits = np.array(states)[:, :, 0] @ matrix.T
+    reply = reply_to(model, prompt)
+    logits = np.array(reply.module_states(model.config.layers))[:, :, 0] @ matrix.T
     magnitude = np.asarray(spectrum(logits, basis=basis))
     return ModuleLogits(prompt, int(reply.answers[0]), logits, periods, magnitude)
 
 
 def reply_to(model: Model, prompt: str) -> Reply:
-    [batch] = answering.batches(encode_prompts(model, [prompt]))
+    [batch] = answering.batches(model, encode_prompts(model, [prompt]))
     last_tokens = answering.read_context(model, batch)
     reply = answering.reply(model, last_tokens, capture=tuple(MODULE_SITES.values()))
     require_finite(model, reply)
-    return reply
+    return jax.tree.map(to_host, reply)

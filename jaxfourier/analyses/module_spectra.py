@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Float
 from scipy import special
 
 from jaxfourier.analyses.observing import Truth
+from jaxfourier.cluster import to_host
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.models.answering import Reply
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import MODULE_SITES, Site
+from jaxfourier.models.sites import Site
 
 MEASURES = ("magnitude", "baseline", "variance", "explained")
 # A variance this far below the mean square is float32 rounding, and nothing can explain it.
@@ -59,7 +60,7 @@ class _SpectraObserver:
         self._basis = basis_for(len(matrix), basis)
         rows = self._basis.rows() @ matrix[: self._basis.points]
         self._per_unit_norm = _random_state_magnitudes(rows)
-        self._reader = jnp.asarray(rows.reshape(-1, matrix.shape[1]).T, jnp.float32)
+        self._reader = model.on_every_device(rows.reshape(-1, matrix.shape[1]).T.astype(np.float32))
         self._layers = range(model.config.layers)
         self._sums: dict[str, np.ndarray] = {}
 
@@ -70,7 +71,7 @@ class _SpectraObserver:
         angles = self._basis.angles(self._basis.components, truth.answers).T
         waves = np.stack([np.cos(angles), np.sin(angles)], axis=1) * truth.counted[:, None, None]
         found = self._moments(reply, waves.astype(np.float32), truth.counted)
-        norm, magnitude, mean, scatter, with_waves = (np.asarray(at, np.float64) for at in found)
+        norm, magnitude, mean, scatter, with_waves = (to_host(at).astype(float) for at in found)
         count, wave_sum = truth.counted.sum(), waves.sum(axis=0)
         for name, value in {
             "count": count,
@@ -106,8 +107,7 @@ class _SpectraObserver:
 
 class ModuleObserver(_SpectraObserver):
     def _moments(self, reply: Reply, waves: np.ndarray, counted: np.ndarray) -> _Moments:
-        names = MODULE_SITES.values()
-        states = [[reply.states[Site(name, at)] for at in self._layers] for name in names]
+        states = reply.module_states(len(self._layers))
         return _module_moments(states, self._reader, waves, counted)
 
 
@@ -125,7 +125,7 @@ class HeadObserver(_SpectraObserver):
             _head_moments(reply.states[Site("heads", at)], *self._readers[at], waves, counted)
             for at in self._layers
         ]
-        return jax.tree.map(lambda *each: np.stack(each), *layers)
+        return jax.tree.map(lambda *each: np.stack(list(map(to_host, each))), *layers)
 
 
 def _random_state_magnitudes(

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Int
 
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.analyses.questions import Questions
+from jaxfourier.cluster import to_host
 from jaxfourier.errors import InputError
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Batch, Reply
@@ -40,7 +41,7 @@ class Observer(Protocol[Result]):
 
 def observe(model: Model, questions: Questions, observers: Iterable[Observer]) -> None:
     progress = Progress(model.name, len(questions.examples))
-    for batch in answering.batches(questions.examples.prompts):
+    for batch in answering.batches(model, questions.examples.prompts):
         last_tokens = answering.read_context(model, batch)
         reply = answering.reply(model, last_tokens, questions.head, _CAPTURED)
         require_finite(model, reply)
@@ -57,6 +58,6 @@ def truth_of(batch: Batch, questions: Questions) -> Truth:
 
 
 def require_finite(model: Model, reply: Reply) -> None:
-    if not np.isfinite(reply.log_total).all():
+    if not np.isfinite(to_host(reply.log_total)).all():
         way_out = "Choose an earlier step." if model.training else "Try it in float32."
         raise NotFinite(f"{model.name} gives logits that are not finite. {way_out}")

@@ -18,7 +18,8 @@ from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject
 from jaxfourier.report.documents import findings_documents
 from jaxfourier.report.page import write_report
-from jaxfourier.runs.folder import PathLike, RunFolder, local_path, require_writable
+from jaxfourier.runs.files import PathLike, locate, require_writable
+from jaxfourier.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -104,10 +105,10 @@ def _page(out: PathLike | None, name: str) -> Path | None:
     if RunFolder(out).exists:
         raise InputError(
             f"{out} is a run folder, and its own report would be overwritten. "
-            f"Choose another with --out, such as {Path(out, 'analysis')}."
+            f"Choose another with --out, such as {locate(out) / 'analysis'}."
         )
-    require_writable(local_path(out))
-    return local_path(out) / name
+    require_writable(locate(out))
+    return locate(out) / name
 
 
 def _run(
@@ -127,5 +128,5 @@ def _run(
     findings = by_arm(runs)
     if page:
         title = source.name if isinstance(source, Subject) else os.fspath(source)
-        write_report(page, title, findings)
+        return write_report(page, title, findings)
     return findings_documents(findings)

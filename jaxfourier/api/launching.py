@@ -11,7 +11,8 @@ from jaxfourier.cloud.gcloud import default_project
 from jaxfourier.cloud.job import plan_job
 from jaxfourier.cloud.supervisor import planned_commands, supervise
 from jaxfourier.cloud.tpu import request_tpu
-from jaxfourier.errors import require_count
+from jaxfourier.errors import InputError, require_count
+from jaxfourier.study import Arm
 from jaxfourier.study_file import read_study
 
 
@@ -43,7 +44,8 @@ def launch(
         # One name for each folder, so that a second launch into it is refused.
         name = f"jaxfourier-{hashlib.sha256(os.fsencode(out.rstrip('/'))).hexdigest()[:10]}"
     tpu = request_tpu(devices, name, zone, project, runtime_version, spot)
-    # The input is valid here, and nothing has been asked of the cloud.
+    if not dry_run:  # It may download a config and a tokenizer.
+        _require_fit(job.study.select(arms), tpu.accelerator_type)
 
     commands, restarts = None, 0
     if dry_run:
@@ -64,6 +66,19 @@ def launch(
         "restarts": restarts,
         "commands": commands,
     }
+
+
+def _require_fit(arms: dict[str, Arm], accelerator_type: str) -> None:
+    from jaxfourier.training.hardware import named_hardware
+    from jaxfourier.training.outlines import outline_arms
+    from jaxfourier.training.plan import require_fit
+
+    outlines = outline_arms(arms)
+    try:
+        hardware = named_hardware(accelerator_type)
+    except InputError:  # A newer TPU, whose memory only its workers know.
+        return
+    require_fit(outlines, hardware)
 
 
 def _names(given: Sequence[str] | None) -> list[str]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from jaxfourier.devices import use_every_core
+from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
 from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.arm_files import load_model
-from jaxfourier.runs.folder import PathLike, RunFolder
+from jaxfourier.runs.files import PathLike
+from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import find_runs, runs_saved_at
 
@@ -73,7 +74,7 @@ def _find(
     revision: str | None,
     dtype: str,
 ) -> tuple[RunFolder, list[Run]] | None:
-    use_every_core()
+    prepare_jax()
     require_choice("dtype", dtype, DTYPES)
     found = find_runs(source, arm, seed, step, revision)
     if found and dtype != "float32":

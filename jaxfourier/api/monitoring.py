@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jaxfourier.runs.folder import PathLike, RunFolder
+from jaxfourier.runs.files import PathLike
+from jaxfourier.runs.folder import RunFolder
 
 
 def status(folder: PathLike) -> dict[str, Any]:

@@ -6,14 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
-from jaxfourier.devices import use_every_core
+from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.report.embeddings_figure import draw_spectra
 from jaxfourier.report.style import colour, save_figure
 from jaxfourier.runs.arm_files import load_model
-from jaxfourier.runs.files import write_json
-from jaxfourier.runs.folder import PathLike, local_path, require_writable
+from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
 from jaxfourier.runs.sources import find_runs, runs_saved_at
 
 MAX_MODELS_IN_FIGURE = 100
@@ -31,11 +30,11 @@ def embeddings(
 
     With `out`, that folder also gets embeddings.json, embeddings.png and embeddings.svg.
     """
-    use_every_core()
+    prepare_jax()
     if not sources:
         raise InputError("Name at least one model or run folder.")
     if out is not None:
-        require_writable(local_path(out))
+        require_writable(locate(out))
     models = [spectra for source in sources for spectra in _spectra_at(source, step, revision)]
     document = {
         "models": [
@@ -47,9 +46,9 @@ def embeddings(
         drawn = models[:MAX_MODELS_IN_FIGURE]
         if len(drawn) < len(models):
             logger.warning("The figure shows the first %d models; the JSON has all.", len(drawn))
-        write_json(local_path(out) / "embeddings.json", document)
+        write_json(locate(out) / "embeddings.json", document)
         figure = draw_spectra(drawn, map(colour, range(len(drawn))))
-        save_figure(figure, local_path(out), "embeddings")
+        save_figure(figure, locate(out), "embeddings")
     return document
 
 

@@ -6,8 +6,17 @@ from typing import Annotated
 import typer
 
 import jaxfourier
-from jaxfourier.cli import analyses, tables
-from jaxfourier.cli.output import EXIT_FAILED, AsJson, exit_statuses, point_to_report, show, stop
+from jaxfourier.cli import analyses, launch, tables
+from jaxfourier.cli.options import Arms, Assignments, NoReport, Study, Trackers, overrides_of
+from jaxfourier.cli.output import (
+    EXIT_FAILED,
+    AsJson,
+    exit_statuses,
+    point_to_report,
+    show,
+    stdout_kept_clear,
+    stop,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,39 +46,73 @@ def root(
 
 @app.command()
 def sweep(
-    study: Annotated[str, typer.Argument(metavar="STUDY", help="A preset, or a TOML file.")],
+    study: Study,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/STUDY.")
     ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Set a study key to a TOML value."),
+    assignments: Assignments = None,
+    arms: Arms = None,
+    no_report: NoReport = False,
+    trackers: Trackers = None,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
     ] = None,
-    arms: Annotated[
-        list[str] | None, typer.Option("--arm", metavar="NAME", help="Train only this arm.")
+    processes: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many take part. Detected on TPUs and under Slurm."),
     ] = None,
-    no_report: Annotated[
-        bool, typer.Option("--no-report", help="Skip the analyses and the report.")
-    ] = False,
+    process_id: Annotated[
+        int | None, typer.Option(metavar="I", help="Which one this is, from 0.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train or resume a study, analyse it, and write its report."""
-    from jaxfourier.study_file import parse_assignment
-
     out = out or str(Path("runs", Path(study).stem))
-    with exit_statuses():
-        overrides = dict(map(parse_assignment, assignments or ()))
-        summary = jaxfourier.sweep(study, out, overrides=overrides, arms=arms, report=not no_report)
-    show(summary, tables.runs, as_json)
-    if not no_report:
-        point_to_report(out)
-    runs = [run for run in summary["runs"] if not arms or run["arm"] in arms]
+    with exit_statuses(), stdout_kept_clear():
+        from jaxfourier import cluster
+        from jaxfourier.runs.folder import RunFolder
+
+        summary = jaxfourier.sweep(
+            study,
+            out,
+            overrides=overrides_of(assignments),
+            arms=arms,
+            report=not no_report,
+            trackers=trackers or (),
+            coordinator=coordinator,
+            processes=processes,
+            process_id=process_id,
+        )
+        chosen = RunFolder(out).study().select(arms)
+    if cluster.speaks():
+        show(summary, tables.runs, as_json)
+        if not no_report:
+            point_to_report(out)
+    runs = [run for run in summary["runs"] if run["arm"] in chosen]
     if failed := sum(run["status"] == "failed" for run in runs):
         stop(
             f"{failed} of {len(runs)} runs failed; each keeps its last good checkpoint. "
             "Try a lower train.lr, or train.clip_norm, in a new folder.",
             EXIT_FAILED,
         )
+
+
+@app.command()
+def plan(
+    study: Study,
+    devices: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Such as v5e-8, 8xh100 or 4x24GB. Default: those here."),
+    ] = None,
+    assignments: Assignments = None,
+    arms: Arms = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a study's layout, memory and cost, without training it."""
+    with exit_statuses():
+        overrides = overrides_of(assignments)
+        planned = jaxfourier.plan(study, devices=devices, overrides=overrides, arms=arms)
+    show(planned, tables.plan, as_json)
 
 
 @app.command()
@@ -106,5 +149,5 @@ def report(folder: Folder, as_json: AsJson = False) -> None:
     point_to_report(folder)
 
 
-for command in (analyses.embeddings, analyses.analyze, analyses.ablate):
+for command in (analyses.embeddings, analyses.analyze, analyses.ablate, launch.launch):
     app.command()(command)

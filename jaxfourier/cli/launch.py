@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxfourier
+from jaxfourier.cli.options import Arms, Assignments, NoReport, Study, Trackers, overrides_of
 from jaxfourier.cli.output import AsJson, exit_statuses, show
 
 
@@ -14,7 +15,7 @@ def _option(metavar: str, help: str, *flags: str) -> Any:
 
 
 def launch(
-    study: Annotated[str, typer.Argument(metavar="STUDY", help="A preset, or a TOML file.")],
+    study: Study,
     out: Annotated[str, _option("gs://BUCKET/DIR", "The run folder.")],
     devices: Annotated[
         str, _option("TYPE", "The TPU, such as v5e-8.", "--devices", "--accelerator-type")
@@ -28,16 +29,10 @@ def launch(
     runtime_version: Annotated[
         str | None, _option("NAME", "The VM image. Default: that of the TPU's generation.")
     ] = None,
-    assignments: Annotated[
-        list[str] | None, _option("KEY=VALUE", "Set a study key to a TOML value.", "--set")
-    ] = None,
-    arms: Annotated[list[str] | None, _option("NAME", "Train only this arm.", "--arm")] = None,
-    no_report: Annotated[
-        bool, typer.Option("--no-report", help="Skip the analyses and the report.")
-    ] = False,
-    trackers: Annotated[
-        list[str] | None, _option("NAME", "Also log to tensorboard or wandb.", "--tracker")
-    ] = None,
+    assignments: Assignments = None,
+    arms: Arms = None,
+    no_report: NoReport = False,
+    trackers: Trackers = None,
     max_restarts: Annotated[int, _option("N", "Give up after this many restarts.")] = 10,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the gcloud commands, and run none.")
@@ -45,8 +40,6 @@ def launch(
     as_json: AsJson = False,
 ) -> None:
     """Make a Google Cloud TPU, sweep a study on it, and delete it."""
-    from jaxfourier.study_file import parse_assignment
-
     with exit_statuses():
         launched = jaxfourier.launch(
             study,
@@ -57,7 +50,7 @@ def launch(
             name=name,
             spot=spot,
             runtime_version=runtime_version,
-            overrides=dict(map(parse_assignment, assignments or ())),
+            overrides=overrides_of(assignments),
             arms=arms,
             report=not no_report,
             trackers=trackers,

@@ -1,14 +1,16 @@
 """What every command prints, and how it exits."""
 
 import json
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import jaxfourier
+from jaxfourier.errors import PeerLost
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -22,7 +24,20 @@ def show(document: dict[str, Any], as_text: Callable[[Any], str], as_json: bool)
 
 
 def point_to_report(folder: str, page: str = "report.html") -> None:
-    typer.echo(f"Report: {Path(folder, page)}", err=True)
+    typer.echo(f"Report: {os.path.join(folder, page)}", err=True)
+
+
+@contextmanager
+def stdout_kept_clear() -> Iterator[None]:
+    """Sends to stderr what libraries print, as the CPU collectives do from C++."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @contextmanager
@@ -31,8 +46,11 @@ def exit_statuses() -> Iterator[None]:
         yield
     except jaxfourier.InputError as error:
         stop(f"Error: {error}", EXIT_BAD_INPUT)
-    except jaxfourier.StorageError as error:
+    except (jaxfourier.StorageError, jaxfourier.LaunchError) as error:
         stop(f"Error: {error}", EXIT_FAILED)
+    except PeerLost as error:
+        typer.echo(str(error), err=True)
+        os._exit(EXIT_PREEMPTED)  # JAX's exit handler would wait for the peer, and then abort.
     except jaxfourier.Interrupted as error:
         stop(str(error), EXIT_PREEMPTED)
     except KeyboardInterrupt:

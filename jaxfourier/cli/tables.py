@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 _PEAKS_SHOWN = 5
+_ARMS_SHOWN = 4
 
 
 def runs(summary: dict[str, Any]) -> str:
@@ -26,6 +27,36 @@ def runs(summary: dict[str, Any]) -> str:
     failed = (run for run in summary["runs"] if run["error"])
     notes = [f"{run['arm']}/seed-{run['seed']}: {run['error']}." for run in failed]
     return "\n".join([_aligned(rows, "<><>>>>"), *notes])
+
+
+def plan(planned: dict[str, Any]) -> str:
+    devices = planned["devices"]
+    is_cpu = devices["platform"] == "cpu"
+    usable = f"{_size(devices['memory_bytes'])} usable {'in all' if is_cpu else 'on each'}"
+    sections = [f"{devices['name']}: {_counted(devices['count'], 'device')}, {usable}"]
+    for group in planned["groups"]:
+        layout, arms = group["layout"], group["arms"]
+        traits = [
+            f"{layout['run']} run x {layout['data']} data",
+            f"{_counted(layout['runs_per_device'], 'run')} on a device",
+            *["weights sharded"] * layout["shard"],
+            *["recomputed"] * layout["recompute"],
+            *[f"{layout['accumulate']} accumulations"] * (layout["accumulate"] > 1),
+        ]
+        rows = [
+            ["  runs", f"{group['runs']:,} of {group['parameters']:,} parameters"],
+            ["  layout", ", ".join(traits)],
+            ["  waves", f"{group['waves']:,}, with {group['idle_share']:.0%} of the devices idle"],
+            ["  memory", _size(group["memory_per_device_bytes"]) + " on a device" * (not is_cpu)],
+            ["  steps", f"{group['steps']:,}"],
+            ["  FLOPs", f"{group['flops']:.2g}"],
+            ["  checkpoint", _size(group["checkpoint_bytes"])],
+            *[["  DOES NOT FIT", group["problem"]]] * (not group["fits"]),
+        ]
+        more = f" and {len(arms) - _ARMS_SHOWN} more" if len(arms) > _ARMS_SHOWN else ""
+        sections.append(f"{', '.join(arms[:_ARMS_SHOWN])}{more}\n{_aligned(rows, '<<')}")
+    kept = _size(planned["disk_bytes"])
+    return "\n\n".join([*sections, f"In all {planned['flops']:.2g} FLOPs, and {kept} to keep."])
 
 
 def presets(listing: dict[str, Any]) -> str:
@@ -160,6 +191,14 @@ def _spread(value: dict[str, float | None], form: str) -> str:
 
 def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 def _aligned(rows: list[list[str]], sides: str) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
-from jaxfourier.errors import InputError, require_choice, suggestion
+from jaxfourier.errors import InputError, require_choice
 from jaxfourier.study import BUILTIN_BASE, Study
 
 TRACKERS = ("tensorboard", "wandb")
@@ -63,12 +63,10 @@ def plan_job(
         raise InputError(
             f"--out must be gs://BUCKET/DIR, since a TPU's disk is deleted; got {out!r:.80}."
         )
-    for name in arms:
-        if name not in study.arms:
-            raise InputError(f"The study has no arm {name!r}. {suggestion(name, study.arms)}")
+    chosen = study.select(arms)
     for tracker in trackers:
         require_choice("tracker", tracker, TRACKERS)
-    bases = {study.arms[name].model.base for name in arms or study.arms} - {BUILTIN_BASE}
+    bases = {arm.model.base for arm in chosen.values()} - {BUILTIN_BASE}
     for base in sorted(bases):
         if base.startswith(("/", ".", "~")) or os.path.isdir(base):
             raise InputError(

@@ -1,5 +1,6 @@
 """Causal self-attention over the rows of a prefix tree."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.layers import Linear, Numerics
-from jaxfourier.models.sites import Site, Tap
+from jaxfourier.models.sites import Layer, Tap
 from jaxfourier.tasks.packing import NO_ROW, Rows
 
 
@@ -27,47 +28,49 @@ class LastTokens(NamedTuple):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         self.query = Linear(config.width, config.width)
         self.key = Linear(config.width, config.width)
         self.value = Linear(config.width, config.width)
         self.output = Linear(config.width, config.width)
-        self.heads = config.heads
-        self.scale = config.attention_scale(layer)
-        self.layer = layer
+        self.config = config
 
     def __call__(
         self,
         state: Float[Array, "rows width"],
         rows: Rows | LastTokens,
+        layer: Layer,
         answers_only: bool,
         numerics: Numerics,
         tap: Tap,
     ) -> Float[Array, "queries width"]:
         """Attend from every row, block by block, or from each prompt's last row to its path."""
-        keys = tap(Site("key", self.layer), self.key(state, numerics))
-        values = tap(Site("value", self.layer), self.value(state, numerics))
+        keys = tap("key", layer, self.key(state, numerics))
+        values = tap("value", layer, self.value(state, numerics))
         if isinstance(rows, LastTokens):
-            keys = jnp.concatenate([rows.earlier_keys[self.layer], keys])
-            values = jnp.concatenate([rows.earlier_values[self.layer], values])
+            keys = jnp.concatenate([rows.earlier_keys[layer], keys])
+            values = jnp.concatenate([rows.earlier_values[layer], values])
         if answers_only or isinstance(rows, LastTokens):
             asking = state[answer_rows(rows)] if answers_only else state
             queries = self.query(asking, numerics)[:, None]
             keys, values = keys[rows.paths], values[rows.paths]
             visible = jnp.asarray(rows.paths != NO_ROW)[:, None]
+            drop = partial(numerics.dropout.on_rows, per_prompt=True)
         else:
             queries = _in_blocks(self.query(state, numerics), rows)
             keys, values = _with_ancestors(keys, rows), _with_ancestors(values, rows)
-            visible = _block_mask(rows)
+            visible, key_rows = _block_mask(rows), _key_rows(rows)
+            drop = partial(numerics.dropout.on_blocks, key_rows=key_rows, positions=rows.positions)
 
         queries, keys, values = (
-            part.reshape(*part.shape[:2], self.heads, -1) for part in (queries, keys, values)
+            part.reshape(*part.shape[:2], self.config.heads, -1) for part in (queries, keys, values)
         )
-        scores = jnp.einsum("bqhd,bkhd->bhqk", queries * self.scale, keys, precision="highest")
+        queries *= self.config.attention_scale(layer)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest")
         pattern = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
-        pattern = numerics.dropout(tap(Site("attn_pattern", self.layer), pattern))
+        pattern = drop(tap("attn_pattern", layer, pattern))
         mixed = jnp.einsum("bhqk,bkhd->bqhd", pattern, values, precision="highest")
-        heads = tap(Site("heads", self.layer), mixed.reshape(-1, state.shape[-1]))
+        heads = tap("heads", layer, mixed.reshape(-1, state.shape[-1]))
         return self.output(heads, numerics)
 
 
@@ -84,8 +87,12 @@ def _with_ancestors(per_row: Array, rows: Rows) -> Array:
     return jnp.concatenate([per_row[rows.block_ancestors], _in_blocks(per_row, rows)], axis=1)
 
 
-def _block_mask(rows: Rows) -> Bool[Array, "blocks queries keys"]:
+def _key_rows(rows: Rows) -> Int[Array, "blocks keys"]:
     own = _in_blocks(jnp.arange(len(rows.tokens)), rows)
-    queries = own[:, :, None]
-    keys = jnp.concatenate([rows.block_ancestors, own], axis=1)[:, None]
+    return jnp.concatenate([rows.block_ancestors, own], axis=1)
+
+
+def _block_mask(rows: Rows) -> Bool[Array, "blocks queries keys"]:
+    queries = _in_blocks(jnp.arange(len(rows.tokens)), rows)[:, :, None]
+    keys = _key_rows(rows)[:, None]
     return (keys != NO_ROW) & (keys <= queries) & (queries < jnp.asarray(rows.subtree_ends)[keys])

@@ -1,7 +1,7 @@
 """The shape of a decoder."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
 
@@ -23,6 +23,6 @@ class DecoderConfig:
     def head_width(self) -> int:
         return self.width // self.heads
 
-    def attention_scale(self, layer: int) -> float:
+    def attention_scale(self, layer: Any) -> Any:
         scale = self.head_width**-0.5 if self.scale_by_head_width else 1.0
         return scale / (layer + 1) if self.scale_by_layer else scale

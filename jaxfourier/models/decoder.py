@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.models.attention import Attention, LastTokens, answer_rows
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.layers import LayerNorm, Linear, Numerics
-from jaxfourier.models.sites import Edits, Site, Tap
+from jaxfourier.models.sites import Edits, Layer, Site, Tap
 from jaxfourier.tasks.packing import Rows
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -23,39 +23,40 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Block(nnx.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         self.attention_norm = LayerNorm(config.width, config.norm_epsilon)
-        self.attention = Attention(config, layer)
+        self.attention = Attention(config)
         self.mlp_norm = LayerNorm(config.width, config.norm_epsilon)
         self.mlp_input = Linear(config.width, config.mlp_width)
         self.mlp_output = Linear(config.mlp_width, config.width)
         self.activation = config.activation
-        self.layer = layer
 
     def __call__(
         self,
         state: Float[Array, "rows width"],
         rows: Rows | LastTokens,
+        layer: Layer,
         answers_only: bool,
         numerics: Numerics,
         tap: Tap,
     ) -> Float[Array, "kept width"]:
-        attended = self.attention(self.attention_norm(state), rows, answers_only, numerics, tap)
+        normed = self.attention_norm(state)
+        attended = self.attention(normed, rows, layer, answers_only, numerics, tap)
         if answers_only:
             state = state[answer_rows(rows)]
-        state += tap(Site("attn_out", self.layer), numerics.dropout(attended))
+        state += tap("attn_out", layer, numerics.dropout.on_rows(attended, answers_only))
 
         neurons = ACTIVATIONS[self.activation](self.mlp_input(self.mlp_norm(state), numerics))
-        written = self.mlp_output(tap(Site("neurons", self.layer), neurons), numerics)
-        state += tap(Site("mlp_out", self.layer), numerics.dropout(written))
-        return tap(Site("resid", self.layer), state)
+        written = self.mlp_output(tap("neurons", layer, neurons), numerics)
+        state += tap("mlp_out", layer, numerics.dropout.on_rows(written, answers_only))
+        return tap("resid", layer, state)
 
 
 class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.embedding = nnx.Param(jnp.zeros((config.vocabulary, config.width)))
         self.positions = nnx.Param(jnp.zeros((config.context, config.width)))
-        self.blocks = nnx.List([Block(config, layer) for layer in range(config.layers)])
+        self.blocks = nnx.List([Block(config) for _ in range(config.layers)])
         self.final_norm = LayerNorm(config.width, config.norm_epsilon)
 
     def __call__(
@@ -74,11 +75,15 @@ class Decoder(nnx.Module):
         """
         numerics = numerics or Numerics()
         tap = Tap(capture, edits or {})
-        state = self.embedding[...][rows.tokens] + self.positions[...][rows.positions]
-        state = tap(Site("embed"), numerics.dropout(state))
-        for block in self.blocks:
-            state = block(state, rows, answers_only and block is self.blocks[-1], numerics, tap)
+        state = tap("embed", 0, self.embed(rows, numerics))
+        for layer, block in enumerate(self.blocks):
+            is_last = block is self.blocks[-1]
+            state = block(state, rows, layer, answers_only and is_last, numerics, tap)
         return self.final_norm(state), tap.captured
+
+    def embed(self, rows: Rows | LastTokens, numerics: Numerics) -> Float[Array, "rows width"]:
+        state = self.embedding[...][rows.tokens] + self.positions[...][rows.positions]
+        return numerics.dropout.on_rows(state, per_prompt=False)
 
     def logits(
         self,

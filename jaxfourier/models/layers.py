@@ -1,11 +1,13 @@
 """The decoder's small parts. Their parameters start as placeholders: see weights.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
+
+from jaxfourier.models.dropout import Dropout
 
 
 @dataclass
@@ -13,8 +15,7 @@ class Numerics:
     """How one forward pass computes: its product precision and its dropout."""
 
     bfloat16_products: bool = False
-    dropout_rate: float = 0.0
-    dropout_key: Array | None = None
+    dropout: Dropout = field(default_factory=Dropout)
 
     def product(
         self, left: Float[Array, "rows inputs"], right: Float[Array, "inputs outputs"]
@@ -23,13 +24,6 @@ class Numerics:
             return (left.astype(jnp.bfloat16) @ right.astype(jnp.bfloat16)).astype(left.dtype)
         # Without this, TPUs and recent GPUs round float32 products to fewer bits.
         return jnp.matmul(left, right, precision="highest")
-
-    def dropout(self, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        if self.dropout_key is None or not self.dropout_rate:
-            return value
-        self.dropout_key, key = jax.random.split(self.dropout_key)
-        keep = jax.random.bernoulli(key, 1 - self.dropout_rate, value.shape)
-        return jnp.where(keep, value / (1 - self.dropout_rate), 0)
 
 
 class Linear(nnx.Module):

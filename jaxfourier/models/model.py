@@ -1,12 +1,13 @@
 """A loaded model, as the analyses see it. Users hold it inside a `Subject`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
 
 from jaxfourier.errors import require_choice
@@ -16,6 +17,10 @@ from jaxfourier.study import Head, TaskSettings
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 Unembedding = Literal["raw", "folded"]
+
+PROMPT_AXIS = "prompts"
+# CPU devices share one memory. A model too large to copy for each uses the cores as threads.
+_CPU_COPIES_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,33 @@ class Model:
         weights: Weights,
         read_tokenizer: Callable[[], Tokenizer],
         training: Training | None = None,
+        devices: Sequence[Any] | None = None,
     ) -> None:
+        """Each of `devices`, by default this process's, takes a share of the prompts."""
         self.name = name
         self.config = config
-        self.weights = jax.device_put(weights)
+        devices = devices or jax.local_devices()
+        copies = len(devices) * sum(weight.nbytes for weight in weights.values())
+        if devices[0].platform == "cpu" and copies > _CPU_COPIES_BYTES:
+            devices = list({device.process_index: device for device in devices[::-1]}.values())
+        self.mesh = Mesh(np.array(devices), (PROMPT_AXIS,), axis_types=(AxisType.Auto,))
+        self.weights = self.on_every_device(weights)
         self.training = training
         self._read_tokenizer = read_tokenizer
+
+    def on_every_device(self, tree: Any) -> Any:
+        return self._placed(tree, PartitionSpec())
+
+    def shared_out(self, tree: Any) -> Any:
+        """Each array's first axis is divided among the devices."""
+        return self._placed(tree, PartitionSpec(PROMPT_AXIS))
+
+    def _placed(self, tree: Any, spec: PartitionSpec) -> Any:
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.tree.map(
+            lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__),
+            tree,
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 LAYER_SITES = ("key", "value", "attn_pattern", "heads", "attn_out", "neurons", "mlp_out", "resid")
 SITES = ("embed", *LAYER_SITES)
 # The two modules that write to the residual stream, by the names that analyses give them.
 MODULE_SITES = {"attn": "attn_out", "mlp": "mlp_out"}
+
+Layer = int | Int[Array, ""]
+"""An array where the layers run in a loop. Nothing can be read or edited there."""
 
 
 class Site(NamedTuple):
@@ -29,7 +32,12 @@ class Tap:
         self._edits = edits
         self.captured: dict[Site, Array] = {}
 
-    def __call__(self, site: Site, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    def __call__(
+        self, name: str, layer: Layer, value: Float[Array, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        if not self._capture and not self._edits:
+            return value
+        site = Site(name, int(layer))
         if site in self._edits:
             value = self._edits[site](value)
         if site.name in self._capture:

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.decoder import Decoder
+from jaxfourier.models.decoder import Block, Decoder
 
 EMBEDDING = "embedding"
 
@@ -20,7 +21,7 @@ Weights = dict[str, np.ndarray]
 
 
 def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    return {_name(path): weight.shape for path, weight in nnx.to_flat_state(_abstract(config)[1])}
+    return dict(_shapes(config))
 
 
 def count_parameters(config: DecoderConfig) -> int:
@@ -29,7 +30,16 @@ def count_parameters(config: DecoderConfig) -> int:
 
 def bind(config: DecoderConfig, weights: Mapping[str, Array]) -> Decoder:
     """The decoder with these weights. Call it inside jit, so that the weights stay arguments."""
-    graph, state = _abstract(config)
+    return _bind(Decoder, config, weights)
+
+
+def bind_block(config: DecoderConfig, weights: Mapping[str, Array]) -> Block:
+    """One block, from weights that are named without their `blocks.N.`."""
+    return _bind(Block, config, weights)
+
+
+def _bind(module: type, config: DecoderConfig, weights: Mapping[str, Array]) -> Any:
+    graph, state = _abstract(module, config)
     # Weights may be held in 16 bits, but the arithmetic never is.
     wide = {name: jnp.astype(at, jnp.result_type(at, np.float32)) for name, at in weights.items()}
     filled = [(path, slot.replace(wide[_name(path)])) for path, slot in nnx.to_flat_state(state)]
@@ -53,8 +63,14 @@ def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
 
 
 @cache
-def _abstract(config: DecoderConfig) -> tuple[nnx.GraphDef[Decoder], nnx.State]:
-    return nnx.split(nnx.eval_shape(lambda: Decoder(config)))
+def _abstract(module: type, config: DecoderConfig) -> tuple[nnx.GraphDef, nnx.State]:
+    return nnx.split(nnx.eval_shape(lambda: module(config)))
+
+
+@cache
+def _shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    weights = nnx.to_flat_state(_abstract(Decoder, config)[1])
+    return {_name(path): weight.shape for path, weight in weights}
 
 
 def _name(path: tuple[object, ...]) -> str:

@@ -8,12 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from jaxfourier.analyses.study_results import ArmResults
+from jaxfourier.analyses.arm_results import ArmResults
 from jaxfourier.report import style
+
+_LONGEST_LABEL = 50
 
 
 def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
-    columns = min(len(arms), 3)
+    longest = max(len(style.short(arm.name, _LONGEST_LABEL)) for arm in arms)
+    columns = min(len(arms), 3 if longest <= 26 else 2)
     legend_inches = 0.22 * math.ceil(len(arms) / columns)
     figure, [[axes]] = style.panels(1, 1, 3.8 + legend_inches)
     legend = []
@@ -31,7 +34,8 @@ def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
         axes.fill_between(arm.curve.epochs, low, high, color=colour, alpha=0.15, linewidth=0)
         axes.plot(arm.curve.epochs, mean, color=colour, linestyle=dashes, linewidth=2.4)
         final = "" if arm.val_accuracy.mean is None else f": {arm.val_accuracy.mean:.2%}"
-        legend.append(Line2D([], [], color=colour, ls=dashes, lw=2.4, label=arm.name + final))
+        label = style.short(arm.name, _LONGEST_LABEL) + final
+        legend.append(Line2D([], [], color=colour, ls=dashes, lw=2.4, label=label))
     axes.set(xlabel="Epoch", ylabel="Validation accuracy", ylim=(0, 1.02))
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))

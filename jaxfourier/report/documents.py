@@ -23,6 +23,10 @@ def accuracy_document(results: StudyResults) -> dict[str, Any]:
     }
 
 
+def grid_document(results: StudyResults) -> dict[str, Any]:
+    return {"rows": _plain(results.grid)}
+
+
 def findings_documents(arms: Sequence[ArmFindings]) -> dict[str, dict[str, Any]]:
     """One document for each analysis that was run."""
     return {

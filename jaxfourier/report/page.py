@@ -11,18 +11,20 @@ import jinja2
 from matplotlib.figure import Figure
 
 from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.arm_results import ArmResults
 from jaxfourier.analyses.peaks import ABOVE_BASELINE, EXPLAINED
 from jaxfourier.analyses.seed_statistics import Spread, Spreads
-from jaxfourier.analyses.study_results import ArmResults, StudyResults
+from jaxfourier.analyses.study_results import StudyResults
 from jaxfourier.report import (
     ablation_figures,
     embeddings_figure,
+    grid_figure,
     module_figures,
     prompt_figures,
     style,
 )
 from jaxfourier.report.accuracy_figure import draw_accuracy
-from jaxfourier.report.documents import accuracy_document, findings_documents
+from jaxfourier.report.documents import accuracy_document, findings_documents, grid_document
 from jaxfourier.report.errors_figure import draw_errors
 from jaxfourier.report.lens_figure import draw_lens
 from jaxfourier.report.sheets import sheets
@@ -60,15 +62,17 @@ _FIGURES = {
 
 def write_report(
     page: Path, title: str, findings: Sequence[ArmFindings], study: StudyResults | None = None
-) -> None:
-    """Write the page, with figures/ and results/ beside it. The numbers go first."""
+) -> dict[str, Any]:
+    """Write the page, with figures/ and results/ beside it, and return the results."""
     logger.info("Writing the report.")
     results = page.parent / "results"
     documents = findings_documents(findings)
-    for name, text in sheets(findings, documents).items():
-        write_file(results / f"{name}.csv", text)
     if study:
         documents["accuracy"] = accuracy_document(study)
+    if study and study.grid:
+        documents["grid"] = grid_document(study)
+    for name, text in sheets(findings, documents).items():
+        write_file(results / f"{name}.csv", text)
     for name, document in documents.items():
         write_json(results / f"{name}.json", document)
 
@@ -85,9 +89,12 @@ def write_report(
         above_baseline=ABOVE_BASELINE,
         explained=EXPLAINED,
         arms_in_detail=ARMS_IN_DETAIL,
+        grid_panels=grid_figure.MAX_PANELS,
+        grid_lines=grid_figure.MAX_LINES,
         max_histograms=ablation_figures.MAX_HISTOGRAMS,
     )
     write_file(page, html)
+    return documents
 
 
 def _draw(
@@ -104,6 +111,8 @@ def _draw(
 
     for trained in _parts(study.arms if study else []):
         add("accuracy", draw_accuracy(trained))
+    if study and study.grid:
+        add("grid", grid_figure.draw_grid(study.grid))
     names = [arm.name for arm in study.arms] if study else [arm.name for arm in findings]
     palette = {name: style.colour(index) for index, name in enumerate(names)}
     for name, drawing in _FIGURES.items():

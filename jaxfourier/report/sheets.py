@@ -40,6 +40,8 @@ def sheets(arms: Sequence[ArmFindings], documents: Mapping[str, Any]) -> dict[st
     if ABLATION in documents:
         tables[ABLATION] = map(_ablation_line, documents[ABLATION]["rows"])
         tables[f"{ABLATION}-arms"] = map(_ablation_line, documents[ABLATION]["arms"])
+    if "grid" in documents:
+        tables["grid"] = _grid_lines(documents["grid"]["rows"])
     return {name: _csv(lines) for name, lines in tables.items()}
 
 
@@ -81,6 +83,15 @@ def _ablation_line(row: Line) -> Line:
     errors = {key: (row["errors"] or {}).get(key) for key in (*_COUNTS[1:], *_ACCURACIES[1:])}
     flat = flatten({key: value for key, value in row.items() if key != "errors"}) | errors
     return {key.replace(".", "_"): value for key, value in flat.items()}
+
+
+def _grid_lines(rows: Sequence[Line]) -> Iterator[Line]:
+    unset = dict.fromkeys(key for row in rows for key in row["values"])
+    for row in rows:
+        scores = flatten({key: value for key, value in row.items() if key != "values"})
+        yield (
+            {key.replace(".", "_"): value for key, value in scores.items()} | unset | row["values"]
+        )
 
 
 def _csv(lines: Iterable[Line]) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,8 @@ def title(axes: Axes, text: str) -> None:
 
 
 def short(name: str, length: int = 24) -> str:
+    if len(name) > length:  # A grid's point is told apart by its arm and values, not its keys.
+        name = re.sub(r"_[a-z_]+-", " ", name)
     return name if len(name) <= length else f"…{name[1 - length :]}"
 
 

@@ -1,5 +1,9 @@
 """What an arm's checkpoints need to become whole models: the tokenizer and the untrained rows."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import numpy as np
 import safetensors.numpy
 from jaxtyping import Float, Int
@@ -8,7 +12,7 @@ from safetensors import SafetensorError
 from jaxfourier.models.embeddings import random_embedding
 from jaxfourier.models.model import Model, Training
 from jaxfourier.models.weights import EMBEDDING
-from jaxfourier.runs.files import damaged, write_file
+from jaxfourier.runs.files import damaged, read_bytes, write_file
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 from jaxfourier.tasks.tokenizer import Tokenizer
@@ -33,18 +37,25 @@ def write_arm_files(
 
 
 def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
-    return Tokenizer.from_files(f"arm {arm}", folder.path / arm / _TOKENIZER)
+    path = folder.path / arm / _TOKENIZER
+    content = read_bytes(path)
+    try:
+        return Tokenizer.from_json(f"arm {arm}", content)
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(path, error) from error
 
 
-def load_model(folder: RunFolder, run: Run, step: int | None = None) -> Model:
+def load_model(
+    folder: RunFolder, run: Run, step: int | None = None, devices: Sequence[Any] | None = None
+) -> Model:
     """The run's model at a saved step, over the tokenizer's whole vocabulary."""
     step = run.saved_step(step)
     position, weights = run.checkpoints.restore_weights(step)
 
     path = folder.path / run.arm / _EMBEDDING
     try:
-        tensors = safetensors.numpy.load_file(path)
-    except (OSError, SafetensorError) as error:
+        tensors = safetensors.numpy.load(read_bytes(path))
+    except SafetensorError as error:
         raise damaged(path, error) from error
     record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
     config = record.decoder
@@ -60,4 +71,5 @@ def load_model(folder: RunFolder, run: Run, step: int | None = None) -> Model:
     weights |= {EMBEDDING: embedding}
     status = run.standing().status if run.has_ended else "unfinished"
     training = Training(run.arm, run.seed, step, status, arm.task, arm.train.head, record.data_hash)
-    return Model(run.name, config, weights, lambda: read_tokenizer(folder, run.arm), training)
+    tokenizer = partial(read_tokenizer, folder, run.arm)
+    return Model(run.name, config, weights, tokenizer, training, devices)

@@ -1,16 +1,25 @@
 """One run's Orbax checkpoints."""
 
-import shutil
 import time
+import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxfourier.runs.files import damaged, writing
+from jaxfourier.errors import StorageError
+from jaxfourier.runs import files
 
 Arrays = dict[str, np.ndarray]
+
+# STEP.incomplete stands beside a folder that is being written or deleted. A bucket, mounted or not,
+# cannot rename a folder at one stroke, but it can make and delete one file.
+_INCOMPLETE = ".incomplete"
+_CHECKSUMS = "checksums.json"
+# What a killed save or deletion leaves in a folder that renames them.
+_LITTER = (".deleted", ".orbax-checkpoint-", files.PARTIAL_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -30,24 +39,25 @@ class Checkpoints:
         self.path = path
 
     def steps(self) -> list[int]:
-        # Orbax writes under another name, and renames the folder when it is complete.
-        names = (entry.name for entry in self.path.glob("*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        names = files.names_in(self.path)
+        return sorted(int(at) for at in names if at.isdecimal() and at + _INCOMPLETE not in names)
 
     def save(self, position: Position, weights: Arrays, optimizer: dict[str, Arrays]) -> None:
-        ocp, checkpointer = _orbax()
-        path = self.path / str(position.step)
-        items = ocp.args.Composite(
-            weights=ocp.args.PyTreeSave(weights),
-            optimizer=ocp.args.PyTreeSave(optimizer),
-            position=ocp.args.JsonSave(asdict(position)),
-        )
-        with writing(path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                checkpointer.save(path, items, force=True)
-            except ValueError as error:  # TensorStore's form of a failed write.
-                raise OSError(str(error).partition("[")[0].strip()) from error
+        from jaxfourier.runs.orbax_items import write_items  # Slow, and `status` should not pay.
+
+        path, marker = self.path / str(position.step), self._marker(position.step)
+        items = {"weights": weights, "optimizer": optimizer, "position": asdict(position)}
+        files.write_file(marker, b"")
+        try:
+            files.remove(path)
+            with files.writing(path):
+                write_items(path, items)
+            files.write_json(path / _CHECKSUMS, {at: _checksum(item) for at, item in items.items()})
+        except StorageError:
+            with suppress(StorageError):  # On a full disk, the part that was written is in the way.
+                files.remove(path)
+            raise
+        files.remove(marker)
 
     def restore_weights(self, step: int) -> tuple[Position, Arrays]:
         items = self._restore(step, "weights")
@@ -58,32 +68,44 @@ class Checkpoints:
 
     def set_aside(self, step: int) -> None:
         """Keep an unreadable checkpoint out of the way: the fault may pass, or be mended."""
-        with writing(self.path):
+        with files.writing(self.path):
             (self.path / str(step)).rename(self.path / f"{step}.unreadable-{int(time.time())}")
 
     def keep_only(self, steps: set[int]) -> None:
         """Delete the other steps, and what a killed save or deletion left."""
-        kept = set(map(str, steps))
-        with writing(self.path):
-            for leftover in [*self.path.glob("*.deleted"), *self.path.glob("*.orbax-checkpoint-*")]:
-                shutil.rmtree(leftover)
-            for step in self.steps():
-                if str(step) not in kept:
-                    # Renamed first, so that a half-deleted folder never passes for a checkpoint.
-                    shutil.rmtree((self.path / str(step)).rename(self.path / f"{step}.deleted"))
+        for name in files.names_in(self.path):
+            if any(kind in name for kind in _LITTER):
+                files.remove(self.path / name)
+            elif name.isdecimal() and int(name) not in steps:
+                files.write_file(self._marker(int(name)), b"")
+        for name in files.names_in(self.path):
+            if name.endswith(_INCOMPLETE) and (step := name.removesuffix(_INCOMPLETE)).isdecimal():
+                files.remove(self.path / step)
+                files.remove(self.path / name)
+
+    def _marker(self, step: int) -> Path:
+        return self.path / f"{step}{_INCOMPLETE}"
 
     def _restore(self, step: int, item: str) -> Any:
-        ocp, checkpointer = _orbax()
+        from jaxfourier.runs.orbax_items import read_items
+
         path = self.path / str(step)
-        wanted = {"position": ocp.args.JsonRestore(), item: ocp.args.PyTreeRestore()}
         try:
-            return checkpointer.restore(path, ocp.args.Composite(**wanted))
-        except Exception as error:  # Each layer of Orbax and TensorStore raises its own kind.
-            raise damaged(path, error) from error
+            items = read_items(path, item)
+        except OSError as error:
+            raise files.damaged(path, error) from error
+        # Orbax notices a missing or short file, but not a changed byte.
+        if files.exists(path / _CHECKSUMS):
+            expected = files.read_json(path / _CHECKSUMS)
+            for name in ("position", item):
+                if not isinstance(expected, dict) or expected.get(name) != _checksum(items[name]):
+                    raise files.damaged(path, f"the checksum of its {name} differs")
+        return items
 
 
-def _orbax() -> tuple[Any, Any]:
-    # The import takes seconds, which `status` should not pay.
-    import orbax.checkpoint as ocp
-
-    return ocp, ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+def _checksum(tree: Any, running: int = 0) -> int:
+    if not isinstance(tree, dict):
+        return zlib.crc32(np.ascontiguousarray(tree).data, running)
+    for name in sorted(tree):
+        running = _checksum(tree[name], running)
+    return running

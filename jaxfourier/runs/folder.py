@@ -1,31 +1,29 @@
 """A study's folder: which study it holds, and the files that its runs share."""
 
 import json
-import os
 import platform
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import uuid
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import filelock
 import tomli_w
 
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.runs.files import PARTIAL_SUFFIX, damaged, read_json, write_file, write_json
+from jaxfourier.runs import files
+from jaxfourier.runs.files import PathLike, damaged, read_json, write_file, write_json
+from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run
 from jaxfourier.study import Arm, Study, flatten, parse_study
 from jaxfourier.version import __version__
 
-PathLike = str | os.PathLike[str]
-
 FOLDER_FORMAT = 1
 MANIFEST = "manifest.json"
-_LOCK = ".lock"
+# A network disk may take this long to show a new file to another host.
+SHARING_SECONDS = 60
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 
@@ -41,28 +39,9 @@ class ArmRecord:
     total_steps: int
 
 
-def local_path(path: PathLike) -> Path:
-    if not os.fspath(path):  # Likely an unset shell variable.
-        raise InputError('A path is empty. For the working directory, give ".".')
-    if "://" in os.fspath(path):
-        raise InputError(f"{path} is a remote path. Give a folder on a local or mounted disk.")
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def require_writable(path: Path) -> None:
-    """Try the nearest folder that exists, so that a refused command leaves nothing behind."""
-    try:
-        existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {path}: {error.strerror}. Choose another with --out."
-        ) from error
-
-
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = local_path(path)
+        self.path = files.locate(path)
         self.report = self.path / "report.html"
         self._manifest = self.path / MANIFEST
         self._summary = self.path / "summary.json"
@@ -70,7 +49,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return os.path.isfile(self._manifest) and os.path.isfile(self._study)
+        return files.exists(self._manifest) and files.exists(self._study)
 
     def study(self) -> Study:
         """The arms as they were trained. study.toml is a copy, which a user may have edited."""
@@ -99,8 +78,11 @@ class RunFolder:
         return manifest
 
     def arm_record(self, arm: str) -> ArmRecord:
+        return self._record(self.manifest(), arm)
+
+    def _record(self, manifest: dict[str, Any], arm: str) -> ArmRecord:
         try:
-            record = self.manifest()["arms"][arm]
+            record = manifest["arms"][arm]
             return ArmRecord(**{**record, "decoder": DecoderConfig(**record["decoder"])})
         except (KeyError, TypeError) as error:
             raise damaged(self._manifest, f"no valid record of arm {arm}") from error
@@ -113,12 +95,13 @@ class RunFolder:
         return [self.run(name, seed) for name, arm in arms.items() for seed in arm.seeds]
 
     def summary(self) -> dict[str, Any]:
-        totals = {name: self.arm_record(name).total_steps for name in self.study().arms}
+        runs, manifest = self.runs(), self.manifest()
+        totals = {run.arm: self._record(manifest, run.arm).total_steps for run in runs}
         return {
             "runs": [
                 {"arm": run.arm, "seed": run.seed, "total_steps": totals[run.arm]}
                 | asdict(run.standing())
-                for run in self.runs()
+                for run in runs
             ]
         }
 
@@ -129,7 +112,7 @@ class RunFolder:
         """Bring summary.json up to date, and drop a report that would falsely pass for current."""
         summary = self.summary()
         if summary != self.written_summary():
-            self.report.unlink(missing_ok=True)
+            files.remove(self.report)
             self.write_summary(summary)
         return summary
 
@@ -141,45 +124,55 @@ class RunFolder:
 
     def check_accepts(self, study: Study) -> None:
         """Refuse a folder that cannot be written, or holds other files or another study."""
-        require_writable(self.path)
+        files.require_writable(self.path)
+        names = files.names_in(self.path)
         if self.exists:
             if differences := _differences(self.study(), study):
                 heading = f"{self.path} holds a different study. These keys differ:"
                 way_out = "Choose another folder with --out, or run the study that it holds."
                 raise InputError("\n  ".join([heading, *differences]) + f"\n{way_out}")
-        elif self._manifest.exists() and not any(self.path.glob("*/seed-*")):
+        elif MANIFEST in names and not any(self.path.glob("*/seed-*")):
             self.manifest()  # Ours, and killed while it was being made.
-        elif any(
-            entry.name != _LOCK and entry.suffix != PARTIAL_SUFFIX for entry in self.path.glob("*")
-        ):
+        elif any(name != LOCK and not name.endswith(files.PARTIAL_SUFFIX) for name in names):
             raise InputError(
                 f"{self.path} holds other files, and is not a run folder. "
                 "Choose a new or empty folder with --out."
             )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its process dies, so none is ever stale."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise InputError(
-                f"Another process is writing to {self.path}. Wait for it, or stop it; "
-                "`jaxfourier status` shows how far it is."
-            ) from error
-        with lock:
-            yield
+    def unfinished(self, arms: Mapping[str, Arm]) -> list[str]:
+        return [
+            name
+            for name, arm in arms.items()
+            if not all(self.run(name, seed).has_ended for seed in arm.seeds)
+        ]
+
+    def leave_token(self) -> str:
+        """A new file's name, by which another host can tell that it sees this folder."""
+        name = f"{uuid.uuid4().hex}{files.PARTIAL_SUFFIX}"
+        write_file(self.path / name, b"")
+        return name
+
+    def require_token(self, name: str) -> None:
+        deadline = time.monotonic() + SHARING_SECONDS
+        while name not in files.names_in(self.path):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{self.path} on {platform.node()} is not the folder that the first process "
+                    "writes. Give all the same --out, on gs:// or a shared disk; or give "
+                    "--processes 1 to let each train alone."
+                )
+            time.sleep(0.5)
 
     def claim(self, records: dict[str, ArmRecord]) -> list[str]:
         """Mark the folder as a run folder, and return which of these arms are new to it."""
-        if not self._manifest.exists():
+        if not files.exists(self._manifest):
             write_json(
                 self._manifest, {"format": FOLDER_FORMAT, "study": {}, "arms": {}, "sweeps": []}
             )
-        started = self.manifest()["arms"]
+        manifest = self.manifest()
+        started = manifest["arms"]
         for name, record in records.items():
-            if name in started and self.arm_record(name) != record:
+            if name in started and self._record(manifest, name) != record:
                 raise InputError(
                     f"Arm {name} of {self.path} was started from another tokenizer, config or "
                     "weights than model.base has now. Restore the base model, or choose another "
@@ -188,10 +181,12 @@ class RunFolder:
         return [name for name in records if name not in started]
 
     def record_sweep(self, study: Study, records: dict[str, ArmRecord], devices: list[str]) -> None:
-        """Its arms belong to the folder from here on, so write their other files first."""
+        """The recorded arms belong to the folder from here on: write their other files first."""
         manifest = self.manifest()
-        arms = (self.study().arms if self.exists else {}) | study.arms
-        manifest["study"] = Study(study.description, arms).to_table()
+        held = self.study() if self.exists else Study("", {})
+        arms = held.arms | {name: study.arms[name] for name in records}
+        points = {at: point for at, point in study.grid_points.items() if at in arms}
+        manifest["study"] = Study(study.description, arms, held.grid_points | points).to_table()
         manifest["arms"] |= {name: asdict(record) for name, record in records.items()}
         versions = {"jaxfourier": __version__, "python": platform.python_version()}
         versions |= {library: metadata.version(library) for library in _LIBRARIES}
@@ -202,15 +197,15 @@ class RunFolder:
 
 
 def _differences(held: Study, given: Study) -> list[str]:
-    """New arms and seeds are no difference, and nor is how often a rolling checkpoint is made."""
+    """New arms and seeds are no difference, nor are the layout and the rolling checkpoints."""
+    ignored: Any = {"checkpoints": {"every_minutes"}, "layout": True}
     by_change: dict[tuple[str, str], list[str]] = {}
     for name, arm in held.arms.items():
         if name not in given.arms:
             by_change[f"arms.{name}", "in the folder, but not in the study"] = []
             continue
         old, new = (
-            flatten(settings.model_dump(exclude={"checkpoints": {"every_minutes"}}))
-            for settings in (arm, given.arms[name])
+            flatten(settings.model_dump(exclude=ignored)) for settings in (arm, given.arms[name])
         )
         for key in old:
             if not (set(old[key]) <= set(new[key]) if key == "seeds" else old[key] == new[key]):

@@ -1,13 +1,18 @@
 """One ARM/seed-N folder: its metrics, its checkpoints and how it ended."""
 
 import json
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxfourier.errors import InputError
+from jaxfourier.runs import files
 from jaxfourier.runs.checkpoints import Checkpoints
 from jaxfourier.runs.files import damaged, read_json, write_file, write_json, writing
+
+# A bucket cannot append to a file, and refuses to rewrite one more than once a second.
+_UPLOAD_EVERY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,12 @@ class Run:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._metrics = self.path / "metrics.jsonl"
         self._outcome = self.path / "outcome.json"
+        self._unwritten = ""
+        self._written_at = time.monotonic()
 
     @property
     def has_ended(self) -> bool:
-        return self._outcome.exists()
+        return files.exists(self._outcome)
 
     def saved_step(self, step: int | None = None) -> int:
         """`step` if it has a checkpoint, and by default the last that has."""
@@ -62,28 +69,43 @@ class Run:
         return Standing("pending", 0)
 
     def end(self, standing: Standing) -> None:
+        self.flush_metrics()
         write_json(self._outcome, asdict(standing))
 
     def metrics(self) -> list[Metrics]:
-        if not self._metrics.exists():
+        if not files.exists(self._metrics):
             return []
+        content = files.read_bytes(self._metrics)
         try:
             # A last line without its newline is still being written, or was cut by a kill.
-            lines = [json.loads(line) for line in self._metrics.read_bytes().split(b"\n")[:-1]]
-        except (OSError, ValueError) as error:
+            lines = [json.loads(line) for line in content.split(b"\n")[:-1]]
+        except ValueError as error:
             raise damaged(self._metrics, error) from error
         return [_parse(Metrics, line, self._metrics) for line in lines]
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with writing(self._metrics):
-            self.path.mkdir(parents=True, exist_ok=True)
-            with self._metrics.open("ab") as file:
-                file.write(_line(metrics).encode())
+        self._unwritten += _line(metrics)
+        is_due = time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECONDS
+        if is_due or not files.is_remote(self.path):
+            self.flush_metrics()
+
+    def flush_metrics(self) -> None:
+        if not self._unwritten:
+            return
+        if files.is_remote(self.path):
+            write_file(self._metrics, files.read_bytes(self._metrics) + self._unwritten.encode())
+        else:
+            with writing(self._metrics), self._metrics.open("ab") as file:
+                file.write(self._unwritten.encode())
+        self._unwritten, self._written_at = "", time.monotonic()
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines after `step`, which a resumed run writes again."""
         kept = (metrics for metrics in self.metrics() if metrics.step <= step)
         write_file(self._metrics, "".join(map(_line, kept)))
+        for name in files.names_in(self.path):
+            if name.endswith(files.PARTIAL_SUFFIX):
+                files.remove(self.path / name)
 
 
 def _line(metrics: Metrics) -> str:

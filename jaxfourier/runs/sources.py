@@ -1,10 +1,10 @@
 """Which runs a path names."""
 
 import logging
-import os
 
 from jaxfourier.errors import InputError, suggestion
-from jaxfourier.runs.folder import PathLike, RunFolder, local_path
+from jaxfourier.runs.files import PathLike, exists, is_remote, locate
+from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 
 _REASONS_SHOWN = 10
@@ -23,13 +23,17 @@ def find_runs(
 
     A choice that does not apply to the kind of source is refused.
     """
-    path = local_path(source)
+    path = locate(source)
     # A hub name is no path, even when the working directory is a run folder.
-    is_path = os.path.exists(path) or path.name.startswith("seed-")
-    roots = (RunFolder(root) for root in (path, *path.parents[:2]) if is_path)
+    is_path = exists(path) or path.name.startswith("seed-")
+    top = 3 if is_remote(path) else 1  # Remote parts start with "/", "gs" and the bucket.
+    above = [path.parent, path.parent.parent][: len(path.parts) - top]
+    roots = (RunFolder(root) for root in (path, *above) if is_path)
     folder = next((root for root in roots if root.exists), None)
-    if folder is None or os.path.isfile(path / "config.json"):
-        if os.path.isfile(path / "metrics.jsonl"):
+    if folder is None and is_remote(path):
+        raise InputError(f"There is no run folder at {source}. Model folders must be on a disk.")
+    if folder is None or exists(path / "config.json"):
+        if exists(path / "metrics.jsonl"):
             raise InputError(
                 f"{source} is a seed's folder outside its run folder. It needs manifest.json, "
                 "study.toml and its arm's files: copy them too, in the same layout."
@@ -41,12 +45,16 @@ def find_runs(
         raise InputError(f"{source} is a run folder, and only hub models have a revision.")
 
     everything = folder.runs()
-    if arm is not None and arm not in (arms := folder.study().arms):
-        raise InputError(f"{folder.path} has no arm {arm!r}. {suggestion(arm, arms)}")
+    study = folder.study()
+    if arm is not None and arm not in study.names:
+        raise InputError(f"{folder.path} has no arm {arm!r}. {suggestion(arm, study.names)}")
+    arms = study.select(arm)
     runs = [
         run
         for run in everything
-        if run.path.is_relative_to(path) and arm in (None, run.arm) and seed in (None, run.seed)
+        if run.path.parts[: len(path.parts)] == path.parts
+        and run.arm in arms
+        and seed in (None, run.seed)
     ]
     if not runs:
         names = ", ".join(run.name for run in everything)

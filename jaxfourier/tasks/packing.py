@@ -34,6 +34,16 @@ class Rows(NamedTuple):
     """The row of each token of each prompt, padded with NO_ROW."""
 
 
+class Origins(NamedTuple):
+    """Where a piece of a batch stands in the layout of the whole batch."""
+
+    rows: Int[np.ndarray | Array, "*batches rows"]
+    prompts: Int[np.ndarray | Array, "*batches prompts"]
+    block_rows: Int[np.ndarray | Array, "*batches"]
+    ancestors: Int[np.ndarray | Array, "*batches"]
+    """The whole batch's rows in a block, and its slots for ancestors."""
+
+
 def pad(batches: Batches) -> Rows:
     """The plain layout, which is the reference: one block for each prompt, and nothing shared."""
     count, prompts, length = batches.shape
@@ -83,6 +93,21 @@ def pack(batches: Batches, capacity: int | None = None) -> Rows:
         subtree_ends=subtree_ends,
         block_ancestors=np.where(is_ancestor, first_paths, NO_ROW),
         paths=np.take_along_axis(paths, np.argsort(order)[..., None], axis=1),
+    )
+
+
+def find_origins(whole: Rows, pieces: Rows, places: Int[np.ndarray, "pieces prompts"]) -> Origins:
+    """`pieces` stacks each batch's pieces in turn. `places` are their prompts' in the batch."""
+    paths = np.asarray(whole.paths)[:, places].reshape(pieces.paths.shape)
+    rows = np.zeros(pieces.tokens.shape, np.int32)
+    piece, prompt, position = np.nonzero(paths != NO_ROW)
+    rows[piece, pieces.paths[piece, prompt, position]] = paths[piece, prompt, position]
+    count, blocks, ancestors = whole.block_ancestors.shape
+    return Origins(
+        rows=rows,
+        prompts=np.tile(places.astype(np.int32), (count, 1)),
+        block_rows=np.full(len(rows), whole.tokens.shape[1] // blocks, np.int32),
+        ancestors=np.full(len(rows), ancestors, np.int32),
     )
 
 

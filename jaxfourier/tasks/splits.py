@@ -23,6 +23,8 @@ def split_pairs(
         is_test = np.isin(pairs[order], _held_out_operands(settings, random)).any(axis=1)
         test, seen = order[is_test], order[~is_test]
         validation, train = np.split(seen, [_share_of(len(seen), split.validation)])
+    # The order is random, so a smaller fraction is a subset of a larger one.
+    train = train[: _share_of(len(train), split.train_fraction)]
     splits = {"train": train, "validation": validation, "test": test}
     for name, indices in splits.items():
         if not len(indices):

@@ -39,6 +39,10 @@ class Tokenizer:
             raise InputError(f"Cannot read the tokenizer {paths[0]}: {error}.") from error
 
     @classmethod
+    def from_json(cls, name: str, content: bytes) -> "Tokenizer":
+        return cls(name, tokenizers.Tokenizer.from_buffer(content))
+
+    @classmethod
     def builtin(cls, name: str) -> "Tokenizer":
         """Needs no download: the numbers, bare and spaced, the templates' words, and bytes."""
         numbers = [f"{space}{n}" for space in ("", "Ġ") for n in range(BUILTIN_NUMBERS)]

@@ -1,20 +1,18 @@
-"""How runs are spread over the devices, and how much work one call does."""
+"""How a group of runs is spread over the devices, and how much work one call does."""
 
 import math
-from dataclasses import dataclass
-
-import jax
-import numpy as np
-import psutil
-from jax.sharding import AxisType, Mesh
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from jaxfourier.errors import InputError
-from jaxfourier.models.weights import count_parameters, weight_shapes
+from jaxfourier.models.weights import count_parameters
+from jaxfourier.study import LayoutSettings
+from jaxfourier.training import costs
 from jaxfourier.training.feed import Feed
+from jaxfourier.training.hardware import GB, MAX_DEVICES, Hardware
+from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import Recipe
 
-RUN_AXIS = "run"
-_USABLE_MEMORY = 0.9
 # Runs wait in host memory between their turns. Past this size the copying costs more than it gains.
 _WAITING_BYTES = 512 * 2**20
 # A call takes seconds: long enough to hide its overhead, short enough for progress and Ctrl-C.
@@ -22,17 +20,25 @@ _CPU_CALL_FLOPS = 8e11
 _ACCELERATOR_CALL_FLOPS = 1e14
 _MAX_CALL_STEPS = 1_024
 _MAX_CALL_TOKENS = 4_000_000
-_BEYOND_CACHE_BYTES = 64 * 2**20
-# Update each weight while its gradient is still in the cache, and leave all but products to XLA.
-_LARGE_MODEL_CPU_OPTIONS = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
+# With fewer rows than this on a device, summing gradients costs more than sharing a batch gains.
+_ROWS_WORTH_A_DEVICE = 2_048
+
+
+@dataclass(frozen=True)
+class Work:
+    """Runs with equal work share one compiled program."""
+
+    recipe: Recipe
+    feed: Feed
+    wanted: LayoutSettings
 
 
 @dataclass(frozen=True)
 class Layout:
-    devices: tuple[jax.Device, ...]
+    """A mesh of `run` rows, each of `division.data` devices."""
+
+    run: int
+    division: Division
     runs_per_device: int
     wave: int
     """How many runs are in memory at once. They take turns at the slots."""
@@ -40,81 +46,138 @@ class Layout:
 
     @property
     def slots(self) -> int:
-        return len(self.devices) * self.runs_per_device
+        return self.run * self.runs_per_device
 
     @property
-    def mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices), (RUN_AXIS,), axis_types=(AxisType.Auto,))
+    def in_lockstep(self) -> bool:
+        """Runs on one device share its loop, and devices that exchange data must keep in step."""
+        return self.runs_per_device > 1 or self.division.data > 1
 
 
-def choose_layout(recipe: Recipe, feed: Feed, run_count: int, longest_run: int) -> Layout:
-    devices = tuple(jax.local_devices()[:run_count])
-    fitting = max(1, _memory_bytes() // _bytes_per_run(recipe, feed))
-    if _on_cpu():
-        # One run at a time stays in a core's cache, and taking turns keeps every core busy
-        # whether or not the cores divide the runs.
-        devices, runs_per_device, budget = devices[:fitting], 1, _CPU_CALL_FLOPS
-        wave = len(devices) + _WAITING_BYTES // _state_bytes(recipe)
-    else:
-        waves = math.ceil(run_count / (len(devices) * fitting))
-        runs_per_device = math.ceil(run_count / (len(devices) * waves))
-        wave, budget = len(devices) * runs_per_device, _ACCELERATOR_CALL_FLOPS
+def choose_layout(work: Work, hardware: Hardware, lengths: Sequence[int]) -> Layout:
+    """For runs of these numbers of steps. If none fits, this is the layout that comes closest."""
+    count, recipe, feed = len(lengths), work.recipe, work.feed
+    division = _widened(work, hardware, _least_division(work, hardware), count)
+    fitting = max(1, hardware.memory_bytes // _bytes_per_run(work, hardware, division))
+    rows = hardware.count // division.data
+    # A process with no device in the mesh could not take part in its program.
+    is_alone = hardware.processes == 1
+    if is_alone:
+        rows = min(rows, count, fitting if hardware.is_cpu else count)
+    # On a CPU, one run at a time stays in a core's cache.
+    most = work.wanted.runs_per_device or (1 if hardware.is_cpu else fitting)
+    runs_per_device = math.ceil(count / (rows * math.ceil(count / (rows * most))))
+    wave = rows * runs_per_device
+    if hardware.is_cpu and is_alone:  # Turns keep every core busy, however many runs there are.
+        wave += _WAITING_BYTES // costs.state_bytes(recipe)
+    budget = _CPU_CALL_FLOPS if hardware.is_cpu else _ACCELERATOR_CALL_FLOPS
     steps = min(
-        budget / (step_flops(recipe, feed) * runs_per_device),
-        _MAX_CALL_TOKENS / (feed.batch_size * feed.task.train.prompts.shape[1]),
+        budget / (costs.step_flops(recipe, feed, division) * runs_per_device),
+        _MAX_CALL_TOKENS / (feed.batch_size * feed.prompt_length * runs_per_device),
         _MAX_CALL_STEPS,
-        longest_run,
+        max(lengths),
     )
-    return Layout(devices, runs_per_device, wave, max(1, int(steps)))
+    return Layout(rows, division, runs_per_device, wave, max(1, int(steps)))
 
 
-def compiler_options(recipe: Recipe) -> dict[str, str]:
-    """Settings for the training program, where they help and this XLA still knows them."""
-    if not _on_cpu() or _state_bytes(recipe) < _BEYOND_CACHE_BYTES:
-        return {}
-    try:
-        jax.jit(lambda: 0, compiler_options=_LARGE_MODEL_CPU_OPTIONS).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return _LARGE_MODEL_CPU_OPTIONS
+def memory_needed(work: Work, hardware: Hardware, layout: Layout) -> int:
+    """Of one device, or for CPU devices, of their host."""
+    sharing = math.ceil(layout.run / hardware.processes) if hardware.is_cpu else 1
+    tokens = layout.steps_per_call * work.feed.batch_size * work.feed.prompt_length
+    per_run = _bytes_per_run(work, hardware, layout.division)
+    return sharing * layout.runs_per_device * (per_run + costs.INPUT_BYTES_PER_TOKEN * tokens)
 
 
-def require_fit(recipe: Recipe, feed: Feed) -> None:
-    needed, available = _bytes_per_run(recipe, feed), _memory_bytes()
-    if needed > available:
-        place = "this machine" if _on_cpu() else "one device"
+def why_unfit(work: Work, hardware: Hardware) -> str | None:
+    """If a run does not fit: what it needs, and what would make it fit."""
+    if _fits(work, hardware):
+        return None
+    needed = _bytes_per_run(work, hardware, _least_division(work, hardware))
+    place = "this machine" if hardware.is_cpu else f"each device of {hardware.name}"
+    ways = "; or ".join(_ways_to_fit(work, hardware)) or "a smaller model"
+    return (
+        f"one run of {count_parameters(work.recipe.config):,} parameters at batch "
+        f"{work.feed.batch_size} needs about {needed / GB:,.1f} GB, and {place} can give "
+        f"{hardware.memory_bytes / GB:,.1f} GB. It would fit with {ways}."
+    )
+
+
+def _divisions(work: Work, hardware: Hardware) -> Iterator[Division]:
+    """Those that the study allows, from the least traffic up."""
+    wanted, count = work.wanted, hardware.count
+    if wanted.data and (wanted.data > count or (hardware.processes > 1 and count % wanted.data)):
+        rule = "divide" if wanted.data < count else "not exceed"
+        raise InputError(f"layout.data = {wanted.data} must {rule} the device count, {count}.")
+    if wanted.accumulate > work.feed.batch_size:
         raise InputError(
-            f"one run of {count_parameters(recipe.config):,} parameters at batch "
-            f"{feed.batch_size} needs about {needed / 1e9:,.0f} GB, and {place} can give "
-            f"{available / 1e9:,.0f} GB. Use a smaller model or batch, or more memory."
+            f"layout.accumulate = {wanted.accumulate} exceeds the batch of {work.feed.batch_size}."
         )
+    for data in [wanted.data] if wanted.data else _divisors(count):
+        for shard in [False, True] if wanted.shard is None else [wanted.shard]:
+            yield Division(data, shard and data > 1, wanted.recompute, wanted.accumulate)
 
 
-def step_flops(recipe: Recipe, feed: Feed) -> float:
-    """A rough cost of one step, to size calls and to weigh progress."""
-    config = recipe.config
-    per_row = config.layers * config.width * (4 * config.width + 2 * config.mlp_width)
-    return 6.0 * (per_row * feed.rows + recipe.classes * config.width * feed.batch_size)
+def _least_division(work: Work, hardware: Hardware) -> Division:
+    sizes = {}
+    for division in _divisions(work, hardware):
+        sizes[division] = _bytes_per_run(work, hardware, division)
+        if sizes[division] <= hardware.memory_bytes:
+            return division
+    return min(sizes, key=sizes.__getitem__)
 
 
-def _state_bytes(recipe: Recipe) -> int:
-    shapes = weight_shapes(recipe.config).items()
-    return sum(math.prod(shape) * (4 if name in recipe.frozen else 12) for name, shape in shapes)
+def _widened(work: Work, hardware: Hardware, least: Division, runs: int) -> Division:
+    """Idle devices join a run whose weights travel anyway, or whose batch is big."""
+    shard = least.shard or bool(work.wanted.shard)
+    if work.wanted.data or (hardware.is_cpu and not shard):
+        return least
+    room = max(hardware.memory_bytes, _bytes_per_run(work, hardware, least))
+    for data in reversed(_divisors(hardware.count)):
+        wider = replace(least, data=data, shard=shard)
+        if least.data < data <= hardware.count // runs:
+            is_worth_it = shard or work.feed.rows(wider.pieces) >= _ROWS_WORTH_A_DEVICE
+            if is_worth_it and _bytes_per_run(work, hardware, wider) <= room:
+                return wider
+    return least
 
 
-def _bytes_per_run(recipe: Recipe, feed: Feed) -> int:
-    config = recipe.config
-    kept_per_row = config.layers * (12 * config.width + 3 * config.mlp_width)
-    activations = 4 * (feed.rows * kept_per_row + 3 * feed.batch_size * recipe.classes)
-    # On a CPU, the copy that is loaded or saved shares the memory of the one that trains.
-    copies = 2 if _on_cpu() else 1
-    return copies * _state_bytes(recipe) + 4 * count_parameters(config) + activations
+def _fits(work: Work, hardware: Hardware) -> bool:
+    return _bytes_per_run(work, hardware, _least_division(work, hardware)) <= hardware.memory_bytes
 
 
-def _memory_bytes() -> int:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return int(_USABLE_MEMORY * (limit or psutil.virtual_memory().total))
+def _ways_to_fit(work: Work, hardware: Hardware) -> Iterator[str]:
+    def fits_with(devices: Hardware = hardware, **changes: object) -> bool:
+        return _fits(replace(work, wanted=work.wanted.model_copy(update=changes)), devices)
+
+    if fits_with(data=None, shard=None):
+        yield "layout.data and layout.shard left unset"
+    if fits_with(recompute=True):
+        yield "--set layout.recompute=true"
+    batch = work.feed.batch_size
+    pieces = [min(2**power, batch) for power in range(1, batch.bit_length() + 1)]
+    for recompute, flag in ((False, ""), (True, " --set layout.recompute=true")):
+        if enough := next((n for n in pieces if fits_with(accumulate=n, recompute=recompute)), 0):
+            yield f"--set layout.accumulate={enough}{flag}"
+            break
+    # More CPU devices bring no more memory, so there the advice is for the smallest TPU chips.
+    kind = Hardware("", "tpu", 1, 1, int(14.4 * GB)) if hardware.is_cpu else hardware
+    counts = (kind.count * 2**power for power in range(MAX_DEVICES.bit_length()))
+    larger = (replace(kind, count=count) for count in counts if count <= MAX_DEVICES)
+    if found := next((at for at in larger if fits_with(at, data=None, shard=None)), None):
+        if hardware.is_cpu:
+            yield f"{found.count} TPU chips of 16 GB"
+        elif found.count > hardware.count:
+            yield f"{found.count} such devices"
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def _bytes_per_run(work: Work, hardware: Hardware, division: Division) -> int:
+    on_device = costs.device_bytes(work.recipe, work.feed, division)
+    if not hardware.is_cpu:
+        return on_device
+    # CPU devices share one memory, with each other and with the copy that is loaded or saved.
+    here = min(division.data, math.ceil(hardware.count / hardware.processes))
+    return here * on_device + costs.state_bytes(work.recipe)
+
+
+def _divisors(count: int) -> list[int]:
+    return [divisor for divisor in range(1, count + 1) if count % divisor == 0]

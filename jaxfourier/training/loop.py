@@ -1,13 +1,20 @@
-"""The training loop. It groups runs by program, gives them turns, and tells an observer."""
+"""The training loop. It groups runs by program, gives them turns, and tells its observers.
+
+Every process runs it, and holds every trainee. Only the writer touches the folder, and whatever
+depends on a clock or a signal is agreed first, so that all take the same steps.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
+from jaxfourier import cluster
 from jaxfourier.errors import Interrupted
 from jaxfourier.runs.run import Metrics, Standing
 from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.layout import choose_layout
+from jaxfourier.training.hardware import Hardware
+from jaxfourier.training.layout import Work, choose_layout
 from jaxfourier.training.trainee import Diverged, Trainee
 
 
@@ -17,53 +24,57 @@ class Observer(Protocol):
     def ended(self, trainee: Trainee, standing: Standing) -> None: ...
 
 
-def train(trainees: list[Trainee], observer: Observer, should_stop: Callable[[], bool]) -> None:
-    groups: dict[object, list[Trainee]] = {}
+@dataclass(frozen=True)
+class Surroundings:
+    hardware: Hardware
+    observers: Sequence[Observer]
+    should_stop: Callable[[], bool]
+    require_lock: Callable[[], None]
+
+
+def train(trainees: list[Trainee], surroundings: Surroundings) -> None:
+    groups: dict[Work, list[Trainee]] = {}
     for trainee in trainees:
-        groups.setdefault((trainee.arm.recipe, trainee.arm.feed), []).append(trainee)
-    for group in groups.values():
-        arm, longest = group[0].arm, max(trainee.total_steps for trainee in group)
-        layout = choose_layout(arm.recipe, arm.feed, len(group), longest)
+        groups.setdefault(trainee.arm.work, []).append(trainee)
+    for work, group in groups.items():
+        layout = choose_layout(work, surroundings.hardware, [each.total_steps for each in group])
         for first in range(0, len(group), layout.wave):
-            wave = _Wave(group[first : first + layout.wave], Ensemble(arm.recipe, layout), observer)
-            wave.train(should_stop)
+            ensemble = Ensemble(work.recipe, layout)
+            _Wave(group[first : first + layout.wave], ensemble, surroundings).train()
 
 
 class _Wave:
     """Runs that are in memory together."""
 
-    def __init__(self, trainees: list[Trainee], ensemble: Ensemble, observer: Observer) -> None:
+    def __init__(self, trainees: list[Trainee], ensemble: Ensemble, around: Surroundings) -> None:
         self._trainees = trainees
         self._ensemble = ensemble
-        self._observer = observer
-        self._batches = trainees[0].arm.feed.evaluation_batches
+        self._around = around
+        self._batches = trainees[0].arm.feed.evaluation_batches(ensemble.layout.division.data)
 
-    def train(self, should_stop: Callable[[], bool]) -> None:
+    def train(self) -> None:
         layout = self._ensemble.layout
         for first in range(0, len(self._trainees), layout.slots):
-            if should_stop():
-                self._stop(self._trainees[:first])
-            self._start(self._trainees[first : first + layout.slots])
+            self._stop_if_asked(self._trainees[:first])
+            seated = self._trainees[first : first + layout.slots]
+            self._ensemble.seat(seated, Trainee.open)
+            self._settle(seated)
 
         while active := _active(self._trainees):
-            if should_stop():
-                self._stop(active)
+            self._stop_if_asked(active)
             # Those with most left to do go first, so that all end together and no slot idles.
             active.sort(key=lambda trainee: trainee.step - trainee.total_steps)
             seated = active[: layout.slots]
-            self._ensemble.seat(seated)
-            stretches = {each: each.next_stretch(layout.steps_per_call) for each in seated}
-            for trainee, losses in self._ensemble.train(stretches).items():
+            self._ensemble.seat(seated, Trainee.open)
+            stretches = {each: each.next_stretch(layout) for each in seated}
+            advanced = self._ensemble.train(stretches)
+            cluster.by_writer(self._around.require_lock)
+            for trainee, losses in advanced.items():
                 with self._failing_alone(trainee):
                     trainee.record_losses(losses)
             self._settle(seated)
-            self._observer.advanced(seated)
-
-    def _start(self, trainees: list[Trainee]) -> None:
-        for trainee in trainees:
-            self._ensemble.add(trainee, trainee.start())
-        self._ensemble.seat(trainees)
-        self._settle(trainees)
+            for observer in self._around.observers:
+                observer.advanced(seated)
 
     def _settle(self, seated: list[Trainee]) -> None:
         """Evaluate, save and finish, in that order: a checkpoint implies its line of metrics."""
@@ -72,8 +83,11 @@ class _Wave:
             scores = self._ensemble.evaluate(self._batches["validation"])
             for trainee in due:
                 with self._failing_alone(trainee):
-                    self._observer.evaluated(trainee, trainee.record_validation(*scores[trainee]))
-        self._save([trainee for trainee in unsaved if trainee.save_is_due])
+                    metrics = trainee.record_validation(*scores[trainee])
+                    for observer in self._around.observers:
+                        observer.evaluated(trainee, metrics)
+        is_due = cluster.by_writer(lambda: [trainee.save_is_due for trainee in unsaved])
+        self._save([trainee for trainee, save in zip(unsaved, is_due, strict=True) if save])
         if done := [trainee for trainee in _active(seated) if trainee.step == trainee.total_steps]:
             scores = self._ensemble.evaluate(self._batches["test"])
             for trainee in done:
@@ -82,12 +96,14 @@ class _Wave:
 
     def _save(self, trainees: list[Trainee]) -> None:
         for trainee in _active(trainees):
+            cluster.by_writer(self._around.require_lock)
             with self._failing_alone(trainee):
                 trainee.save(self._ensemble.state_of(trainee))
 
-    def _stop(self, started: list[Trainee]) -> None:
-        self._save([trainee for trainee in started if not trainee.is_saved])
-        raise Interrupted("Stopped, with every run saved. Run the same command to resume.")
+    def _stop_if_asked(self, started: list[Trainee]) -> None:
+        if any(cluster.each(self._around.should_stop)):
+            self._save([trainee for trainee in started if not trainee.is_saved])
+            raise Interrupted("Stopped, with every run saved. Run the same command to resume.")
 
     @contextmanager
     def _failing_alone(self, trainee: Trainee) -> Iterator[None]:
@@ -98,7 +114,8 @@ class _Wave:
 
     def _release(self, trainee: Trainee, standing: Standing) -> None:
         self._ensemble.remove(trainee)
-        self._observer.ended(trainee, standing)
+        for observer in self._around.observers:
+            observer.ended(trainee, standing)
 
 
 def _active(trainees: list[Trainee]) -> list[Trainee]:

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxfourier.runs.run import Metrics, Standing
-from jaxfourier.training.layout import step_flops
+from jaxfourier.training.costs import step_flops
+from jaxfourier.training.sharding import Division
 from jaxfourier.training.trainee import Trainee
 
 LOG_EVERY_SECONDS = 15
@@ -19,7 +20,9 @@ _CALLS_IN_ESTIMATE = 20
 
 class ProgressDisplay:
     def __init__(self, trainees: Sequence[Trainee]) -> None:
-        self._cost = {each: step_flops(each.arm.recipe, each.arm.feed) for each in trainees}
+        self._cost = {
+            each: step_flops(each.arm.recipe, each.arm.feed, Division()) for each in trainees
+        }
         self._resumed_at = {each: max(each.run.checkpoints.steps(), default=0) for each in trainees}
         self._total = sum(cost * trainee.total_steps for trainee, cost in self._cost.items())
         self._history: deque[tuple[float, float]] = deque(maxlen=_CALLS_IN_ESTIMATE)

@@ -1,7 +1,11 @@
-"""The pure functions that are compiled: many AdamW steps of one run, and its evaluation."""
+"""The pure functions that are compiled: many AdamW steps of one run, and its evaluation.
+
+They are written for one device. It sees its own part of the weights and its own pieces of a batch.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +14,18 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.layers import Numerics
-from jaxfourier.models.weights import bind
-from jaxfourier.tasks.packing import Rows
+from jaxfourier.tasks.packing import Origins, Rows
+from jaxfourier.training.forward import answer_states
+from jaxfourier.training.sharding import Division, held_arrays
 
 AnyArray = np.ndarray | Array
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that shapes the compiled program. Runs with one recipe and one task train together."""
+    """All that shapes a step's result. Runs with one recipe and one task train together."""
 
     config: DecoderConfig
     classes: int
@@ -33,17 +39,21 @@ class Recipe:
 
 
 class State(NamedTuple):
-    weights: dict[str, AnyArray]
-    first_moment: dict[str, AnyArray]
-    second_moment: dict[str, AnyArray]
+    weights: dict[str, Any]
+    first_moment: dict[str, Any]
+    second_moment: dict[str, Any]
     """Frozen weights have no moments."""
 
 
 class Batch(NamedTuple):
+    """Its last leading axis runs over its pieces, which are packed apart."""
+
     rows: Rows
-    answers: Int[AnyArray, "*batches prompts"]
-    counted: Float[AnyArray, "*batches prompts"]
+    answers: Int[AnyArray, "*pieces prompts"]
+    counted: Float[AnyArray, "*pieces prompts"]
     """1 for a prompt, and 0 for a repeat that fills a short batch."""
+    origins: Origins | None
+    """For the dropout of a training batch in several pieces."""
 
 
 class Stretch(NamedTuple):
@@ -57,58 +67,112 @@ class Stretch(NamedTuple):
     length: Int[AnyArray, ""]
 
 
-def fresh_state(recipe: Recipe, weights: dict[str, np.ndarray]) -> State:
-    def zeros() -> dict[str, AnyArray]:
-        trained = (name for name in weights if name not in recipe.frozen)
-        return {name: np.zeros(weights[name].shape, weights[name].dtype) for name in trained}
+def state_like(recipe: Recipe, weights: dict[str, Any]) -> State:
+    """A state with these entries for the weights, and the same for their moments."""
+    trained = {name: entry for name, entry in weights.items() if name not in recipe.frozen}
+    return State(dict(weights), trained, dict(trained))
 
-    return State(dict(weights), zeros(), zeros())
+
+def fresh_state(recipe: Recipe, weights: dict[str, np.ndarray]) -> State:
+    # Views of one zero, so that the moments take no memory before they reach their devices.
+    zeros = {name: np.broadcast_to(at.dtype.type(0), at.shape) for name, at in weights.items()}
+    return state_like(recipe, zeros)._replace(weights=dict(weights))
 
 
 def train_stretch(
-    recipe: Recipe, state: State, stretch: Stretch
+    recipe: Recipe,
+    division: Division,
+    state: State,
+    stretch: Stretch,
+    lockstep: Int[AnyArray, ""] | None = None,
 ) -> tuple[State, Float[Array, " batches"]]:
-    """The state after the stretch, and the loss of each step."""
+    """The state after the stretch, and the loss of each step.
+
+    With `lockstep`, the loop goes round that often, and the steps past the stretch change nothing.
+    """
     frozen = {name: state.weights[name] for name in recipe.frozen}
     trained = {name: state.weights[name] for name in state.first_moment}
     adam = optax.scale_by_adam(*recipe.betas, eps=recipe.eps)
     dropout_keys = jax.random.fold_in(jax.random.key(stretch.seed), 0)
 
-    def mean_loss(weights: dict[str, Array], batch: Batch, step: Array) -> Float[Array, ""]:
-        key = jax.random.fold_in(dropout_keys, step)
-        numerics = Numerics(recipe.bfloat16_products, recipe.dropout, key)
-        losses, _ = _score(recipe, weights | frozen, batch, numerics)
-        return (losses * batch.counted).sum() / batch.counted.sum()
-
     def take_step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        (weights, first, second), losses = carry
-        batch = jax.tree.map(lambda field: field[index], stretch.batches)
+        before, losses = carry
+        weights, first, second = before
+        batch = jax.tree.map(itemgetter(index), stretch.batches)
         step = stretch.first_step + index
-        loss, gradients = jax.value_and_grad(mean_loss)(weights, batch, step)
-        if recipe.clip_norm:
-            clip = optax.clip_by_global_norm(recipe.clip_norm)
-            gradients, _ = clip.update(gradients, optax.EmptyState())
+        key = jax.random.fold_in(dropout_keys, step)
+        loss, gradients = _loss_and_gradients(recipe, division, weights, frozen, batch, key)
         updates, moments = adam.update(gradients, optax.ScaleByAdamState(step, first, second))
         rate, decay = stretch.learning_rates[index], stretch.weight_decay
         weights = jax.tree.map(lambda old, new: old - rate * (new + decay * old), weights, updates)
-        return State(weights, moments.mu, moments.nu), losses.at[index].set(loss)
+        after = State(weights, moments.mu, moments.nu)
+        if lockstep is not None:
+            is_active = index < stretch.length
+            after = jax.tree.map(lambda new, old: jnp.where(is_active, new, old), after, before)
+        return after, losses.at[index].set(loss)
 
     start = state._replace(weights=trained), jnp.zeros_like(stretch.learning_rates)
-    state, losses = jax.lax.fori_loop(np.int32(0), stretch.length, take_step, start)
+    steps = stretch.length if lockstep is None else lockstep
+    state, losses = jax.lax.fori_loop(np.int32(0), steps, take_step, start)
     return state._replace(weights=state.weights | frozen), losses
 
 
-def evaluate_batch(recipe: Recipe, weights: dict[str, Array], batch: Batch) -> Float[Array, " 2"]:
+def evaluate_batch(
+    recipe: Recipe, division: Division, weights: dict[str, Array], batch: Batch
+) -> Float[Array, " 2"]:
     """The summed loss and the count of right answers, at full precision and without dropout."""
-    losses, logits = _score(recipe, weights, batch, Numerics())
-    right = logits.argmax(axis=-1) == batch.answers
-    return jnp.stack([(losses * batch.counted).sum(), (right * batch.counted).sum()])
+    piece = jax.tree.map(itemgetter(0), batch)
+    losses, logits = _score(recipe, division, weights, piece, Numerics())
+    right = logits.argmax(axis=-1) == piece.answers
+    return division.summed((jnp.stack([losses, right]) * piece.counted).sum(axis=-1))
+
+
+def _loss_and_gradients(
+    recipe: Recipe,
+    division: Division,
+    trained: dict[str, Array],
+    frozen: dict[str, Array],
+    batch: Batch,
+    key: Array,
+) -> tuple[Float[Array, ""], dict[str, Array]]:
+    """Of the whole batch's mean loss, and clipped."""
+    count = division.summed(batch.counted.sum())
+
+    @jax.value_and_grad
+    def share_of(weights: dict[str, Array], piece: Batch) -> Float[Array, ""]:
+        numerics = Numerics(recipe.bfloat16_products, Dropout(recipe.dropout, key, piece.origins))
+        losses, _ = _score(recipe, division, weights | frozen, piece, numerics)
+        return (losses * piece.counted).sum() / count
+
+    def add(total: Any, piece: Batch) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, share_of(trained, piece)), None
+
+    if division.accumulate == 1:
+        loss, gradients = share_of(trained, jax.tree.map(itemgetter(0), batch))
+    else:
+        nothing = jnp.zeros((), jnp.result_type(*trained.values()))
+        zeros = nothing, jax.tree.map(jnp.zeros_like, trained)
+        (loss, gradients), _ = jax.lax.scan(add, zeros, batch)
+
+    # The gradient of a gathered weight comes back summed already.
+    held = held_arrays(recipe.config, division)
+    split = {name: part for name, part in gradients.items() if held[name].axis is not None}
+    loss, whole = division.summed((loss, {at: gradients[at] for at in gradients.keys() - split}))
+    gradients = split | whole
+    if recipe.clip_norm:
+        norm = jnp.sqrt(_squares(whole) + (division.summed(_squares(split)) if split else 0))
+        scale = recipe.clip_norm / jnp.maximum(norm, recipe.clip_norm)
+        gradients = {name: gradient * scale for name, gradient in gradients.items()}
+    return loss, gradients
+
+
+def _squares(arrays: dict[str, Array]) -> Any:
+    return sum(jnp.square(array).sum() for array in jax.tree.leaves(arrays))
 
 
 def _score(
-    recipe: Recipe, weights: dict, batch: Batch, numerics: Numerics
+    recipe: Recipe, division: Division, weights: dict, piece: Batch, numerics: Numerics
 ) -> tuple[Float[Array, " prompts"], Float[Array, "prompts classes"]]:
-    decoder = bind(recipe.config, weights)
-    final, _ = decoder(batch.rows, answers_only=True, numerics=numerics)
+    decoder, final = answer_states(recipe.config, division, weights, piece.rows, numerics)
     logits = decoder.logits(final, slice(recipe.classes))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.answers), logits
+    return optax.softmax_cross_entropy_with_integer_labels(logits, piece.answers), logits

@@ -1,18 +1,24 @@
-"""One run while it trains: where it stands, what it trains on next, and what it saves."""
+"""One run while it trains: where it stands, what it trains on next, and what it saves.
+
+Every process calls each method at the same point. The writer alone touches the run's files.
+"""
 
 import logging
 import math
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import asdict, replace
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxfourier import cluster
 from jaxfourier.errors import InputError
 from jaxfourier.runs.checkpoints import Position
 from jaxfourier.runs.run import Metrics, Run, Standing
 from jaxfourier.training.arms import PreparedArm
+from jaxfourier.training.layout import Layout
 from jaxfourier.training.schedule import learning_rates
 from jaxfourier.training.step import State, Stretch, fresh_state
 
@@ -55,34 +61,29 @@ class Trainee:
         minutes = (time.monotonic() - self._saved_at) / 60
         return self._is_kept(self.step) or minutes >= self.arm.settings.checkpoints.every_minutes
 
-    def start(self) -> State:
-        """The state in the newest checkpoint or the one before, or else the initial one."""
-        checkpoints = self.run.checkpoints
-        steps = checkpoints.steps()
-        if not steps:
-            self.run.rewind_metrics(-1)
-            return fresh_state(self.arm.recipe, self.arm.initial_weights(self.run.seed))
-        # Two failures in a row point to the disk, and going further back would waste good work.
-        for step in steps[::-1][:ROLLING_CHECKPOINTS]:
-            try:
-                position, weights = checkpoints.restore_weights(step)
-                moments = checkpoints.restore_optimizer(step)
-            except InputError as error:
-                logger.warning("%s", error)
-                continue
-            if step != steps[-1]:
-                logger.warning("%s resumes from step %d instead.", self.run.name, step)
-                checkpoints.set_aside(steps[-1])
-            self.position, self._saved_step = position, step
-            self.run.rewind_metrics(step)
-            return State(dict(weights), dict(moments["first"]), dict(moments["second"]))
-        raise InputError(
-            f"No recent checkpoint of {self.run.name} can be read. Check the disk. If they are "
-            f"damaged, delete them from {checkpoints.path} to resume from further back."
-        )
+    def open(self) -> Callable[[], State]:
+        """Agree where the run starts. The result reads its state, in a process that needs it."""
+        read: list[State] = []
 
-    def next_stretch(self, capacity: int) -> Stretch:
-        """The steps towards the next evaluation or kept checkpoint, padded to `capacity`."""
+        def recover() -> dict | None:
+            found = self._last_good_checkpoint()
+            self.run.rewind_metrics(found[0].step if found else -1)
+            if not found:
+                return None
+            read.append(found[1])
+            return asdict(found[0])
+
+        if position := cluster.by_writer(recover):
+            self.position, self._saved_step = Position(**position), position["step"]
+            return lambda: read.pop() if read else self._restore(self.step)[1]
+        return self.initial_state
+
+    def initial_state(self) -> State:
+        return fresh_state(self.arm.recipe, self.arm.initial_weights(self.run.seed))
+
+    def next_stretch(self, layout: Layout) -> Stretch:
+        """The steps towards the next evaluation or kept checkpoint, padded to a whole call."""
+        capacity = layout.steps_per_call
         left = min(
             self._evaluate_every - self.step % self._evaluate_every,
             self._keep_every - self.step % self._keep_every,
@@ -91,7 +92,9 @@ class Trainee:
         # Equal pieces keep the runs of one call equally long.
         count = math.ceil(left / math.ceil(left / capacity))
         settings = self.arm.settings.train
-        batches = self.arm.feed.training_batches(self.run.seed, self.step, count)
+        batches = self.arm.feed.training_batches(
+            self.run.seed, self.step, count, layout.division.pieces, settings.dropout > 0
+        )
         return Stretch(
             batches=jax.tree.map(lambda field: _padded(field, capacity), batches),
             learning_rates=learning_rates(
@@ -123,31 +126,67 @@ class Trainee:
             val_loss=loss,
             val_accuracy=accuracy,
         )
-        self.run.append_metrics(metrics)
+        cluster.by_writer(lambda: self.run.append_metrics(metrics))
         self.position = Position(self.step)
         return metrics
 
     def save(self, state: State) -> None:
-        is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
-        self._require_finite(is_finite, "the weights or their moments")
-        weights, first, second = jax.tree.map(np.asarray, state)
-        scale = self.arm.untrained_row_scale(self.step)
-        position = replace(self.position, untrained_row_scale=scale)
-        self.run.checkpoints.save(position, weights, {"first": first, "second": second})
+        def write_if_finite() -> bool:
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+                return False
+            weights, first, second = state
+            scale = self.arm.untrained_row_scale(self.step)
+            position = replace(self.position, untrained_row_scale=scale)
+            self.run.flush_metrics()
+            self.run.checkpoints.save(position, weights, {"first": first, "second": second})
+            self._prune(ROLLING_CHECKPOINTS)
+            return True
+
+        self._require_finite(cluster.by_writer(write_if_finite), "the weights or their moments")
         self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._prune(ROLLING_CHECKPOINTS)
 
     def finish(self, test_loss: float, test_accuracy: float) -> Standing:
         self._require_finite(math.isfinite(test_loss), "the test loss")
-        self._prune(rolling=0)
-        validation = self.run.metrics()[-1].val_accuracy
+        cluster.by_writer(lambda: self._prune(rolling=0))
+        validation = cluster.by_writer(lambda: self.run.standing().val_accuracy)
         return self._end(Standing("finished", self.step, validation, test_accuracy, test_loss))
 
     def fail(self, reason: str) -> Standing:
         return self._end(Standing("failed", self._saved_step or 0, error=reason))
 
+    def _last_good_checkpoint(self) -> tuple[Position, State] | None:
+        """The newest or the one before. None means a start from the initial weights."""
+        checkpoints = self.run.checkpoints
+        steps = checkpoints.steps()
+        # Two failures in a row point to the disk, and going further back would waste good work.
+        for step in steps[::-1][:ROLLING_CHECKPOINTS]:
+            try:
+                found = self._restore(step)
+            except InputError as error:
+                logger.warning("%s", error)
+                continue
+            if step != steps[-1]:
+                logger.warning("%s resumes from step %d instead.", self.run.name, step)
+                checkpoints.set_aside(steps[-1])
+            checkpoints.keep_only(set(steps))  # Frees what a killed save took of the disk.
+            return found
+        if steps == [0]:
+            logger.warning("%s starts from its initial weights instead.", self.run.name)
+            checkpoints.set_aside(0)
+        elif steps:
+            raise InputError(
+                f"No recent checkpoint of {self.run.name} can be read. Check the disk. If they are "
+                f"damaged, delete them from {checkpoints.path} to resume from further back."
+            )
+        return None
+
+    def _restore(self, step: int) -> tuple[Position, State]:
+        position, weights = self.run.checkpoints.restore_weights(step)
+        moments = self.run.checkpoints.restore_optimizer(step)
+        return position, State(dict(weights), dict(moments["first"]), dict(moments["second"]))
+
     def _end(self, standing: Standing) -> Standing:
-        self.run.end(standing)
+        cluster.by_writer(lambda: self.run.end(standing))
         self.has_ended = True
         return standing
 

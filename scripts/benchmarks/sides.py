@@ -13,9 +13,9 @@ from jaxfourier.runs.run import Run
 from jaxfourier.tasks.tokenizer import PADDING
 from jaxfourier.training.arms import PreparedArm
 from jaxfourier.training.ensemble import Ensemble
+from jaxfourier.training.hardware import present_hardware
 from jaxfourier.training.layout import choose_layout
 from jaxfourier.training.schedule import learning_rates
-from jaxfourier.training.step import fresh_state
 from jaxfourier.training.trainee import Trainee
 from scripts.benchmarks import peer
 
@@ -44,12 +44,10 @@ class Ours:
         self._steps = steps
         self._groups = []
         for arm in arms:
-            layout = choose_layout(arm.recipe, arm.feed, runs_at_once, steps)
+            layout = choose_layout(arm.work, present_hardware(), [steps] * runs_at_once)
             ensemble = Ensemble(arm.recipe, layout)
             trainees = [Trainee(arm, Run(Path(), arm.name, seed)) for seed in range(layout.slots)]
-            for seed, trainee in enumerate(trainees):
-                ensemble.add(trainee, fresh_state(arm.recipe, arm.initial_weights(seed)))
-            ensemble.seat(trainees)
+            ensemble.seat(trainees, lambda trainee: trainee.initial_state)
             self._groups.append((ensemble, trainees))
 
     def advance(self) -> list[list[float]]:
@@ -57,8 +55,7 @@ class Ours:
         for ensemble, trainees in self._groups:
             losses: dict[Trainee, list[float]] = {trainee: [] for trainee in trainees}
             while (left := self._steps - len(losses[trainees[0]])) > 0:
-                capacity = ensemble.layout.steps_per_call
-                stretches = {each: each.next_stretch(capacity) for each in trainees}
+                stretches = {each: each.next_stretch(ensemble.layout) for each in trainees}
                 for trainee, stretch in stretches.items():
                     stretches[trainee] = stretch._replace(length=np.minimum(stretch.length, left))
                 for trainee, new in ensemble.train(stretches).items():

@@ -10,6 +10,7 @@ from jaxfourier.devices import use_every_core
 from jaxfourier.study import parse_study
 from jaxfourier.study_file import read_study
 from jaxfourier.training.arms import PreparedArm, prepare_arms
+from jaxfourier.training.outlines import outline_arms
 from scripts.benchmarks.rounds import OURS, note, take_turns
 from scripts.benchmarks.sides import Mode, Ours, Theirs
 
@@ -23,13 +24,13 @@ DESK_MODES = list(dict.fromkeys(THREADED + RUN_PER_CORE))
 def gpt2_step(rounds: int) -> dict[str, Any]:
     """A fine-tuning step of the real GPT-2-small at batch 16."""
     settings = {"model": {"weights": "pretrained"}, "train": {"lr": 1e-5, "head": "numbers"}}
-    arms = prepare_arms(parse_study(settings).arms)
+    arms = prepare_arms(outline_arms(parse_study(settings).arms))
     return _race(arms, THREADED, runs_at_once=1, steps=16, rounds=rounds, compact=False)
 
 
 def desk_step(rounds: int) -> dict[str, Any]:
     """A step of one desk run, averaged over both arms, with every core at work."""
-    arms = prepare_arms(read_study("desk").arms)
+    arms = prepare_arms(outline_arms(read_study("desk").arms))
     return _race(arms, DESK_MODES, runs_at_once=CORES, steps=100, rounds=rounds, compact=True)
 
 

@@ -219,7 +219,7 @@ def test_device_memory_does_not_grow_with_the_prompts(tiny_gpt2, monkeypatch):
     jaxfourier.analyze(
         subject, only=["errors", "lens", "spectra", "heads"], split="train", limit=600
     )
-    assert len(held) == 30
+    assert len(held) == 30 // jax.device_count()
     assert max(held[3:]) <= max(held[:3])
 
 

@@ -44,6 +44,7 @@ def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):
 
     done = subprocess.run(command, capture_output=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
+    assert "WARNING" not in done.stderr
     summary = json.loads(done.stdout)
     assert summary == json.loads((out / "summary.json").read_text())
     assert [run["status"] for run in summary["runs"]] == ["finished"] * 4
@@ -84,7 +85,7 @@ def test_a_failed_seed_exits_1_and_the_others_finish(finished, tmp_path):
         (["--arm", "tunde"], "Did you mean 'tuned'"),
         (["--out", "truncated/config.json/out"], "Cannot write to the folder"),
         (["--out", "truncated/config.json"], "Cannot write to the folder"),
-        (["--out", "gs://bucket/out"], "remote path"),
+        (["--out", "s3://bucket/out"], "remote path"),
     ],
 )
 def test_bad_input_exits_2_before_anything_is_written(

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from jaxfourier import LaunchError
+from jaxfourier import InputError, LaunchError
 from jaxfourier.cloud import job, requirements
 from jaxfourier.cloud.supervisor import supervise
 from jaxfourier.cloud.tpu import request_tpu
@@ -30,6 +30,7 @@ def test_any_argument_reaches_every_worker_unchanged(cloud):
         assert cloud.arguments(f"arguments.{worker}") == ["-m", "jaxfourier", *arguments]
 
 
+@pytest.mark.download
 def test_options_and_secrets_reach_the_sweep_and_secrets_show_nowhere(cloud, said, monkeypatch):
     monkeypatch.setattr(job, "pinned_requirements", list)
     monkeypatch.setenv("HF_TOKEN", "hf_SECRET")
@@ -94,3 +95,9 @@ def test_markers_and_packages_that_are_absent_here_are_kept(monkeypatch, tmp_pat
 def test_every_tracker_has_its_extra(tracker):
     pinned = requirements.pinned_requirements
     assert len(pinned([tracker])) > len(pinned([]))
+
+
+def test_a_study_that_cannot_fit_is_refused_before_anything_costs_money(cloud):
+    with pytest.raises(InputError, match="would fit with 2 such devices"):
+        cloud.launch(devices="v5e-1", overrides={"model.width": 1600, "model.layers": 48})
+    assert cloud.steps == []

@@ -6,9 +6,9 @@ import torch
 from jax.tree_util import Partial
 
 import jaxfourier
+from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.models.layers import Numerics
 from jaxfourier.models.sites import SITES, Site
 from jaxfourier.models.weights import bind, random_weights
 from jaxfourier.tasks import packing
@@ -153,8 +153,8 @@ def test_an_edit_reaches_later_layers_and_a_new_one_compiles_nothing(tmp_path):
 
 
 def test_dropout_keeps_the_mean_and_draws_a_new_mask_each_time():
-    numerics = Numerics(dropout_rate=0.25, dropout_key=jax.random.key(0))
-    one, other = (np.asarray(numerics.dropout(jnp.ones(100_000))) for _ in range(2))
+    dropout = Dropout(0.25, jax.random.key(0))
+    one, other = (np.asarray(dropout.on_rows(jnp.ones(100_000), False)) for _ in range(2))
     assert (one == 0).mean() == pytest.approx(0.25, abs=0.01)
     assert one.mean() == pytest.approx(1, abs=0.01)
     assert ((one == 0) & (other == 0)).mean() == pytest.approx(0.25**2, abs=0.01)

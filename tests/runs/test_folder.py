@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.locks import locked
 from tests.support import snapshot, write_study
 
 
@@ -85,7 +86,7 @@ def test_a_folder_with_other_files_is_refused(finished, tmp_path):
 
 def test_a_second_writer_is_refused(copied):
     study, out = copied
-    with RunFolder(out).locked():
+    with locked(out):
         with pytest.raises(InputError, match="Another process"):
             jaxfourier.sweep(study, out)
         assert len(jaxfourier.status(out)["runs"]) == 4

@@ -34,7 +34,6 @@ def test_pca_centres_the_tasks_rows(tiny_gpt2):
         ({"model": RANDOM | {"heads": 3}}, "does not divide"),
         ({"model": RANDOM | {"width": 8}, "embedding": {"source": "pretrained"}}, '"pca"'),
         ({"model": RANDOM | {"context": 4}}, "context takes 1 to 4"),
-        ({"model": RANDOM | {"width": 32_768, "layers": 64}}, "needs about .* GB"),
         ({"train": {"warmup_steps": 10}}, "below the run's 10 steps"),
     ],
 )

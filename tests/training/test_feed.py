@@ -19,7 +19,7 @@ def test_the_order_follows_from_the_seed_and_the_step(tiny_gpt2):
 
 def test_evaluation_counts_each_prompt_once(tiny_gpt2):
     feed = prepare(tiny_gpt2, task={"max_operand": 40, "split": {"test": 0.5}}).feed
-    assert len(feed.evaluation_batches["test"]) == 2
-    for name, batches in feed.evaluation_batches.items():
+    assert len(feed.evaluation_batches(1)["test"]) == 2
+    for name, batches in [*feed.evaluation_batches(1).items(), *feed.evaluation_batches(3).items()]:
         answers = np.concatenate([batch.answers[batch.counted > 0] for batch in batches])
         assert sorted(answers) == sorted(getattr(feed.task, name).answers)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -12,8 +11,9 @@ import pytest
 import jaxfourier
 from jaxfourier.runs.checkpoints import Checkpoints
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training import ensemble, layout, loop, trainee
+from jaxfourier.training import layout, loop, programs, trainee
 from jaxfourier.training.progress import ProgressDisplay
+from jaxfourier.training.sharding import Division
 from tests.support import prepare, snapshot, write_study
 
 SEEDS = [0, 1, 2, 3, 4]
@@ -77,11 +77,11 @@ def test_metrics_and_checkpoints(unbroken):
     assert len({each.standing().test_loss for each in RunFolder(unbroken).runs()}) == 5
 
 
-@pytest.mark.parametrize(("devices", "runs_per_device", "wave"), [(1, 1, 1), (2, 3, 6), (1, 2, 2)])
+@pytest.mark.parametrize(("devices", "runs_per_device", "wave"), [(1, 1, 1), (2, 3, 6)])
 def test_a_run_does_not_depend_on_the_layout(
     study, unbroken, tmp_path, monkeypatch, devices, runs_per_device, wave
 ):
-    chosen = layout.Layout(tuple(jax.devices()[:devices]), runs_per_device, wave, 4)
+    chosen = layout.Layout(devices, Division(), runs_per_device, wave, 4)
     monkeypatch.setattr(loop, "choose_layout", lambda *_: chosen)
     sweep(study, tmp_path)
     for one, other in zip(RunFolder(tmp_path).runs(), RunFolder(unbroken).runs(), strict=True):
@@ -180,11 +180,11 @@ def test_one_compilation_serves_short_batches_added_seeds_and_a_resume(
     traces = []
 
     def counted(function):
-        return lambda *arguments: traces.append(function.__name__) or function(*arguments)
+        return lambda *a, **named: traces.append(function.__name__) or function(*a, **named)
 
-    ensemble.compiled_programs.cache_clear()
+    programs.compiled_programs.cache_clear()
     for name in ("train_stretch", "evaluate_batch"):
-        monkeypatch.setattr(ensemble, name, counted(getattr(ensemble, name)))
+        monkeypatch.setattr(programs, name, counted(getattr(programs, name)))
     after_calls(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(jaxfourier.Interrupted):
         sweep(study, tmp_path, seeds=[3, 1])
@@ -196,8 +196,8 @@ def test_one_compilation_serves_short_batches_added_seeds_and_a_resume(
 def test_a_diverging_seed_fails_alone(study, unbroken, tmp_path, monkeypatch):
     plan = trainee.Trainee.next_stretch
 
-    def explode_from_step_7(self, capacity):
-        stretch = plan(self, capacity)
+    def explode_from_step_7(self, chosen):
+        stretch = plan(self, chosen)
         if self.run.seed == 1 and self.step >= 7:
             stretch.learning_rates[:] = 1e38
         return stretch
@@ -226,9 +226,9 @@ def test_weights_that_are_not_finite_are_never_saved(study, tmp_path, monkeypatc
 
 def test_arms_of_one_shape_share_a_program_but_not_their_settings(study, unbroken, tmp_path):
     other = {"train": {"lr": 1e-3, "weight_decay": 1.0, "epochs": 1}, "model": {"init_std": 0.1}}
-    before = ensemble.compiled_programs.cache_info()
+    before = programs.compiled_programs.cache_info()
     runs = sweep(study, tmp_path, seeds=[2], arms={"other": other, "same": {}})
-    after = ensemble.compiled_programs.cache_info()
+    after = programs.compiled_programs.cache_info()
     assert after.hits + after.misses == before.hits + before.misses + 1
     assert [run["step"] for run in runs] == [5, STEPS]
     assert_identical(tmp_path, unbroken, [2], arm="same")
@@ -244,23 +244,33 @@ def test_five_seeds_keep_two_cores_busy(study, tmp_path, monkeypatch):
 def test_the_large_model_options_change_nothing_and_are_optional(
     study, unbroken, tiny_gpt2, tmp_path, monkeypatch
 ):
-    recipe, devices = prepare(tiny_gpt2).recipe, (jax.devices()[0],)
-    monkeypatch.setattr(layout, "_BEYOND_CACHE_BYTES", 0)
-    monkeypatch.setattr(loop, "choose_layout", lambda *_: layout.Layout(devices, 1, 1, 3))
-    assert layout.compiler_options(recipe)
+    recipe = prepare(tiny_gpt2).recipe
+    monkeypatch.setattr(programs, "_BEYOND_CACHE_BYTES", 0)
+    monkeypatch.setattr(loop, "choose_layout", lambda *_: layout.Layout(1, Division(), 1, 1, 3))
+    assert programs.cpu_options(recipe)
     [run] = sweep(study, tmp_path, seeds=[0])
     expected = RunFolder(unbroken).run("main", 0).standing().test_loss
     assert run["test_loss"] == pytest.approx(expected, rel=1e-5)
 
-    monkeypatch.setattr(layout, "_LARGE_MODEL_CPU_OPTIONS", {"xla_cpu_withdrawn": "yes"})
-    assert layout.compiler_options(recipe) == {}
+    monkeypatch.setattr(programs, "_LARGE_MODEL_CPU_OPTIONS", {"xla_cpu_withdrawn": "yes"})
+    assert programs.cpu_options(recipe) == {}
 
 
-def test_an_accelerator_takes_as_many_runs_as_fit(tiny_gpt2, monkeypatch):
-    arm = prepare(tiny_gpt2)
-    monkeypatch.setattr(layout, "_on_cpu", lambda: False)
-    per_run = layout._bytes_per_run(arm.recipe, arm.feed)
-    for room, expected in ((100, (3, 6)), (2, (2, 4)), (1, (1, 2))):
-        monkeypatch.setattr(layout, "_memory_bytes", lambda room=room: room * per_run)
-        chosen = layout.choose_layout(arm.recipe, arm.feed, 5, 100)
-        assert chosen == replace(chosen, runs_per_device=expected[0], wave=expected[1])
+def test_a_damaged_first_checkpoint_is_made_again(study, unbroken, tmp_path, monkeypatch):
+    after_calls(monkeypatch, 1, crash)
+    with pytest.raises(RuntimeError, match="crash"):
+        sweep(study, tmp_path, seeds=[0, 1])
+    shutil.rmtree(tmp_path / "main/seed-0/checkpoints/0/weights")
+    sweep(study, tmp_path, seeds=[0, 1])
+    assert_identical(tmp_path, unbroken, [0, 1])
+
+
+def test_runs_at_different_steps_keep_in_lockstep(study, unbroken, tmp_path, monkeypatch):
+    after_calls(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(jaxfourier.Interrupted):
+        sweep(study, tmp_path, seeds=[0, 1])
+    chosen = layout.Layout(2, Division(), 3, 6, 4)
+    monkeypatch.setattr(loop, "choose_layout", lambda *_: chosen)
+    runs = sweep(study, tmp_path, layout__runs_per_device=3)
+    expected = [run["test_loss"] for run in jaxfourier.status(unbroken)["runs"]]
+    assert [run["test_loss"] for run in runs] == pytest.approx(expected, rel=1e-5)

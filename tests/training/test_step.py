@@ -8,23 +8,27 @@ import transformers
 
 from jaxfourier.models.hf import gpt2
 from jaxfourier.runs.run import Run
+from jaxfourier.training.layout import Layout
+from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import evaluate_batch, fresh_state, train_stretch
 from jaxfourier.training.trainee import Trainee
 from tests.support import dot_products, prepare, save_tiny_gpt2
 
+WHOLE = Division()
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 
 
 def inputs(arm, tmp_path, dtype=np.float32, seed=0):
     """The initial state, and every step of the run as one stretch."""
     weights = {name: value.astype(dtype) for name, value in arm.initial_weights(0).items()}
-    stretch = Trainee(arm, Run(tmp_path, "arm", seed)).next_stretch(arm.record.total_steps)
+    layout = Layout(1, WHOLE, 1, 1, arm.record.total_steps)
+    stretch = Trainee(arm, Run(tmp_path, "arm", seed)).next_stretch(layout)
     assert stretch.length == arm.record.total_steps
     return fresh_state(arm.recipe, weights), stretch
 
 
 def train(arm, *arguments):
-    return jax.jit(partial(train_stretch, arm.recipe))(*arguments)
+    return jax.jit(partial(train_stretch, arm.recipe, WHOLE))(*arguments)
 
 
 def train_in_pytorch(model, arm):
@@ -96,7 +100,7 @@ def test_packed_compact_training_equals_pytorch_in_float64(tmp_path, float64, se
 
 def test_float32_products_ask_for_the_highest_precision(tiny_gpt2, tmp_path):
     arm = prepare(tiny_gpt2, train={"eval_every_steps": 99})
-    traced = jax.make_jaxpr(partial(train_stretch, arm.recipe))(*inputs(arm, tmp_path))
+    traced = jax.make_jaxpr(partial(train_stretch, arm.recipe, WHOLE))(*inputs(arm, tmp_path))
     precisions = [product.params["precision"] for product in dot_products(traced.jaxpr)]
     assert len(precisions) > 40
     assert set(precisions) == {(jax.lax.Precision.HIGHEST,) * 2}
@@ -109,7 +113,7 @@ def test_bfloat16_products_keep_float32_weights_and_nearly_the_loss(tiny_gpt2, t
         for precision in ("float32", "bfloat16")
     )
     arguments = inputs(exact, tmp_path)
-    traced = jax.make_jaxpr(partial(train_stretch, rough.recipe))(*arguments)
+    traced = jax.make_jaxpr(partial(train_stretch, rough.recipe, WHOLE))(*arguments)
     types = [{str(v.aval.dtype) for v in each.invars} for each in dot_products(traced.jaxpr)]
     assert types.count({"bfloat16"}) == 2 * 6 * 3  # Layers, matrices, and forward with backward.
 
@@ -121,15 +125,16 @@ def test_bfloat16_products_keep_float32_weights_and_nearly_the_loss(tiny_gpt2, t
 def test_dropout_follows_the_seed_and_the_step(tiny_gpt2, tmp_path):
     arm = prepare(tiny_gpt2, train={"dropout": 0.2, "eval_every_steps": 99})
     state, stretch = inputs(arm, tmp_path)
-    step = jax.jit(partial(train_stretch, arm.recipe))
+    step = jax.jit(partial(train_stretch, arm.recipe, WHOLE))
     changes = [{}, {}, {"seed": np.array(1, np.int32)}, {"first_step": np.array(1, np.int32)}]
     base, again, *others = (float(step(state, stretch._replace(**at))[1][0]) for at in changes)
     assert base == again
     assert len({base, *others}) == 3
 
-    batch = arm.feed.evaluation_batches["test"][0]
+    batch = arm.feed.evaluation_batches(1)["test"][0]
     plain = prepare(tiny_gpt2).recipe
     scores = [
-        jax.jit(partial(evaluate_batch, r))(state.weights, batch) for r in (arm.recipe, plain)
+        jax.jit(partial(evaluate_batch, r, WHOLE))(state.weights, batch)
+        for r in (arm.recipe, plain)
     ]
     np.testing.assert_array_equal(*scores)

@@ -9,6 +9,14 @@ from jaxfourier.models.config import Activation, DecoderConfig
 PREFIX = "transformer."
 TIED_HEAD = "lm_head.weight"
 
+# The larger GPT-2s share the smallest one's tokenizer, and all of its config but these.
+SMALLEST = "openai-community/gpt2"
+LARGER_SIZES = {
+    "gpt2-medium": {"width": 1024, "layers": 24, "heads": 16, "mlp_width": 4096},
+    "gpt2-large": {"width": 1280, "layers": 36, "heads": 20, "mlp_width": 5120},
+    "gpt2-xl": {"width": 1600, "layers": 48, "heads": 25, "mlp_width": 6400},
+}
+
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",

@@ -1,0 +1,46 @@
+"""How did an arm's seeds train?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxfourier.analyses.seed_statistics import MeanCurve, Spread, mean_curve, spread
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.run import Metrics, Standing
+from jaxfourier.study import Arm, flatten
+
+
+@dataclass(frozen=True)
+class SeedResults:
+    seed: int
+    standing: Standing
+    metrics: list[Metrics]
+
+
+@dataclass(frozen=True)
+class ArmResults:
+    """Figures over seeds take the finished seeds alone."""
+
+    name: str
+    settings: dict[str, Any]
+    seeds: list[SeedResults]
+    finished: int
+    curve: MeanCurve
+    val_accuracy: Spread
+    test_accuracy: Spread
+    test_loss: Spread
+
+
+def arm_results(folder: RunFolder, name: str, arm: Arm) -> ArmResults:
+    runs = [folder.run(name, seed) for seed in arm.seeds]
+    seeds = [SeedResults(run.seed, run.standing(), run.metrics()) for run in runs]
+    finished = [seed for seed in seeds if seed.standing.status == "finished"]
+    return ArmResults(
+        name=name,
+        settings=flatten(arm.model_dump()),
+        seeds=seeds,
+        finished=len(finished),
+        curve=mean_curve([seed.metrics for seed in finished]),
+        val_accuracy=spread([seed.standing.val_accuracy for seed in finished]),
+        test_accuracy=spread([seed.standing.test_accuracy for seed in finished]),
+        test_loss=spread([seed.standing.test_loss for seed in finished]),
+    )

@@ -1,0 +1,72 @@
+"""Dropout whose masks do not depend on how a batch is divided.
+
+A mask is defined on the whole batch's layout. JAX draws each of its entries from the key and the
+entry's index alone, so a piece of the batch can draw just the entries that it needs.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Integer
+
+from jaxfourier.tasks.packing import Origins
+
+_MANTISSA_BITS = 23
+
+
+@dataclass
+class Dropout:
+    """Each use moves the key on. Without `origins`, the values are those of the whole batch."""
+
+    rate: float = 0.0
+    key: Array | None = None
+    origins: Origins | None = None
+
+    def on_rows(self, value: Float[Array, "*shape"], per_prompt: bool) -> Float[Array, "*shape"]:
+        """The first axis runs over the rows, or with `per_prompt`, over the prompts."""
+        if self.origins is None:
+            return self._drop(value, None)
+        size = math.prod(value.shape[1:])
+        places = self.origins.prompts if per_prompt else self.origins.rows
+        return self._drop(value, (places[:, None] * size + jnp.arange(size)).reshape(value.shape))
+
+    def on_blocks(
+        self,
+        pattern: Float[Array, "blocks heads queries keys"],
+        key_rows: Int[Array, "blocks keys"],
+        positions: Int[np.ndarray | Array, " rows"],
+    ) -> Float[Array, "blocks heads queries keys"]:
+        if self.origins is None:
+            return self._drop(pattern, None)
+        blocks, heads, _, _ = pattern.shape
+        rows, size, ancestors = self.origins.rows, self.origins.block_rows, self.origins.ancestors
+        block, query = jnp.divmod(rows.reshape(blocks, 1, -1, 1), size)
+        key_block, key = jnp.divmod(rows[key_rows][:, None, None], size)
+        # A block's keys are its ancestors, by position, and then its own rows.
+        key = jnp.where(key_block == block, ancestors + key, positions[key_rows][:, None, None])
+        head = block * heads + jnp.arange(heads)[:, None, None]
+        return self._drop(pattern, (head * size + query) * (ancestors + size) + key)
+
+    def _drop(self, value: Array, indices: Array | None) -> Array:
+        if self.key is None or not self.rate:
+            return value
+        self.key, key = jax.random.split(self.key)
+        chance = np.float32(1 - self.rate)
+        if indices is None:
+            keep = jax.random.bernoulli(key, chance, value.shape)
+        else:
+            keep = bernoulli_at(key, chance, indices)
+        return jnp.where(keep, value / (1 - self.rate), 0)
+
+
+def bernoulli_at(
+    key: Array, chance: np.float32, indices: Integer[Array, "*shape"]
+) -> Bool[Array, "*shape"]:
+    """Those entries of `jax.random.bernoulli(key, chance, shape).ravel()`, for any shape."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices.ravel().astype(np.uint32))
+    first, second = jax.random.key_data(keys).T
+    mantissa = ((first ^ second) >> (32 - _MANTISSA_BITS)).astype(np.float32)
+    return (mantissa < chance * 2**_MANTISSA_BITS).reshape(indices.shape)

@@ -1,0 +1,136 @@
+"""Keeps a second writer out of a run folder. A dead writer never blocks the next."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from jaxfourier.errors import InputError, StorageError
+from jaxfourier.runs import files
+
+LOCK = ".lock"
+LEASE_SECONDS = 60.0
+_RENEWALS_PER_LEASE = 6
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Callable[[], None]]:
+    """Yields a check to make before writing. It raises if the lock has been lost."""
+    if files.is_remote(folder):
+        with _Lease(folder) as lease:
+            yield lease.require_held
+        return
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / LOCK).acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise _taken(folder) from error
+    with lock:  # The operating system frees it when its process dies.
+        yield lambda: None
+
+
+def _taken(folder: Path) -> InputError:
+    return InputError(
+        f"Another process is writing to {folder}. Wait for it, or stop it; "
+        "`jaxfourier status` shows how far it is."
+    )
+
+
+class _Lease:
+    """The highest number in .lock/ holds the folder, for as long as its content keeps changing.
+
+    Only one process can create the next number. Each compares times on its own clock alone.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._number = 0
+        self._beats = itertools.count(1)
+        self._renewed_at = time.monotonic()
+        self._renewing = threading.Lock()
+        self._is_lost = False
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
+
+    def __enter__(self) -> "_Lease":
+        import fsspec
+
+        self._number = self._outwait_holder() + 1
+        with files.writing(self._folder):
+            try:
+                fsspec.filesystem("gcs").pipe_file(
+                    str(self._file(self._number)), b"0", mode="create"
+                )
+            except FileExistsError as error:
+                raise _taken(self._folder) from error
+        self._renewed_at = time.monotonic()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        with suppress(StorageError, InputError):  # A lease that is left behind runs out.
+            if not self._is_lost and self._highest() == self._number:
+                files.remove(self._folder / LOCK)
+
+    def require_held(self) -> None:
+        if time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:  # As after a paused VM.
+            self._renew()
+        if self._is_lost:
+            raise StorageError(
+                f"Another process took over {self._folder} while this one was silent, so this one "
+                "stops. `jaxfourier status` shows how far that one is."
+            )
+
+    def _outwait_holder(self) -> int:
+        """The number of the dead holder, or 0 if there is none."""
+        first = self._look()
+        if first[0]:
+            logger.info(
+                "The folder is locked. Waiting up to %d s for a sign of life.", LEASE_SECONDS
+            )
+        deadline = time.monotonic() + LEASE_SECONDS
+        while first[0] and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 30)
+            if not (seen := self._look())[0]:
+                return 0
+            if seen != first:
+                raise _taken(self._folder)
+        return first[0]
+
+    def _look(self) -> tuple[int, bytes]:
+        if not (number := self._highest()):
+            return 0, b""
+        try:
+            return number, files.read_bytes(self._file(number))
+        except InputError:  # It was renewed or freed in the middle of the read.
+            return (number, b"") if files.exists(self._file(number)) else (0, b"")
+
+    def _keep_renewing(self) -> None:
+        while not self._is_lost and not self._ended.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
+            with suppress(StorageError, InputError):  # require_held reports a lasting fault.
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            started = time.monotonic()
+            self._is_lost = self._is_lost or self._highest() != self._number
+            if not self._is_lost:
+                files.write_file(self._file(self._number), str(next(self._beats)))
+                self._renewed_at = started
+
+    def _highest(self) -> int:
+        names = files.names_in(self._folder / LOCK)
+        return max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def _file(self, number: int) -> Path:
+        return self._folder / LOCK / str(number)

@@ -1,0 +1,55 @@
+"""What a run costs in memory, arithmetic and disk, from its shapes alone."""
+
+import math
+
+from jaxfourier.models.weights import weight_shapes
+from jaxfourier.tasks.packing import BLOCK_ROWS
+from jaxfourier.training.feed import Feed
+from jaxfourier.training.sharding import Division, held_arrays
+from jaxfourier.training.step import Recipe
+
+_FLOAT = 4
+# A step's tokens, positions, masks and paths.
+INPUT_BYTES_PER_TOKEN = 24
+
+
+def step_flops(recipe: Recipe, feed: Feed, division: Division) -> float:
+    """Of the weight products of one step, forward and backward, on all its devices."""
+    config = recipe.config
+    rows, prompts = feed.rows(division.pieces), feed.prompts(division.pieces)
+    layer = config.width * (4 * config.width + 2 * config.mlp_width)
+    keys_and_values = 2 * config.width**2
+    early = (config.layers - 1) * layer * rows
+    last = keys_and_values * rows + (layer - keys_and_values) * prompts
+    head = recipe.classes * config.width * prompts
+    return 2.0 * division.pieces * (3 * (early + last + head) + division.recompute * early)
+
+
+def state_bytes(recipe: Recipe) -> int:
+    """The weights and their moments: the size of a checkpoint before compression."""
+    shapes = weight_shapes(recipe.config).items()
+    return _FLOAT * sum(math.prod(at) * (1 if name in recipe.frozen else 3) for name, at in shapes)
+
+
+def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:
+    """An estimate of the most that one run takes of one device."""
+    config = recipe.config
+    state = gradients = gathered = 0
+    for name, held in held_arrays(config, division).items():
+        size = math.prod(held.shape)
+        own = size if held.axis is None else size // division.data
+        state += own * (1 if name in recipe.frozen else 3)
+        gradients += 0 if name in recipe.frozen else own
+        gathered += 0 if held.axis is None else size // len(held.weights)
+
+    keys = config.heads * (feed.prompt_length + max(BLOCK_ROWS, feed.prompt_length))
+    layer = 12 * config.width + 3 * config.mlp_width + 2 * keys
+    kept = config.width if division.recompute else layer
+    prompts = feed.prompts(division.pieces)
+    at_answers = prompts * (3 * recipe.classes + 4 * feed.prompt_length * config.width)
+    activations = feed.rows(division.pieces) * ((config.layers - 1) * kept + layer) + at_answers
+    training = gradients * min(division.accumulate, 2) + 2 * gathered + activations
+
+    per_prompt = 2 * recipe.classes + feed.prompt_length * (4 * config.width + config.mlp_width)
+    evaluation = gathered + feed.evaluation_prompts(division.data) * per_prompt
+    return _FLOAT * (state + max(training, evaluation))

@@ -1,0 +1,150 @@
+"""What an arm's settings come to, short of any weights. It refuses what cannot work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.hf import gpt2
+from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.models.weights import EMBEDDING
+from jaxfourier.study import BUILTIN_BASE, Arm, ModelSettings
+from jaxfourier.tasks.arithmetic import build_task
+from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.training.feed import Feed
+from jaxfourier.training.layout import Work
+from jaxfourier.training.step import Recipe
+
+MAX_STEPS = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class Base:
+    config: DecoderConfig
+    tokenizer: Tokenizer
+    model: Pretrained | None = None
+    unreachable: InputError | None = None
+    """Why published sizes stand in for the model. They serve to plan, but not to train."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    name: str
+    settings: Arm
+    base: Base
+    config: DecoderConfig
+    work: Work
+    total_steps: int
+
+
+class Shared(dict[tuple[Any, ...], Any]):
+    """Arms mostly share their base model, task and embedding. Each is built once."""
+
+    def once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
+        if key not in self:
+            self[key] = build()
+        return self[key]
+
+
+@contextmanager
+def blaming(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Arm {arm}: {error}") from error
+
+
+def outline_arms(arms: dict[str, Arm]) -> list[Outline]:
+    shared, outlines = Shared(), []
+    for name, settings in arms.items():
+        with blaming(name):
+            outlines.append(_outline(name, settings, shared))
+    return outlines
+
+
+def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
+    model, train = settings.model, settings.train
+    source = (model.base, model.revision)
+    base = shared.once(source, lambda: _base(model))
+    config = _resized(base.config, settings)
+
+    task_key = (*source, settings.task.model_dump_json(), config.context)
+    task = shared.once(task_key, lambda: build_task(settings.task, base.tokenizer, config.context))
+    numbers = base.tokenizer.number_ids
+
+    def build_feed() -> Feed:
+        # Under the numbers head, no token outside the task has a gradient.
+        reached = task.token_ids() if train.head == "numbers" else np.arange(config.vocabulary)
+        trained = np.concatenate([numbers, np.setdiff1d(reached, numbers)]).astype(np.int32)
+        return Feed(task, trained, train.batch_size, train.pack)
+
+    feed = shared.once((*task_key, train.head, train.batch_size, train.pack), build_feed)
+    total_steps = feed.steps_per_epoch * train.epochs
+    _check_steps(total_steps, train.warmup_steps)
+    recipe = Recipe(
+        config=replace(config, vocabulary=len(feed.trained_tokens)),
+        classes=len(numbers if train.head == "numbers" else feed.trained_tokens),
+        frozen=(EMBEDDING,) if settings.embedding.frozen else (),
+        betas=tuple(train.betas),
+        eps=train.eps,
+        clip_norm=train.clip_norm,
+        dropout=train.dropout,
+        bfloat16_products=train.precision == "bfloat16",
+    )
+    return Outline(name, settings, base, config, Work(recipe, feed, settings.layout), total_steps)
+
+
+def _base(model: ModelSettings) -> Base:
+    if model.base == BUILTIN_BASE:
+        tokenizer = Tokenizer.builtin(BUILTIN_BASE)
+        sizes = {"context": 64, "width": 64, "layers": 2, "heads": 4, "mlp_width": 256}
+        return Base(DecoderConfig(tokenizer.size, **sizes), tokenizer)  # type: ignore[arg-type]
+    try:
+        stored = Pretrained(model.base, model.revision)
+    except InputError as error:
+        larger: Any = gpt2.LARGER_SIZES.get(model.base.removeprefix("openai-community/"))
+        if not larger or model.revision:
+            raise
+        smallest = Pretrained(gpt2.SMALLEST)
+        return Base(replace(smallest.config, **larger), smallest.tokenizer, unreachable=error)
+    return Base(stored.config, stored.tokenizer, stored)
+
+
+def _resized(base: DecoderConfig, settings: Arm) -> DecoderConfig:
+    model = settings.model
+    given = model.model_dump(include={"width", "layers", "heads", "context"}, exclude_none=True)
+    changed = {key: value for key, value in given.items() if value != getattr(base, key)}
+    if changed and model.weights == "pretrained":
+        fixed = ", ".join(f"model.{key} = {getattr(base, key)}" for key in changed)
+        raise InputError(
+            f"the pre-trained weights of {model.base} need {fixed}. "
+            'Leave these keys out, or set model.weights = "random".'
+        )
+    config = replace(base, **changed)
+    if config.width % config.heads:
+        raise InputError(
+            f"model.heads = {config.heads} does not divide model.width = {config.width}."
+        )
+    if "width" not in changed:
+        return config
+    if settings.embedding_source == "pretrained":
+        raise InputError(
+            f"the embedding of {model.base} has width {base.width}, and model.width is "
+            f'{config.width}. Set embedding.source = "pca" to reduce it.'
+        )
+    return replace(config, mlp_width=4 * config.width)
+
+
+def _check_steps(total_steps: int, warmup_steps: int) -> None:
+    if total_steps > MAX_STEPS:
+        raise InputError(
+            f"train.epochs comes to {total_steps:,} steps; the limit is {MAX_STEPS:,}."
+        )
+    if warmup_steps >= total_steps:
+        raise InputError(
+            f"train.warmup_steps = {warmup_steps} must be below the run's {total_steps} steps."
+        )

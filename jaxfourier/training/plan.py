@@ -1,0 +1,77 @@
+"""What a study would take on some devices, worked out without making a model."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from jaxfourier.errors import InputError
+from jaxfourier.models.weights import count_parameters
+from jaxfourier.training import costs
+from jaxfourier.training.hardware import Hardware
+from jaxfourier.training.layout import Layout, Work, choose_layout, memory_needed, why_unfit
+from jaxfourier.training.outlines import Outline, blaming
+
+
+def plan_study(outlines: list[Outline], hardware: Hardware) -> dict[str, Any]:
+    """docs/devices.md lists the keys."""
+    groups = [_plan_group(work, arms, hardware) for work, arms in _groups(outlines).items()]
+    return {
+        "devices": asdict(hardware),
+        "fits": all(group["fits"] for group in groups),
+        "flops": sum(group["flops"] for group in groups),
+        "disk_bytes": sum(group["disk_bytes"] for group in groups),
+        "groups": groups,
+    }
+
+
+def require_fit(outlines: list[Outline], hardware: Hardware) -> None:
+    for work, arms in _groups(outlines).items():
+        with blaming(arms[0].name):
+            if reason := why_unfit(work, hardware):
+                raise InputError(reason)
+
+
+def _groups(outlines: list[Outline]) -> dict[Work, list[Outline]]:
+    groups: dict[Work, list[Outline]] = {}
+    for outline in outlines:
+        groups.setdefault(outline.work, []).append(outline)
+    return groups
+
+
+def _plan_group(work: Work, arms: list[Outline], hardware: Hardware) -> dict[str, Any]:
+    lengths = [arm.total_steps for arm in arms for _ in arm.settings.seeds]
+    with blaming(arms[0].name):
+        layout, problem = choose_layout(work, hardware, lengths), why_unfit(work, hardware)
+    checkpoint = costs.state_bytes(work.recipe)
+    return {
+        "arms": [arm.name for arm in arms],
+        "runs": len(lengths),
+        "parameters": count_parameters(work.recipe.config),
+        "fits": problem is None,
+        "problem": problem,
+        "layout": {
+            "run": layout.run,
+            **asdict(layout.division),
+            "runs_per_device": layout.runs_per_device,
+        },
+        "waves": math.ceil(len(lengths) / layout.wave),
+        "idle_share": _idle_share(layout, hardware, lengths),
+        "memory_per_device_bytes": memory_needed(work, hardware, layout),
+        "steps": max(lengths),
+        "flops": sum(lengths) * costs.step_flops(work.recipe, work.feed, layout.division),
+        "checkpoint_bytes": checkpoint,
+        "disk_bytes": checkpoint * sum(len(arm.settings.seeds) * _kept(arm) for arm in arms),
+    }
+
+
+def _idle_share(layout: Layout, hardware: Hardware, lengths: list[int]) -> float:
+    """Of the devices' places for runs, over the group's time."""
+    waves = (lengths[first : first + layout.wave] for first in range(0, len(lengths), layout.wave))
+    duration = sum(max(*wave, sum(wave) / layout.slots) for wave in waves)
+    places = hardware.count / layout.division.data * layout.runs_per_device
+    return max(0.0, 1 - sum(lengths) / (duration * places))
+
+
+def _kept(arm: Outline) -> int:
+    every = arm.settings.checkpoints.keep_every_steps or arm.total_steps
+    return 1 + math.ceil(arm.total_steps / every)

@@ -1,0 +1,135 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
+
+import hashlib
+import importlib.util
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+from jaxfourier.errors import InputError, require_choice
+from jaxfourier.runs import files
+from jaxfourier.runs.run import Metrics, Standing
+from jaxfourier.study import flatten
+from jaxfourier.training.trainee import Trainee
+
+CLOSING_SECONDS = 30
+
+logger = logging.getLogger(__name__)
+
+
+class _Log(Protocol):
+    """Of one run."""
+
+    def add(self, step: int, values: dict[str, float]) -> None: ...
+    def close(self, has_failed: bool) -> None: ...
+
+
+class _TensorBoard:
+    def __init__(self, trainee: Trainee, first_step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # The purge hides what an earlier attempt logged past the checkpoint.
+        folder = str(trainee.run.path / "tensorboard")
+        self._writer = SummaryWriter(folder, purge_step=first_step, flush_secs=10)
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self, has_failed: bool) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, trainee: Trainee, first_step: int) -> None:
+        import wandb
+
+        run, folder = trainee.run, trainee.run.path.parent.parent
+        config = flatten(trainee.arm.settings.model_dump(exclude={"seeds"}))
+        self._run = wandb.init(
+            project=wandb.env.get_project() or "jaxfourier",
+            id=hashlib.sha256(str(run.path).encode()).hexdigest()[:16],
+            resume="allow",
+            reinit="create_new",
+            name=run.name,
+            group=f"{folder.name}/{run.arm}"[-128:],
+            config=config | {"arm": run.arm, "seed": run.seed},
+            dir=Path.cwd() if files.is_remote(run.path) else run.path,
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values, step=step)
+
+    def close(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
+
+
+class _Kind(NamedTuple):
+    module: str
+    open: Callable[[Trainee, int], _Log]
+
+
+TRACKERS = {
+    "tensorboard": _Kind("tensorboardX", _TensorBoard),
+    "wandb": _Kind("wandb", _WeightsAndBiases),
+}
+
+
+def require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        require_choice("tracker", name, TRACKERS)
+        if not importlib.util.find_spec(TRACKERS[name].module):
+            raise InputError(
+                f"The tracker {name} is not installed. Run: pip install {TRACKERS[name].module}"
+            )
+
+
+class Tracker:
+    """Works on a thread of its own, so that neither a fault nor a hang reaches training."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._events.put(None)
+        self._thread.join(CLOSING_SECONDS)
+        if self._thread.is_alive():
+            logger.warning("The tracker %s does not answer, and may lack lines.", self._name)
+
+    def advanced(self, trainees: Sequence[Trainee]) -> None:
+        pass
+
+    def evaluated(self, trainee: Trainee, metrics: Metrics) -> None:
+        values = asdict(metrics)
+        self._events.put((trainee, values.pop("step"), values, None))
+
+    def ended(self, trainee: Trainee, standing: Standing) -> None:
+        values = {"test_loss": standing.test_loss, "test_accuracy": standing.test_accuracy}
+        self._events.put((trainee, trainee.step, values, standing.status))
+
+    def _serve(self) -> None:
+        logs: dict[Trainee, _Log] = {}
+        try:
+            for trainee, step, values, status in iter(self._events.get, None):
+                if trainee not in logs:
+                    logs[trainee] = TRACKERS[self._name].open(trainee, step)
+                logs[trainee].add(step, {name: at for name, at in values.items() if at is not None})
+                if status:
+                    logs.pop(trainee).close(status == "failed")
+            for log in logs.values():
+                log.close(False)
+        except BaseException as error:  # Some clients call sys.exit.
+            logger.warning(
+                "The tracker %s failed (%s). Training goes on without.", self._name, error
+            )

@@ -1,0 +1,121 @@
+"""Run folders on gs://, through the real clients, against an emulator on loopback."""
+
+import json
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import jaxfourier
+from tests.processes import Command
+from tests.storage_emulator import StorageEmulator
+from tests.support import write_study
+
+OUT = "gs://lab/runs/a study"
+NAME = OUT.removeprefix("gs://lab/")
+SETUP = """
+import fsspec.config
+from jaxfourier.runs import locks
+fsspec.config.set_conf_env(fsspec.config.conf)
+locks.LEASE_SECONDS = 3.0
+"""
+# Holds a sweep in its first call, with the lease still renewed, until a file appears.
+PAUSE = """
+import os, time
+from jaxfourier.training.progress import ProgressDisplay
+def pause(*_):
+    open("paused", "w").close()
+    while not os.path.exists("go on"):
+        time.sleep(0.01)
+ProgressDisplay.advanced = pause
+"""
+
+
+@pytest.fixture
+def bucket():
+    with StorageEmulator() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def run(bucket, tmp_path):
+    def start(*arguments, before=""):
+        return Command(tmp_path, *arguments, environment=bucket.environment, before=SETUP + before)
+
+    return start
+
+
+@pytest.fixture
+def sweep(run, tmp_path, tiny_gpt2):
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, checkpoints={"every_minutes": 0})
+    return lambda *flags, **options: run("sweep", study, "--out", OUT, *flags, **options)
+
+
+def download(bucket, folder):
+    for name, (content, _) in bucket.objects.items():
+        path = folder / name.removeprefix(f"{NAME}/")
+        if not name.endswith("/"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    return folder
+
+
+def test_a_sweep_outlives_a_kill_and_damage_and_equals_a_local_one(bucket, run, sweep, tmp_path):
+    first = sweep(before=PAUSE)
+    first.await_true((tmp_path / "paused").exists)
+    assert "Another process is writing" in sweep().expect(2).stderr
+    first.signal(signal.SIGKILL)
+    first.expect(-signal.SIGKILL)
+    assert json.loads(run("status", OUT, "--json").expect(0).stdout)["runs"][0]["step"] == 5
+    del bucket.objects[f"{NAME}/main/seed-0/checkpoints/5/weights/manifest.ocdbt"]
+
+    resumed = sweep("--json", "--tracker", "tensorboard").expect(0)
+    assert "Waiting up to 3 s" in resumed.stderr
+    assert "resumes from step 0 instead" in resumed.stderr
+    assert f"Report: {OUT}/report.html" in resumed.stderr
+    assert not any("/.lock" in name or name.endswith(".partial") for name in bucket.objects)
+    assert any("/seed-0/tensorboard/events" in name for name in bucket.objects)
+
+    local, copy = tmp_path / "local", download(bucket, tmp_path / "copy")
+    expected = jaxfourier.sweep(tmp_path / "study.toml", local, report=False)
+    assert json.loads(resumed.stdout) == expected
+    metrics = "main/seed-0/metrics.jsonl"
+    assert (copy / metrics).read_text() == (local / metrics).read_text()
+    assert (copy / "report.html").read_text().count("<img") == 12
+    np.testing.assert_array_equal(*(jaxfourier.load(at).logits([[1, 2]]) for at in (copy, local)))
+
+    spectra = run("embeddings", f"{OUT}/main/seed-0/", "--out", "gs://lab/look", "--json").expect(0)
+    assert json.loads(spectra.stdout) == json.loads(bucket.objects["look/embeddings.json"][0])
+
+
+def test_a_writer_that_was_given_up_for_dead_writes_no_more(bucket, sweep, tmp_path):
+    first = sweep("--no-report", before=PAUSE)
+    first.await_true((tmp_path / "paused").exists)
+    first.signal(signal.SIGSTOP)
+    sweep("--no-report").expect(0)
+    before = dict(bucket.objects)
+    (tmp_path / "go on").touch()
+    first.signal(signal.SIGCONT)
+    assert "Another process took over" in first.expect(1).stderr
+    assert bucket.objects == before
+
+
+def test_a_refused_write_is_explained(bucket, run, sweep):
+    assert "bucket exists" in sweep("--out", "gs://nowhere/runs").expect(2).stderr
+    assert "no run folder" in run("embeddings", "gs://lab/nothing").expect(2).stderr
+    assert not bucket.objects
+    bucket.refused = "checkpoints/5/weights/.*/d/"
+    failed = sweep("--no-report").expect(1)
+    assert f"Cannot write {OUT}/main/seed-0/checkpoints/5" in failed.stderr
+    assert "Traceback" not in failed.stderr
+    bucket.refused = None
+    assert "finished" in sweep("--no-report").expect(0).stdout
+
+
+@pytest.mark.parametrize("path", ["gs://", "gs:/lab/runs", "gs://lab/*", "gs://lab/a/../b"])
+def test_a_malformed_path_is_refused(path):
+    with pytest.raises(jaxfourier.InputError, match="gs://"):
+        jaxfourier.status(path)

@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from typer.testing import CliRunner
+
+import jaxfourier
+from jaxfourier import InputError
+from jaxfourier.cli.commands import app
+from jaxfourier.training import costs, hardware
+from jaxfourier.training.ensemble import Ensemble
+from jaxfourier.training.hardware import named_hardware
+from jaxfourier.training.layout import Layout, choose_layout
+from jaxfourier.training.sharding import Division, make_mesh
+from scripts.compile_ahead import trace_programs
+from tests.support import prepare
+
+XL = {"model.width": 1600, "model.layers": 48, "model.heads": 25}
+
+
+def group(devices, **overrides):
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    [only] = jaxfourier.plan("smoke", devices=devices, overrides=overrides, arms="scratch")[
+        "groups"
+    ]
+    return only
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "count", "hosts", "gigabytes"),
+    [
+        ("v5e-8", "tpu", 8, 1, 14.4),
+        ("V5LITEPOD-32", "tpu", 32, 8, 14.4),
+        ("v4-32", "tpu", 16, 4, 28.8),
+        ("v3-8", "tpu", 8, 1, 14.4),
+        ("8 x H100", "gpu", 8, 1, 54),
+        ("4xa100-80gb", "gpu", 4, 1, 54),
+        ("2xA100-40GB", "gpu", 2, 1, 27),
+        ("4x24GB", "gpu", 4, 1, 16.2),
+    ],
+)
+def test_device_names(name, platform, count, hosts, gigabytes):
+    found = named_hardware(name)
+    assert (found.platform, found.count, found.processes) == (platform, count, hosts)
+    assert found.memory_bytes == pytest.approx(gigabytes * 1e9)
+
+
+@pytest.mark.parametrize("name", ["", "8", "v9-8", "v5e-0", "v5e-99999", "8x0GB", "a100-80"])
+def test_other_names_are_refused(name):
+    with pytest.raises(InputError, match=r"v5e-8|device count"):
+        named_hardware(name)
+
+
+@pytest.mark.parametrize(
+    ("devices", "run", "on_a_device", "idle"),
+    [
+        ("v5e-1", 1, 5, 0),
+        ("v5e-4", 4, 2, 3 / 8),
+        ("v5e-8", 5, 1, 3 / 8),
+        ("v5e-16", 16, 1, 11 / 16),
+    ],
+)
+def test_five_seeds_on_any_number_of_devices(devices, run, on_a_device, idle):
+    planned = group(devices, seeds=range(5))
+    assert (planned["layout"]["run"], planned["layout"]["runs_per_device"]) == (run, on_a_device)
+    assert (planned["layout"]["data"], planned["waves"]) == (1, 1)
+    assert planned["idle_share"] == pytest.approx(idle)
+
+
+def test_a_large_model_takes_the_fewest_devices_that_fit_and_then_those_left_idle():
+    layouts = [group("v5e-8", seeds=range(count), **XL) for count in (9, 2, 1)]
+    assert [(at["layout"]["run"], at["layout"]["data"]) for at in layouts] == [
+        (4, 2),
+        (2, 4),
+        (1, 8),
+    ]
+    assert all(at["layout"]["shard"] and at["memory_per_device_bytes"] < 14.4e9 for at in layouts)
+    assert (layouts[0]["waves"], layouts[0]["idle_share"]) == (3, 0.25)
+    assert layouts[0]["checkpoint_bytes"] == 12 * layouts[0]["parameters"]
+    assert not group("8xh100", **XL)["layout"]["shard"]
+
+
+def test_a_large_batch_is_shared_out_and_an_override_stands():
+    large = {"task.max_operand": 400, "train.batch_size": 8_192, "train.pack": False, "seeds": [0]}
+    assert group("v5e-8", **large)["layout"].items() >= {"data": 8, "shard": False}.items()
+    assert group("v5e-8", layout__data=2, **large)["layout"]["data"] == 2
+    assert group("v5e-1", seeds=range(5), layout__runs_per_device=2)["waves"] == 3
+    with pytest.raises(InputError, match="must divide the device count, 16"):
+        group("v5e-16", layout__data=3)
+
+
+def test_what_does_not_fit_says_what_would_and_that_is_true():
+    assert "It would fit with 2 such devices." in group("v5e-1", **XL)["problem"]
+    assert "left unset" in group("v5e-8", layout__shard=False, **XL)["problem"]
+    wide = {"model.width": 1024, "model.layers": 24, "task.max_operand": 99, "train.pack": False}
+    wide |= {"train.batch_size": 1_500}
+    problem = group("v5e-1", **wide)["problem"]
+    assert "--set layout.recompute=true; or --set layout.accumulate=4" in problem
+    assert group("v5e-1", layout__recompute=True, **wide)["fits"]
+    assert group("v5e-1", layout__accumulate=4, **wide)["fits"]
+    assert not group("v5e-1", layout__accumulate=2, **wide)["fits"]
+
+
+def test_sweep_refuses_it_before_it_makes_anything(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_USABLE", 1e-6)
+    with pytest.raises(
+        InputError, match=r"Arm frozen: .* needs about .* It would fit with \d+ TPU"
+    ):
+        jaxfourier.sweep("smoke", tmp_path / "out", overrides=XL)
+    assert not list(tmp_path.iterdir())
+
+
+def test_running_out_of_memory_all_the_same_is_explained(tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(Ensemble, "seat", exhaust)
+    with pytest.raises(InputError, match=r"ran out of memory.*layout\.runs_per_device"):
+        jaxfourier.sweep("smoke", tmp_path)
+
+
+def test_the_command_makes_no_array():
+    before = len(jax.live_arrays())
+    arguments = ["plan", "smoke", "--devices", "v5e-1", *(f"--set={k}={v}" for k, v in XL.items())]
+    assert "DOES NOT FIT" in CliRunner().invoke(app, arguments).stdout
+    document = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    assert document == jaxfourier.plan("smoke", devices="v5e-1", overrides=XL)
+    assert len(jax.live_arrays()) <= before
+
+
+def test_the_flops_are_the_compilers(tiny_gpt2):
+    model = {"weights": "random", "width": 512}
+    work = prepare(tiny_gpt2, model=model, train={"batch_size": 64}).work
+    layout = Layout(1, Division(), 1, 1, 1)
+    traced = trace_programs(work, layout, make_mesh(1, 1, jax.devices()))["train"]
+    counted = traced.lower().cost_analysis()["flops"]
+    assert costs.step_flops(work.recipe, work.feed, Division()) == pytest.approx(counted, rel=0.1)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_programs_lower_for_accelerators(tiny_gpt2, platform):
+    wanted = {"data": 2, "shard": True, "accumulate": 2}
+    arm = prepare(tiny_gpt2, layout=wanted, train={"dropout": 0.1, "precision": "bfloat16"})
+    layout = choose_layout(arm.work, named_hardware("2xh100"), [10, 10])
+    assert layout.runs_per_device == 2
+    traced = trace_programs(arm.work, layout, make_mesh(1, 2, jax.devices()))
+    train, evaluate = (at.lower(lowering_platforms=(platform,)).as_text() for at in traced.values())
+    assert all(f"stablehlo.{at}" in train for at in ("all_gather", "reduce_scatter", "while"))
+    assert evaluate.count("stablehlo.dot_general") == evaluate.count("[HIGHEST, HIGHEST]") > 0
+
+
+@pytest.mark.download
+def test_gpt2_xl_compiles_for_eight_devices_of_16_gb_as_planned():
+    command = [sys.executable, "-m", "scripts.compile_ahead", "gpt2-xl-finetune", "--devices=v5e-8"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+    compiled = json.loads(done.stdout)
+    [planned] = jaxfourier.plan("gpt2-xl-finetune", devices="v5e-8")["groups"]
+    assert planned["parameters"] == 1_557_611_200
+    assert compiled["held_bytes"] == pytest.approx(12 * planned["parameters"] / 8, rel=0.02)
+    assert compiled["compiler_bytes"] < 16e9
+    assert planned["memory_per_device_bytes"] == pytest.approx(compiled["compiler_bytes"], rel=0.25)

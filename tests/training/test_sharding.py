@@ -1,0 +1,73 @@
+"""A divided run against the same run whole, in float64 and with dropout."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxfourier.models.dropout import bernoulli_at
+from jaxfourier.runs.run import Run
+from jaxfourier.training.ensemble import Ensemble
+from jaxfourier.training.layout import Layout
+from jaxfourier.training.sharding import Division
+from jaxfourier.training.step import fresh_state
+from jaxfourier.training.trainee import Trainee
+from tests.support import prepare, save_tiny_gpt2
+
+TRAIN = {"dropout": 0.2, "clip_norm": 0.1, "eval_every_steps": 99, "batch_size": 23}
+
+
+def seated(arm, division, tmp_path, dtype=np.float64):
+    ensemble = Ensemble(arm.recipe, Layout(1, division, 1, 1, arm.record.total_steps))
+    trainee = Trainee(arm, Run(tmp_path, "main", 0))
+    weights = {name: value.astype(dtype) for name, value in arm.initial_weights(0).items()}
+    ensemble.seat([trainee], lambda _: lambda: fresh_state(arm.recipe, weights))
+    return ensemble, trainee
+
+
+@pytest.mark.parametrize(
+    ("division", "changes"),
+    [
+        (Division(2, shard=True, accumulate=2), {}),
+        (
+            Division(2, recompute=True),
+            {"train": TRAIN | {"pack": False}, "embedding": {"frozen": True}},
+        ),
+    ],
+    ids=["sharded and packed", "recomputed and padded"],
+)
+def test_a_divided_run_equals_the_whole(tmp_path, float64, division, changes):
+    save_tiny_gpt2(tmp_path, n_layer=3, scale_attn_by_inverse_layer_idx=True)
+    arm = prepare(tmp_path, **{"train": TRAIN} | changes)
+    assert arm.feed.rows(1) > 80  # Several blocks, with ancestors between them.
+    results = []
+    for each in (Division(), division):
+        ensemble, trainee = seated(arm, each, tmp_path)
+        losses = ensemble.train({trainee: trainee.next_stretch(ensemble.layout)})[trainee]
+        scores = ensemble.evaluate(arm.feed.evaluation_batches(each.data)["validation"])[trainee]
+        results.append((losses, scores, ensemble.state_of(trainee)))
+    jax.tree.map(lambda *both: np.testing.assert_allclose(*both, rtol=0, atol=1e-9), *results)
+
+
+def test_no_device_is_sent_more_than_its_shard(tiny_gpt2, tmp_path, monkeypatch):
+    arm, sent, put = prepare(tiny_gpt2), [], jax.device_put
+
+    def record(tree, device):
+        sent.append((device, sum(leaf.nbytes for leaf in jax.tree.leaves(tree))))
+        return put(tree, device)
+
+    monkeypatch.setattr(jax, "device_put", record)
+    ensemble, trainee = seated(arm, Division(2, shard=True), tmp_path, np.float32)
+    initial = trainee.initial_state()
+    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(initial))
+    assert [device for device, _ in sent] == jax.devices()
+    assert all(whole / 2 < size < 0.55 * whole for _, size in sent)
+    jax.tree.map(np.testing.assert_array_equal, ensemble.state_of(trainee), initial)
+
+
+def test_single_entries_of_a_mask_are_those_of_the_whole():
+    key, chance = jax.random.key(5), np.float32(0.7)
+    indices = np.random.default_rng(0).integers(0, 60_000, (50, 100))
+    whole = np.ravel(jax.random.bernoulli(key, chance, (20, 30, 100)))
+    np.testing.assert_array_equal(
+        bernoulli_at(key, chance, jax.numpy.array(indices)), whole[indices]
+    )
