@@ -1,16 +1,29 @@
 import os
+import socket
 
+import fsspec.config
 import jax
 import pytest
 from hypothesis import settings
 
 import jaxfourier
+from tests.storage_emulator import client_environment
 from tests.support import save_tiny_gpt2, write_study
 
 # The same on every machine, and no divisor of five seeds.
 jax.config.update("jax_num_cpu_devices", 2)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cloud():
+    """A stray gs:// path meets a loopback port of ours that takes no connection."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ.update(client_environment(f"http://127.0.0.1:{closed.getsockname()[1]}"))
+        fsspec.config.set_conf_env(fsspec.config.conf)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,36 +13,37 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 BUCKET = "lab"
 
 
+def client_environment(url):
+    """Points every client at `url`, and keeps each from looking for credentials elsewhere."""
+    here = url.removeprefix("http://")
+    return {
+        "STORAGE_EMULATOR_HOST": url,
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "EPATH_USE_TF": "false",
+        "TENSORSTORE_GCS_BACKEND": "gcs",
+        "TENSORSTORE_GCS_HTTP_URL": url,
+        "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials.json",
+        "NO_GCE_CHECK": "true",
+        **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], here),
+    }
+
+
 class StorageEmulator(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.environment = client_environment(self.url)
         self.objects = {}
         self.refused = None
         """A pattern of the names that cannot be written."""
         self.lock = threading.Lock()
         self._generations = itertools.count(1_000)
         self._uploads = {}
-
-    @property
-    def environment(self):
-        """Points every client here, and keeps each from looking for credentials elsewhere."""
-        here = self.url.removeprefix("http://")
-        return {
-            "STORAGE_EMULATOR_HOST": self.url,
-            "FSSPEC_GCS_TOKEN": "anon",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-            "EPATH_USE_TF": "false",
-            "TENSORSTORE_GCS_BACKEND": "gcs",
-            "TENSORSTORE_GCS_HTTP_URL": self.url,
-            "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
-            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-            "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials.json",
-            "NO_GCE_CHECK": "true",
-            **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], here),
-        }
 
     def handle_error(self, *_):
         """A killed client drops its connections."""

@@ -3,7 +3,8 @@ import tomllib
 from pathlib import Path
 
 import jaxfourier
-from jaxfourier.study import Arm, flatten, parse_study
+from jaxfourier.settings import Arm
+from jaxfourier.study import flatten, parse_study
 from jaxfourier.study_file import preset_names
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,8 @@ from typing import Any
 from jaxfourier.analyses.seed_statistics import MeanCurve, Spread, mean_curve, spread
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Standing
-from jaxfourier.study import Arm, flatten
+from jaxfourier.settings import Arm
+from jaxfourier.study import flatten
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.bands import largest_high_components
 from jaxfourier.fourier.basis import MIN_COUNT, basis_for, high_band_start
 from jaxfourier.models.model import Model
-from jaxfourier.study import PAPER_MAX_OPERAND
+from jaxfourier.settings import PAPER_MAX_OPERAND
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any, get_args
 from jaxfourier.errors import InputError, require_choice, require_count
 from jaxfourier.models.model import Model
 from jaxfourier.runs.files import PathLike
-from jaxfourier.study import PAPER_MAX_OPERAND, Head, TaskName, TaskSettings, merged, parse_study
+from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskName, TaskSettings
+from jaxfourier.study import merged, parse_study
 from jaxfourier.study_file import preset_names, read_study
 from jaxfourier.tasks.arithmetic import Examples, build_task, example_prompt
 

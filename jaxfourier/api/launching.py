@@ -12,7 +12,7 @@ from jaxfourier.cloud.job import plan_job
 from jaxfourier.cloud.supervisor import planned_commands, supervise
 from jaxfourier.cloud.tpu import request_tpu
 from jaxfourier.errors import InputError, require_count
-from jaxfourier.study import Arm
+from jaxfourier.settings import Arm
 from jaxfourier.study_file import read_study
 
 

@@ -17,5 +17,6 @@ def main() -> None:
     logger = logging.getLogger("jaxfourier")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs the errors that it raises.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A preemption is a Ctrl-C.
     app(prog_name="jaxfourier")

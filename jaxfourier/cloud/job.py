@@ -14,7 +14,8 @@ import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
 from jaxfourier.errors import InputError, require_choice
-from jaxfourier.study import BUILTIN_BASE, Study
+from jaxfourier.settings import BUILTIN_BASE
+from jaxfourier.study import Study
 
 TRACKERS = ("tensorboard", "wandb")
 SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY")

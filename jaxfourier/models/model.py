@@ -13,7 +13,7 @@ from jaxtyping import Float
 from jaxfourier.errors import require_choice
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.weights import EMBEDDING, Weights
-from jaxfourier.study import Head, TaskSettings
+from jaxfourier.settings import Head, TaskSettings
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 Unembedding = Literal["raw", "folded"]
@@ -71,6 +71,11 @@ class Model:
             lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__),
             tree,
         )
+
+    @cached_property
+    def weights_on_one_device(self) -> dict[str, jax.Array]:
+        """For work that is not shared out, which every device would otherwise repeat."""
+        return {name: weight.addressable_data(0) for name, weight in self.weights.items()}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

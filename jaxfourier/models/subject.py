@@ -39,7 +39,7 @@ class Subject:
         """Logits at every position of `token_ids`, which is (batch, length)."""
         ids = self._checked(token_ids)
         _require_room(ids.size * self._config.vocabulary)
-        logits = _all_logits(self._config, self._model.weights, _padded(ids))
+        logits = _all_logits(self._config, self._model.weights_on_one_device, _padded(ids))
         return np.array(logits).reshape(*ids.shape, -1)
 
     def number_logits(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts numbers"]:
@@ -59,7 +59,7 @@ class Subject:
         config = self._config
         widths = {"neurons": config.mlp_width, "attn_pattern": config.heads * ids.shape[1]}
         _require_room(ids.size * config.layers * sum(widths.get(at, config.width) for at in names))
-        captured = _capture(self._config, names, self._model.weights, _padded(ids))
+        captured = _capture(self._config, names, self._model.weights_on_one_device, _padded(ids))
         values = {}
         for name in names:
             layers = np.stack([value for site, value in captured.items() if site.name == name])

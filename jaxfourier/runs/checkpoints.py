@@ -1,5 +1,6 @@
 """One run's Orbax checkpoints."""
 
+import re
 import time
 import zlib
 from contextlib import suppress
@@ -18,8 +19,8 @@ Arrays = dict[str, np.ndarray]
 # cannot rename a folder at one stroke, but it can make and delete one file.
 _INCOMPLETE = ".incomplete"
 _CHECKSUMS = "checksums.json"
-# What a killed save or deletion leaves in a folder that renames them.
-_LITTER = (".deleted", ".orbax-checkpoint-", files.PARTIAL_SUFFIX)
+# What a kill may leave, also in folders whose checkpoints were completed by a rename.
+_LITTER = re.compile(r"\d+\.(deleted|orbax-checkpoint-.*|incomplete\.\d+\.partial)")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Checkpoints:
     def keep_only(self, steps: set[int]) -> None:
         """Delete the other steps, and what a killed save or deletion left."""
         for name in files.names_in(self.path):
-            if any(kind in name for kind in _LITTER):
+            if _LITTER.fullmatch(name):
                 files.remove(self.path / name)
             elif name.isdecimal() and int(name) not in steps:
                 files.write_file(self._marker(int(name)), b"")

@@ -17,7 +17,8 @@ from jaxfourier.runs import files
 from jaxfourier.runs.files import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run
-from jaxfourier.study import Arm, Study, flatten, parse_study
+from jaxfourier.settings import Arm
+from jaxfourier.study import Study, flatten, parse_study
 from jaxfourier.version import __version__
 
 FOLDER_FORMAT = 1

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfourier.errors import InputError
-from jaxfourier.study import TaskSettings
+from jaxfourier.settings import TaskSettings
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfourier.errors import InputError
-from jaxfourier.study import TaskSettings
+from jaxfourier.settings import TaskSettings
 
 
 def split_pairs(

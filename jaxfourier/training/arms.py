@@ -9,7 +9,7 @@ from jaxfourier.models.embeddings import random_embedding, reduce_by_pca
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING, Weights, random_weights
 from jaxfourier.runs.folder import ArmRecord
-from jaxfourier.study import Arm
+from jaxfourier.settings import Arm
 from jaxfourier.tasks.tokenizer import Tokenizer
 from jaxfourier.training.feed import Feed
 from jaxfourier.training.layout import Work

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from jaxfourier.errors import InputError
 from jaxfourier.models.weights import count_parameters
-from jaxfourier.study import LayoutSettings
+from jaxfourier.settings import LayoutSettings
 from jaxfourier.training import costs
 from jaxfourier.training.feed import Feed
 from jaxfourier.training.hardware import GB, MAX_DEVICES, Hardware
@@ -112,7 +112,9 @@ def _divisions(work: Work, hardware: Hardware) -> Iterator[Division]:
         raise InputError(
             f"layout.accumulate = {wanted.accumulate} exceeds the batch of {work.feed.batch_size}."
         )
-    for data in [wanted.data] if wanted.data else _divisors(count):
+    # Weights cannot be split over one device.
+    sizes = _divisors(count)[1 if wanted.shard and count > 1 else 0 :]
+    for data in [wanted.data] if wanted.data else sizes:
         for shard in [False, True] if wanted.shard is None else [wanted.shard]:
             yield Division(data, shard and data > 1, wanted.recompute, wanted.accumulate)
 
@@ -128,14 +130,13 @@ def _least_division(work: Work, hardware: Hardware) -> Division:
 
 def _widened(work: Work, hardware: Hardware, least: Division, runs: int) -> Division:
     """Idle devices join a run whose weights travel anyway, or whose batch is big."""
-    shard = least.shard or bool(work.wanted.shard)
-    if work.wanted.data or (hardware.is_cpu and not shard):
+    if work.wanted.data or (hardware.is_cpu and not least.shard):
         return least
     room = max(hardware.memory_bytes, _bytes_per_run(work, hardware, least))
     for data in reversed(_divisors(hardware.count)):
-        wider = replace(least, data=data, shard=shard)
+        wider = replace(least, data=data)
         if least.data < data <= hardware.count // runs:
-            is_worth_it = shard or work.feed.rows(wider.pieces) >= _ROWS_WORTH_A_DEVICE
+            is_worth_it = least.shard or work.feed.rows(wider.pieces) >= _ROWS_WORTH_A_DEVICE
             if is_worth_it and _bytes_per_run(work, hardware, wider) <= room:
                 return wider
     return least

@@ -4,6 +4,7 @@ Every process runs it, and holds every trainee. Only the writer touches the fold
 depends on a clock or a signal is agreed first, so that all take the same steps.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.hardware import Hardware
 from jaxfourier.training.layout import Work, choose_layout
 from jaxfourier.training.trainee import Diverged, Trainee
+
+logger = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
@@ -38,6 +41,9 @@ def train(trainees: list[Trainee], surroundings: Surroundings) -> None:
         groups.setdefault(trainee.arm.work, []).append(trainee)
     for work, group in groups.items():
         layout = choose_layout(work, surroundings.hardware, [each.total_steps for each in group])
+        if layout.in_lockstep or surroundings.hardware.processes > 1:
+            shown = layout.run, layout.division.data, ", sharded" * layout.division.shard
+            logger.info("Layout: %d run x %d data%s.", *shown)
         for first in range(0, len(group), layout.wave):
             ensemble = Ensemble(work.recipe, layout)
             _Wave(group[first : first + layout.wave], ensemble, surroundings).train()

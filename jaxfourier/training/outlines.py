@@ -12,7 +12,7 @@ from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING
-from jaxfourier.study import BUILTIN_BASE, Arm, ModelSettings
+from jaxfourier.settings import BUILTIN_BASE, Arm, ModelSettings
 from jaxfourier.tasks.arithmetic import build_task
 from jaxfourier.tasks.tokenizer import Tokenizer
 from jaxfourier.training.feed import Feed

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfourier.study import TrainSettings
+from jaxfourier.settings import TrainSettings
 
 _STEPS_AT_ONCE = 1_000_000
 

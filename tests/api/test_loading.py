@@ -84,4 +84,4 @@ def test_other_bad_sources(finished, tiny_gpt2, tmp_path):
     with pytest.raises(InputError, match="outside its run folder"):
         jaxfourier.load(shutil.copytree(finished[1] / "tuned/seed-0", tmp_path / "seed-0"))
     with pytest.raises(InputError, match="remote path"):
-        jaxfourier.load("gs://bucket/run")
+        jaxfourier.load("s3://bucket/run")

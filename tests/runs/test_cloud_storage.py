@@ -15,9 +15,7 @@ from tests.support import write_study
 OUT = "gs://lab/runs/a study"
 NAME = OUT.removeprefix("gs://lab/")
 SETUP = """
-import fsspec.config
 from jaxfourier.runs import locks
-fsspec.config.set_conf_env(fsspec.config.conf)
 locks.LEASE_SECONDS = 3.0
 """
 # Holds a sweep in its first call, with the lease still renewed, until a file appears.

@@ -3,7 +3,7 @@ import pytest
 
 from jaxfourier import InputError
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.study import TaskSettings
+from jaxfourier.settings import TaskSettings
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.arithmetic import build_task, example_prompt
 from jaxfourier.tasks.tokenizer import Tokenizer

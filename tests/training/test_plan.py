@@ -88,6 +88,7 @@ def test_a_large_batch_is_shared_out_and_an_override_stands():
     assert group("v5e-8", **large)["layout"].items() >= {"data": 8, "shard": False}.items()
     assert group("v5e-8", layout__data=2, **large)["layout"]["data"] == 2
     assert group("v5e-1", seeds=range(5), layout__runs_per_device=2)["waves"] == 3
+    assert group("v5e-8", seeds=range(5), layout__shard=True)["layout"]["shard"]
     with pytest.raises(InputError, match="must divide the device count, 16"):
         group("v5e-16", layout__data=3)
 
