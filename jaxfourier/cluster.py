@@ -1,4 +1,4 @@
-"""Several processes as one: how they join, and how they agree.
+"""Several processes as one: how they agree.
 
 Every process runs the same code, and calls `each` and `by_writer` in the same order. With one
 process, both just call their action.
@@ -6,64 +6,27 @@ process, both just call their action.
 
 import itertools
 import json
-import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import cloud_tpu_init, distributed  # No public name gives a barrier with a timeout.
+from jax._src import distributed  # No public name gives a barrier with a timeout.
 from jax.experimental import multihost_utils
 
-from jaxfourier.errors import InputError, Interrupted, PeerLost, StorageError, require_count
+from jaxfourier.errors import InputError, Interrupted, PeerLost, StorageError
 
-JOIN_SECONDS = 300
-# JAX ends every process once one has been silent for this long.
-HEARTBEAT_SECONDS = 30
 # For a process that lives but is stuck. It must outlast a download or a save of many gigabytes.
 BARRIER_SECONDS = 3_600
-MAX_PROCESSES = 4_096
 
 Result = TypeVar("Result")
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (InputError, StorageError, Interrupted)}
-_NETWORK_FAULT = re.compile(
-    "gloo|nccl|barrier|coordinat|UNAVAILABLE|DEADLINE_EXCEEDED", re.IGNORECASE
-)
+_NETWORK_FAULT = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Bb]arrier|Coordination")
 _exchanges = itertools.count()
-
-logger = logging.getLogger(__name__)
-
-
-def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Join the processes that are named, or else those of a TPU pod or a Slurm step."""
-    named = _named_cluster(coordinator, processes, process_id)
-    if processes == 1 or jax.distributed.is_initialized():
-        return
-    options = _detected_cluster() if named is None else named
-    if options is None:
-        return
-    # It would take SIGTERM for itself. The training loop shares stop requests on its own.
-    jax.config.update("jax_enable_preemption_service", False)
-    logger.info("Joining the other processes.")
-    try:
-        jax.distributed.initialize(
-            **options,
-            initialization_timeout=JOIN_SECONDS,
-            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=HEARTBEAT_SECONDS,
-        )
-    except (RuntimeError, ValueError) as error:
-        is_lone_tpu = not options and jax.process_count() == 1  # As in a notebook.
-        if not is_lone_tpu:
-            raise InputError(
-                f"Cannot join the other processes: {error} To train alone, give --processes 1."
-            ) from error
-    if not speaks():
-        logging.getLogger("jaxfourier").setLevel(logging.WARNING)
 
 
 def is_writer() -> bool:
@@ -80,14 +43,15 @@ def each(action: Callable[[], Result]) -> list[Result]:
     """Every process's result, by way of JSON. An error in one process is raised in all."""
     if jax.process_count() == 1:
         return [action()]
+    share = partial(exchange, own=jax.process_index(), count=jax.process_count())
     try:
         result = action()
     except (Exception, KeyboardInterrupt) as error:
         shared = (name for name, kind in _SHARED_ERRORS.items() if isinstance(error, kind))
         name = "Interrupted" if isinstance(error, KeyboardInterrupt) else next(shared, "")
-        _exchange({"error": name, "message": str(error) or "Stopped."})
+        share({"error": name, "message": str(error) or "Stopped."})
         raise
-    replies = _exchange({"result": result})
+    replies = share({"result": result})
     for index, reply in enumerate(replies):
         if "error" in reply:
             kind = _SHARED_ERRORS.get(reply["error"], RuntimeError)
@@ -119,6 +83,13 @@ def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
 def explaining_lost_peers() -> Iterator[None]:
     try:
         yield
+    except (InputError, Interrupted):
+        raise
+    except KeyboardInterrupt as error:
+        if not jax.distributed.is_initialized():
+            raise
+        # The others may be inside a computation, and would never come to say goodbye.
+        raise PeerLost("Stopped. Nothing that was saved is lost.") from error
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors come as either.
         if jax.process_count() == 1 or not _NETWORK_FAULT.search(str(error)):
             raise
@@ -129,48 +100,19 @@ def explaining_lost_peers() -> Iterator[None]:
         ) from error
 
 
-def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+def exchange(message: Any, own: int, count: int) -> list[Any]:
+    """Every process's message, in the order of their numbers. This starts no device."""
     client: Any = distributed.global_state.client
-    number, own = next(_exchanges), jax.process_index()
+    if client is None:
+        raise InputError(
+            "These devices span several hosts, and their processes have not joined. Leave out "
+            "--processes 1. In a script, call jax.distributed.initialize() before JAX computes."
+        )
+    number = next(_exchanges)
     place = f"jaxfourier/{number}"
     client.key_value_set(f"{place}/{own}", json.dumps(message))
     client.wait_at_barrier("jaxfourier", BARRIER_SECONDS * 1_000)
     replies = dict(client.key_value_dir_get(f"{place}/"))
     if number:  # All have passed this barrier, so all have read the messages before it.
         client.key_value_delete(f"jaxfourier/{number - 1}/{own}")
-    return [json.loads(replies[f"{place}/{index}"]) for index in range(jax.process_count())]
-
-
-def _named_cluster(
-    coordinator: str | None, processes: int | None, process_id: int | None
-) -> dict[str, Any] | None:
-    if processes is not None:
-        require_count("processes", processes, 1, MAX_PROCESSES)
-    if (coordinator, process_id) == (None, None) and processes in (None, 1):
-        return None
-    if coordinator is None or processes is None or process_id is None:
-        raise InputError("Give --coordinator, --processes and --process-id together.")
-    require_count("process_id", process_id, 0, processes - 1)
-    address = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", str(coordinator))
-    if not address or not 0 < int(address[2]) < 2**16:
-        raise InputError(f"The coordinator is process 0's HOST:PORT; got {coordinator!r:.80}.")
-    is_loopback = re.fullmatch(r"localhost|127\.[\d.]+|\[::1\]", address[1])
-    return {
-        "coordinator_address": coordinator,
-        "num_processes": processes,
-        "process_id": process_id,
-        # Left to itself, JAX listens on every interface, and asks a metadata server who it is.
-        "coordinator_bind_address": coordinator if is_loopback else None,
-        "cluster_detection_method": "deactivate",
-    }
-
-
-def _detected_cluster() -> dict[str, Any] | None:
-    if cloud_tpu_init.running_in_cloud_tpu_vm:
-        return {}
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
-    if tasks == "1":
-        return None
-    # JAX gives each task one GPU. A task that has its node to itself should have them all.
-    has_node = tasks == os.environ.get("SLURM_STEP_NUM_NODES")
-    return {"cluster_detection_method": "slurm", "local_device_ids": () if has_node else None}
+    return [json.loads(replies[f"{place}/{index}"]) for index in range(count)]

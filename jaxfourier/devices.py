@@ -39,6 +39,9 @@ def keep_compilations() -> None:
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
+    # Only the first process fills a cache, and GPUs that compile wait for each other's tuning.
+    if jax.distributed.is_initialized() and jax.process_count() > 1:
+        return
     try:
         home = Path(os.environ.get("XDG_CACHE_HOME", ""))
         folder = (home if home.is_absolute() else Path.home() / ".cache") / "jaxfourier"

@@ -11,7 +11,7 @@ class InputError(ValueError):
 
 
 class StorageError(OSError):
-    """A run folder could not be written. What was saved before is intact."""
+    """A run folder could not be written or reached. What was saved before is intact."""
 
 
 class LaunchError(RuntimeError):
@@ -23,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class PeerLost(Interrupted):
-    """Another process is gone, so JAX cannot shut down in order."""
+    """The processes have lost step with each other, so JAX cannot shut down in order."""
 
 
 def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:

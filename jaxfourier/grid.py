@@ -44,9 +44,11 @@ def combinations(grid: Mapping[str, list[Any]]) -> Iterator[tuple[str, dict[str,
 
 
 def _label(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e9:
         value = int(value)
     text = value if isinstance(value, str) else json.dumps(value, default=str, sort_keys=True)
+    if isinstance(value, float):
+        text = text.replace("+", "")
     if len(text) <= _LONGEST_LABEL and re.fullmatch(r"[\w.-]*\w", text, re.ASCII):
         return text
     # What cannot name a folder is cut down, and a hash keeps it apart from its like.

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 BUILTIN_BASE = "builtin"
 PAPER_MAX_OPERAND = 260
+MAX_DEVICES = 16_384
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Operand = Annotated[int, Field(ge=0, le=2_000)]
@@ -105,7 +106,7 @@ class CheckpointSettings(_Table):
 class LayoutSettings(_Table):
     """These change no result beyond rounding, so a run may resume under others."""
 
-    data: int | None = Field(default=None, ge=1, le=16_384)
+    data: int | None = Field(default=None, ge=1, le=MAX_DEVICES)
     shard: bool | None = None
     runs_per_device: int | None = Field(default=None, ge=1, le=1_000)
     recompute: bool = False

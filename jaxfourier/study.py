@@ -67,7 +67,10 @@ def parse_study(table: Mapping[str, Any]) -> Study:
     arms, problems = {}, []
     for draft in drafts:
         try:
-            table = merged(merged(shared, draft.override), _nested(draft.point))
+            table = merged(shared, draft.override)
+            # A value in a table's place is an error, which the grid must not paper over.
+            if not any(key.startswith(f"{at}.") for at in flatten(table) for key in draft.point):
+                table = merged(table, _nested(draft.point))
             arms[draft.name] = Arm.model_validate(table)
         except ValidationError as error:
             problems += [_explain(problem, draft) for problem in error.errors()]
@@ -127,7 +130,9 @@ def _flat_grid(grid: object) -> dict[str, Any]:
     flat, known = flatten(grid), flatten(Arm().model_dump())
     for key in flat:
         if key not in known:
-            raise InputError(f"grid.{key}: not a key of an arm. {_suggest_key(key)}")
+            inner = [name for name in known if name.startswith(f"{key}.")]
+            hint = f"Name one inside it, such as {inner[0]!r}." if inner else _suggest_key(key)
+            raise InputError(f"grid.{key}: not a single key of an arm. {hint}")
     return flat
 
 

@@ -7,6 +7,8 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
+# Every task holds a whole checkpoint in host memory while it resumes.
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 # The tasks get SIGTERM five minutes before the limit, save, and exit with 75.
 #SBATCH --signal=TERM@300

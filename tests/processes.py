@@ -17,6 +17,8 @@ class Command:
     def __init__(self, folder, *arguments, devices=1, environment=None, before=""):
         folder.mkdir(exist_ok=True)
         self._log = folder / f"log-{time.monotonic_ns()}"
+        for suffix in (".out", ".err"):
+            self._log.with_suffix(suffix).touch()
         environment = {**os.environ, **(environment or {})}
         details = self._log, list(map(str, arguments)), devices, environment, before
         self._process = _CONTEXT.Process(target=_run, args=details, daemon=True)
@@ -60,7 +62,7 @@ def free_port():
 
 def _run(log, arguments, devices, environment, before):
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
-        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY), descriptor)
     os.chdir(log.parent)
     os.environ.clear()
     os.environ.update(environment)

@@ -40,7 +40,7 @@ class StorageEmulator(ThreadingHTTPServer):
         self.environment = client_environment(self.url)
         self.objects = {}
         self.refused = None
-        """A pattern of the names that cannot be written."""
+        """A pattern of the names that cannot be written or downloaded."""
         self.lock = threading.Lock()
         self._generations = itertools.count(1_000)
         self._uploads = {}
@@ -81,6 +81,8 @@ class StorageEmulator(ThreadingHTTPServer):
             return 204, b"", {}
         if query.get("alt") != "media":
             return 200, self._describe(name), {}
+        if self.refused and re.search(self.refused, name):
+            return _error(403)
         extra = {"x-goog-generation": generation, "x-goog-stored-content-length": len(content)}
         if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", headers.get("Range", ""))):
             return 200, content, extra

@@ -54,6 +54,7 @@ def test_any_value_gives_a_folders_name():
     ("grid", "message"),
     [
         ({"lr": [1]}, "Did you mean 'train.lr'"),
+        ({"train": [{"lr": 1}]}, "such as 'train.epochs'"),
         ({"train.lr": 0.1}, "must be a list"),
         ({"train.lr": []}, "must be a list"),
         ({"train.lr": [1, 1.0]}, "repeated"),
@@ -66,6 +67,11 @@ def test_any_value_gives_a_folders_name():
 def test_a_bad_grid_is_explained(grid, message):
     with pytest.raises(InputError, match=message):
         parse_study({"grid": grid})
+
+
+def test_a_grid_hides_no_misplaced_value():
+    with pytest.raises(InputError, match="train: should be a table"):
+        parse_study({"train": 3, "grid": {"train.lr": [1e30]}})
 
 
 def test_a_fraction_of_the_data_is_a_subset_and_keeps_the_other_splits(tiny_gpt2):
@@ -87,6 +93,7 @@ def test_a_wider_grid_trains_only_its_new_points_and_is_compared(tiny_gpt2, tmp_
         study, out, overrides={"grid.train.lr": [1e-4, 1e-2, 1e30]}, report=False
     )
     assert len(runs["runs"]) == 6
+    assert (out / "main_lr-1e30_weight_decay-0").exists()
     assert snapshot(out / "main_lr-0.01_weight_decay-1") == before
     assert jaxfourier.sweep(out / "study.toml", out, report=False) == runs
     assert len(jaxfourier.embeddings(out / "main_lr-0.01_weight_decay-1")["models"]) == 1

@@ -45,7 +45,7 @@ def launch(
         name = f"jaxfourier-{hashlib.sha256(os.fsencode(out.rstrip('/'))).hexdigest()[:10]}"
     tpu = request_tpu(devices, name, zone, project, runtime_version, spot)
     if not dry_run:  # It may download a config and a tokenizer.
-        _require_fit(job.study.select(arms), tpu.accelerator_type)
+        _require_fit(job.study.select(arms), tpu.accelerator_type, report)
 
     commands, restarts = None, 0
     if dry_run:
@@ -68,7 +68,7 @@ def launch(
     }
 
 
-def _require_fit(arms: dict[str, Arm], accelerator_type: str) -> None:
+def _require_fit(arms: dict[str, Arm], accelerator_type: str, report: bool) -> None:
     from jaxfourier.training.hardware import named_hardware
     from jaxfourier.training.outlines import outline_arms
     from jaxfourier.training.plan import require_fit
@@ -78,7 +78,7 @@ def _require_fit(arms: dict[str, Arm], accelerator_type: str) -> None:
         hardware = named_hardware(accelerator_type)
     except InputError:  # A newer TPU, whose memory only its workers know.
         return
-    require_fit(outlines, hardware)
+    require_fit(outlines, hardware, report)
 
 
 def _names(given: Sequence[str] | None) -> list[str]:

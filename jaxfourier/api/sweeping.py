@@ -11,8 +11,9 @@ import jax
 
 from jaxfourier import cluster
 from jaxfourier.analyses.study_results import study_findings, study_results
-from jaxfourier.devices import prepare_jax
+from jaxfourier.devices import prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted
+from jaxfourier.joining import join
 from jaxfourier.report.page import write_report
 from jaxfourier.runs import files
 from jaxfourier.runs.files import PathLike
@@ -49,8 +50,9 @@ def sweep(
     some of its arms. A seed that fails raises nothing: its status in the summary is "failed".
     On several hosts, every process makes this call; the last three arguments name them.
     """
+    use_every_core()
+    join(coordinator, processes, process_id, repr((study, out, overrides, arms)))
     prepare_jax()
-    cluster.join(coordinator, processes, process_id)
     trackers = [trackers] if isinstance(trackers, str) else trackers
     described = cluster.together(lambda: read_study(study, overrides))
     chosen = cluster.together(lambda: described.select(arms))
@@ -63,7 +65,7 @@ def sweep(
         logger.info("Preparing the data and the weights.")
     hardware = present_hardware()
     outlines = cluster.together(lambda: outline_arms({name: chosen[name] for name in unfinished}))
-    require_fit(outlines, hardware)  # Before a download of gigabytes.
+    require_fit(outlines, hardware, report)  # Before a download of gigabytes.
     prepared = cluster.together(lambda: prepare_arms(outlines))
 
     with _holding(folder) as require_lock:
@@ -111,7 +113,7 @@ def _require_one_command(study: Study, arms: list[str], report: bool) -> None:
     if len(set(cluster.each(lambda: digest))) > 1:
         raise InputError(
             "The processes were given different studies, arms or options. Run the same command in "
-            "each, or give --processes 1 to let each train alone."
+            "each."
         )
 
 

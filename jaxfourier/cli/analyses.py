@@ -1,6 +1,6 @@
 """The commands that read models."""
 
-from pathlib import Path
+import os
 from typing import Annotated, Any
 
 import typer
@@ -50,7 +50,7 @@ def embeddings(
         spectra = jaxfourier.embeddings(*sources, step=step, revision=revision, out=out)
     show(spectra, tables.embeddings, as_json)
     if out:
-        typer.echo(f"Figure: {Path(out, 'embeddings.png')}", err=True)
+        typer.echo(f"Figure: {os.path.join(out, 'embeddings.png')}", err=True)
 
 
 def analyze(

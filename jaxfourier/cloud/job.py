@@ -14,6 +14,7 @@ import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
 from jaxfourier.errors import InputError, require_choice
+from jaxfourier.runs.files import locate
 from jaxfourier.settings import BUILTIN_BASE
 from jaxfourier.study import Study
 
@@ -64,6 +65,7 @@ def plan_job(
         raise InputError(
             f"--out must be gs://BUCKET/DIR, since a TPU's disk is deleted; got {out!r:.80}."
         )
+    locate(out)
     chosen = study.select(arms)
     for tracker in trackers:
         require_choice("tracker", tracker, TRACKERS)

@@ -59,6 +59,7 @@ class Tpu:
 def request_tpu(
     devices: str, name: str, zone: str, project: str | None, runtime_version: str | None, spot: bool
 ) -> Tpu:
+    devices = str(devices).lower()
     _require("devices", devices, r"v\d[a-z]*-[1-9]\d*", "a TPU type, such as v5e-8 or v4-32")
     _require(
         "name",

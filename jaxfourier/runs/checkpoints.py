@@ -91,10 +91,7 @@ class Checkpoints:
         from jaxfourier.runs.orbax_items import read_items
 
         path = self.path / str(step)
-        try:
-            items = read_items(path, item)
-        except OSError as error:
-            raise files.damaged(path, error) from error
+        items = read_items(path, item)
         # Orbax notices a missing or short file, but not a changed byte.
         if files.exists(path / _CHECKSUMS):
             expected = files.read_json(path / _CHECKSUMS)

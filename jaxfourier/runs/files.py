@@ -65,6 +65,8 @@ def read_bytes(path: Path) -> bytes:
         try:
             return path.read_bytes()
         except OSError as error:
+            if is_remote(path) and not isinstance(error, FileNotFoundError):
+                raise
             raise damaged(path, error) from error
 
 
@@ -78,6 +80,12 @@ def read_json(path: Path) -> Any:
 
 def damaged(path: Path, cause: object) -> InputError:
     return InputError(f"{path} is missing or damaged ({_brief(cause)}). Restore it from a copy.")
+
+
+def unreachable(path: Path, cause: object) -> StorageError:
+    return StorageError(
+        f"Cannot read {path}: {_brief(cause)}. Check the access to it, and run the command again."
+    )
 
 
 def require_writable(path: Path) -> None:
@@ -149,7 +157,7 @@ def _reaching(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except _failures(path) as error:
-        raise InputError(f"Cannot read {path}: {_brief(error)}.") from error
+        raise unreachable(path, error) from error
 
 
 def _failures(path: Path) -> type[Exception]:

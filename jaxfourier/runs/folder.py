@@ -159,8 +159,7 @@ class RunFolder:
             if time.monotonic() > deadline:
                 raise InputError(
                     f"{self.path} on {platform.node()} is not the folder that the first process "
-                    "writes. Give all the same --out, on gs:// or a shared disk; or give "
-                    "--processes 1 to let each train alone."
+                    "writes. Give all the same --out, on gs:// or a shared disk."
                 )
             time.sleep(0.5)
 

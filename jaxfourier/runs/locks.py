@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,7 +54,9 @@ class _Lease:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._number = 0
-        self._beats = itertools.count(1)
+        # Numbers start again once the folder is free, so a number alone does not name its holder.
+        self._token = uuid.uuid4().hex.encode()
+        self._beats = itertools.count()
         self._renewed_at = time.monotonic()
         self._renewing = threading.Lock()
         self._is_lost = False
@@ -67,7 +70,7 @@ class _Lease:
         with files.writing(self._folder):
             try:
                 fsspec.filesystem("gcs").pipe_file(
-                    str(self._file(self._number)), b"0", mode="create"
+                    str(self._file(self._number)), self._beat(), mode="create"
                 )
             except FileExistsError as error:
                 raise _taken(self._folder) from error
@@ -79,7 +82,7 @@ class _Lease:
         self._ended.set()
         self._thread.join()
         with suppress(StorageError, InputError):  # A lease that is left behind runs out.
-            if not self._is_lost and self._highest() == self._number:
+            if not self._is_lost and self._is_ours():
                 files.remove(self._folder / LOCK)
 
     def require_held(self) -> None:
@@ -115,6 +118,13 @@ class _Lease:
         except InputError:  # It was renewed or freed in the middle of the read.
             return (number, b"") if files.exists(self._file(number)) else (0, b"")
 
+    def _is_ours(self) -> bool:
+        number, content = self._look()
+        return number == self._number and content.startswith(self._token)
+
+    def _beat(self) -> bytes:
+        return b"%s %d" % (self._token, next(self._beats))
+
     def _keep_renewing(self) -> None:
         while not self._is_lost and not self._ended.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
             with suppress(StorageError, InputError):  # require_held reports a lasting fault.
@@ -123,9 +133,9 @@ class _Lease:
     def _renew(self) -> None:
         with self._renewing:
             started = time.monotonic()
-            self._is_lost = self._is_lost or self._highest() != self._number
+            self._is_lost = self._is_lost or not self._is_ours()
             if not self._is_lost:
-                files.write_file(self._file(self._number), str(next(self._beats)))
+                files.write_file(self._file(self._number), self._beat())
                 self._renewed_at = started
 
     def _highest(self) -> int:

@@ -5,12 +5,19 @@ Each process reads or writes on its own, and waits for no other.
 
 import asyncio
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+
+from jaxfourier.runs import files
+
+_CONNECTION_CODES = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+)
 
 
 class _Arrays(ocp.type_handlers.NumpyHandler):
@@ -54,10 +61,9 @@ def write_items(path: Path, items: dict[str, Any]) -> None:
         _checkpointer(arrays, ocp.path.atomicity.CommitFileTemporaryPath).save(path, arguments)
     except Exception as error:  # Each layer of Orbax and TensorStore raises its own kind.
         arrays.faults.append(error)
-    finally:
-        library.removeFilter(_is_no_traceback)
-    if arrays.faults:
+    if arrays.faults:  # The filter stays, since some threads fail later still.
         raise OSError(_cause(arrays.faults[0])) from arrays.faults[0]
+    library.removeFilter(_is_no_traceback)
 
 
 def read_items(path: Path, item: str) -> Any:
@@ -66,7 +72,9 @@ def read_items(path: Path, item: str) -> Any:
     try:
         return _checkpointer(_Arrays()).restore(path, ocp.args.Composite(**wanted))
     except Exception as error:
-        raise OSError(_cause(error)) from error
+        if files.is_remote(path) and _is_of_the_connection(error):
+            raise files.unreachable(path, _cause(error)) from error
+        raise files.damaged(path, _cause(error)) from error
 
 
 def _checkpointer(arrays: _Arrays, atomicity: type | None = None) -> Any:
@@ -89,9 +97,18 @@ def _checkpointer(arrays: _Arrays, atomicity: type | None = None) -> Any:
     return ocp.Checkpointer(handler, **options)
 
 
+def _is_of_the_connection(error: BaseException) -> bool:
+    """Such a fault says nothing of the checkpoint, which must not be set aside for it."""
+    if isinstance(error, ValueError):  # TensorStore's, or a parser's.
+        return bool(_CONNECTION_CODES.match(str(error)))
+    if error.__cause__:
+        return _is_of_the_connection(error.__cause__)
+    return not isinstance(error, FileNotFoundError | LookupError | TypeError | AttributeError)
+
+
 def _is_no_traceback(record: logging.LogRecord) -> bool:
     """Each of Orbax's threads logs the fault that the save then raises."""
-    return not record.exc_info
+    return not (record.exc_info and "_SignalingThread" in str(record.msg))
 
 
 def _cause(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -45,7 +46,7 @@ class Run:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._metrics = self.path / "metrics.jsonl"
         self._outcome = self.path / "outcome.json"
-        self._unwritten = ""
+        self._written = self._unwritten = ""
         self._written_at = time.monotonic()
 
     @property
@@ -60,6 +61,12 @@ class Run:
         if step is not None and step not in steps:
             raise InputError(f"{self.name} has no checkpoint at step {step}. Saved steps: {steps}.")
         return steps[-1 if step is None else steps.index(step)]
+
+    def tracking_id(self) -> str:
+        """The same after a resume, and another if the folder is deleted and trained again."""
+        if not files.exists(path := self.path / "tracking-id.txt"):
+            write_file(path, uuid.uuid4().hex)
+        return files.read_bytes(path).decode().strip()
 
     def standing(self) -> Standing:
         if self.has_ended:
@@ -93,16 +100,18 @@ class Run:
         if not self._unwritten:
             return
         if files.is_remote(self.path):
-            write_file(self._metrics, files.read_bytes(self._metrics) + self._unwritten.encode())
+            write_file(self._metrics, self._written + self._unwritten)
+            self._written += self._unwritten
         else:
             with writing(self._metrics), self._metrics.open("ab") as file:
                 file.write(self._unwritten.encode())
         self._unwritten, self._written_at = "", time.monotonic()
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run writes again."""
+        """Drop the lines after `step`, which a resumed run writes again. Appending comes after."""
         kept = (metrics for metrics in self.metrics() if metrics.step <= step)
-        write_file(self._metrics, "".join(map(_line, kept)))
+        self._written = "".join(map(_line, kept))
+        write_file(self._metrics, self._written)
         for name in files.names_in(self.path):
             if name.endswith(files.PARTIAL_SUFFIX):
                 files.remove(self.path / name)

@@ -2,13 +2,16 @@
 
 import math
 
-from jaxfourier.models.weights import weight_shapes
+from jaxfourier.models.answering import MAX_BATCH_PROMPTS
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.weights import count_parameters, weight_shapes
 from jaxfourier.tasks.packing import BLOCK_ROWS
 from jaxfourier.training.feed import Feed
 from jaxfourier.training.sharding import Division, held_arrays
 from jaxfourier.training.step import Recipe
 
 _FLOAT = 4
+_PROJECTORS = 20
 # A step's tokens, positions, masks and paths.
 INPUT_BYTES_PER_TOKEN = 24
 
@@ -29,6 +32,13 @@ def state_bytes(recipe: Recipe) -> int:
     """The weights and their moments: the size of a checkpoint before compression."""
     shapes = weight_shapes(recipe.config).items()
     return _FLOAT * sum(math.prod(at) * (1 if name in recipe.frozen else 3) for name, at in shapes)
+
+
+def analysis_bytes(config: DecoderConfig, feed: Feed) -> int:
+    """Of each device, which holds the whole model, a batch's states and the ablation's matrices."""
+    states = MAX_BATCH_PROMPTS * config.layers * config.width * (2 * feed.prompt_length + 4)
+    matrices = (2 * config.layers + _PROJECTORS) * config.width**2
+    return _FLOAT * (count_parameters(config) + states + matrices)
 
 
 def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:

@@ -8,9 +8,9 @@ import psutil
 
 from jaxfourier import cluster
 from jaxfourier.errors import InputError
+from jaxfourier.settings import MAX_DEVICES
 
 GB = 10**9
-MAX_DEVICES = 16_384
 # The rest is left to the runtime and to the estimate's error.
 _USABLE = 0.9
 
@@ -62,7 +62,9 @@ def named_hardware(name: str) -> Hardware:
             raise InputError(f"The device count must be in 1..{MAX_DEVICES:,}; got {name!r}.")
         if kind in _TPUS:
             memory, cores, per_host = _TPUS[kind]
-            count = count if found[1] else max(1, count // cores)
+            count, spare = (count, 0) if found[1] else divmod(count, cores)
+            if spare or (count != 1 and count % 4):
+                raise InputError(f"A TPU's device count is 1 or a multiple of 4, unlike {name!r}.")
             hosts = 1 if cores == 1 and count <= 8 else max(1, count // per_host)
             return Hardware(name, "tpu", count, hosts, int(_USABLE * memory * GB))
         if kind in _GPUS or size:

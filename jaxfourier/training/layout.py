@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from jaxfourier.errors import InputError
 from jaxfourier.models.weights import count_parameters
-from jaxfourier.settings import LayoutSettings
+from jaxfourier.settings import MAX_DEVICES, LayoutSettings
 from jaxfourier.training import costs
 from jaxfourier.training.feed import Feed
-from jaxfourier.training.hardware import GB, MAX_DEVICES, Hardware
+from jaxfourier.training.hardware import GB, Hardware
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import Recipe
 
@@ -65,7 +65,8 @@ def choose_layout(work: Work, hardware: Hardware, lengths: Sequence[int]) -> Lay
     if is_alone:
         rows = min(rows, count, fitting if hardware.is_cpu else count)
     # On a CPU, one run at a time stays in a core's cache.
-    most = work.wanted.runs_per_device or (1 if hardware.is_cpu else fitting)
+    room = max(1, fitting // math.ceil(rows / hardware.processes)) if hardware.is_cpu else fitting
+    most = min(room, work.wanted.runs_per_device or (1 if hardware.is_cpu else room))
     runs_per_device = math.ceil(count / (rows * math.ceil(count / (rows * most))))
     wave = rows * runs_per_device
     if hardware.is_cpu and is_alone:  # Turns keep every core busy, however many runs there are.
@@ -132,14 +133,19 @@ def _widened(work: Work, hardware: Hardware, least: Division, runs: int) -> Divi
     """Idle devices join a run whose weights travel anyway, or whose batch is big."""
     if work.wanted.data or (hardware.is_cpu and not least.shard):
         return least
-    room = max(hardware.memory_bytes, _bytes_per_run(work, hardware, least))
-    for data in reversed(_divisors(hardware.count)):
+    chosen, widest = least, min(hardware.count // runs, work.feed.batch_size // least.accumulate)
+    for data in _divisors(hardware.count):
         wider = replace(least, data=data)
-        if least.data < data <= hardware.count // runs:
+        if least.data < data <= widest:
             is_worth_it = least.shard or work.feed.rows(wider.pieces) >= _ROWS_WORTH_A_DEVICE
-            if is_worth_it and _bytes_per_run(work, hardware, wider) <= room:
-                return wider
-    return least
+            # A count that divides few of the matrices would leave them whole on every device.
+            needed, before = (
+                costs.device_bytes(work.recipe, work.feed, at) for at in (wider, chosen)
+            )
+            fits = _bytes_per_run(work, hardware, wider) <= hardware.memory_bytes
+            if is_worth_it and fits and needed <= before:
+                chosen = wider
+    return chosen
 
 
 def _fits(work: Work, hardware: Hardware) -> bool:

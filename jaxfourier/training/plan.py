@@ -7,7 +7,7 @@ from typing import Any
 from jaxfourier.errors import InputError
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.training import costs
-from jaxfourier.training.hardware import Hardware
+from jaxfourier.training.hardware import GB, Hardware
 from jaxfourier.training.layout import Layout, Work, choose_layout, memory_needed, why_unfit
 from jaxfourier.training.outlines import Outline, blaming
 
@@ -24,11 +24,24 @@ def plan_study(outlines: list[Outline], hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def require_fit(outlines: list[Outline], hardware: Hardware) -> None:
+def require_fit(outlines: list[Outline], hardware: Hardware, report: bool) -> None:
     for work, arms in _groups(outlines).items():
         with blaming(arms[0].name):
-            if reason := why_unfit(work, hardware):
+            if reason := why_unfit(work, hardware) or (
+                report and _why_no_report(arms[0], hardware)
+            ):
                 raise InputError(reason)
+
+
+def _why_no_report(arm: Outline, hardware: Hardware) -> str | None:
+    needed = costs.analysis_bytes(arm.config, arm.work.feed)
+    if needed <= hardware.memory_bytes:
+        return None
+    return (
+        f"it can train, but its analyses need about {needed / GB:,.1f} GB on one device, which "
+        f"can give {hardware.memory_bytes / GB:,.1f} GB. It would fit with --no-report; run "
+        "`jaxfourier report` later on a larger device or a CPU."
+    )
 
 
 def _groups(outlines: list[Outline]) -> dict[Work, list[Outline]]:
@@ -41,7 +54,8 @@ def _groups(outlines: list[Outline]) -> dict[Work, list[Outline]]:
 def _plan_group(work: Work, arms: list[Outline], hardware: Hardware) -> dict[str, Any]:
     lengths = [arm.total_steps for arm in arms for _ in arm.settings.seeds]
     with blaming(arms[0].name):
-        layout, problem = choose_layout(work, hardware, lengths), why_unfit(work, hardware)
+        layout = choose_layout(work, hardware, lengths)
+    problem = why_unfit(work, hardware) or _why_no_report(arms[0], hardware)
     checkpoint = costs.state_bytes(work.recipe)
     return {
         "arms": [arm.name for arm in arms],
@@ -55,7 +69,7 @@ def _plan_group(work: Work, arms: list[Outline], hardware: Hardware) -> dict[str
             "runs_per_device": layout.runs_per_device,
         },
         "waves": math.ceil(len(lengths) / layout.wave),
-        "idle_share": _idle_share(layout, hardware, lengths),
+        "idle_share": _idle_share(work, layout, hardware, lengths),
         "memory_per_device_bytes": memory_needed(work, hardware, layout),
         "steps": max(lengths),
         "flops": sum(lengths) * costs.step_flops(work.recipe, work.feed, layout.division),
@@ -64,11 +78,12 @@ def _plan_group(work: Work, arms: list[Outline], hardware: Hardware) -> dict[str
     }
 
 
-def _idle_share(layout: Layout, hardware: Hardware, lengths: list[int]) -> float:
+def _idle_share(work: Work, layout: Layout, hardware: Hardware, lengths: list[int]) -> float:
     """Of the devices' places for runs, over the group's time."""
     waves = (lengths[first : first + layout.wave] for first in range(0, len(lengths), layout.wave))
     duration = sum(max(*wave, sum(wave) / layout.slots) for wave in waves)
-    places = hardware.count / layout.division.data * layout.runs_per_device
+    busy = min(layout.division.data, work.feed.batch_size)  # Further devices get no prompt.
+    places = hardware.count / busy * layout.runs_per_device
     return max(0.0, 1 - sum(lengths) / (duration * places))
 
 

@@ -93,7 +93,7 @@ def train_stretch(
     frozen = {name: state.weights[name] for name in recipe.frozen}
     trained = {name: state.weights[name] for name in state.first_moment}
     adam = optax.scale_by_adam(*recipe.betas, eps=recipe.eps)
-    dropout_keys = jax.random.fold_in(jax.random.key(stretch.seed), 0)
+    dropout_keys = jax.random.fold_in(jax.random.key(stretch.seed, impl="threefry2x32"), 0)
 
     def take_step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         before, losses = carry

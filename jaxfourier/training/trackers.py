@@ -1,10 +1,10 @@
 """Copies of the metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
 
-import hashlib
 import importlib.util
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +17,7 @@ from jaxfourier.study import flatten
 from jaxfourier.training.trainee import Trainee
 
 CLOSING_SECONDS = 30
+_FLUSH_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +30,33 @@ class _Log(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, trainee: Trainee, first_step: int) -> None:
-        from tensorboardX import SummaryWriter
+    """Not through SummaryWriter: after a failed write, its thread blocks the program's exit."""
 
-        # The purge hides what an earlier attempt logged past the checkpoint.
-        folder = str(trainee.run.path / "tensorboard")
-        self._writer = SummaryWriter(folder, purge_step=first_step, flush_secs=10)
+    def __init__(self, trainee: Trainee, first_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        folder = trainee.run.path / "tensorboard"
+        if not files.is_remote(folder):
+            folder.mkdir(exist_ok=True)
+        self._writer = EventsWriter(str(folder / "events"))
+        self._flushed_at = time.monotonic()
+        # TensorBoard then hides what an earlier attempt logged past the checkpoint.
+        self._write(first_step, session_log={"status": "START"})
 
     def add(self, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step, summary={"value": scalars})
+        if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
+            self._writer.flush()
+            self._flushed_at = time.monotonic()
 
     def close(self, has_failed: bool) -> None:
         self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 
 class _WeightsAndBiases:
@@ -52,7 +67,7 @@ class _WeightsAndBiases:
         config = flatten(trainee.arm.settings.model_dump(exclude={"seeds"}))
         self._run = wandb.init(
             project=wandb.env.get_project() or "jaxfourier",
-            id=hashlib.sha256(str(run.path).encode()).hexdigest()[:16],
+            id=run.tracking_id(),
             resume="allow",
             reinit="create_new",
             name=run.name,

@@ -37,7 +37,7 @@ def test_options_and_secrets_reach_the_sweep_and_secrets_show_nowhere(cloud, sai
     monkeypatch.setenv("WANDB_API_KEY", key := "SECRET" + " ".join(AWKWARD))
     cloud.set("""printf '%s\\0' "$HF_TOKEN" "$WANDB_API_KEY" >"$bucket/secrets"
         echo "bad key $WANDB_API_KEY" """)
-    out = "gs://bucket/" + " ".join(AWKWARD)
+    out = "gs://bucket/" + " ".join(AWKWARD).replace("*", "")  # No run folder takes a glob.
     options = {"arms": "frozen", "report": False, "trackers": ["wandb"]}
     shown = [cloud.launch("desk", out, dry_run=dry_run, **options) for dry_run in (True, False)]
 

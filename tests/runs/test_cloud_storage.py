@@ -86,6 +86,7 @@ def test_a_sweep_outlives_a_kill_and_damage_and_equals_a_local_one(bucket, run, 
     np.testing.assert_array_equal(*(jaxfourier.load(at).logits([[1, 2]]) for at in (copy, local)))
 
     spectra = run("embeddings", f"{OUT}/main/seed-0/", "--out", "gs://lab/look", "--json").expect(0)
+    assert "Figure: gs://lab/look/" in spectra.stderr
     assert json.loads(spectra.stdout) == json.loads(bucket.objects["look/embeddings.json"][0])
 
 
@@ -94,6 +95,7 @@ def test_a_writer_that_was_given_up_for_dead_writes_no_more(bucket, sweep, tmp_p
     first.await_true((tmp_path / "paused").exists)
     first.signal(signal.SIGSTOP)
     sweep("--no-report").expect(0)
+    bucket.put(f"{NAME}/.lock/1", b"a third process, which has the first one's number")
     before = dict(bucket.objects)
     (tmp_path / "go on").touch()
     first.signal(signal.SIGCONT)
@@ -101,7 +103,7 @@ def test_a_writer_that_was_given_up_for_dead_writes_no_more(bucket, sweep, tmp_p
     assert bucket.objects == before
 
 
-def test_a_refused_write_is_explained(bucket, run, sweep):
+def test_a_refusal_is_explained_and_never_taken_for_damage(bucket, run, sweep):
     assert "bucket exists" in sweep("--out", "gs://nowhere/runs").expect(2).stderr
     assert "no run folder" in run("embeddings", "gs://lab/nothing").expect(2).stderr
     assert not bucket.objects
@@ -109,8 +111,16 @@ def test_a_refused_write_is_explained(bucket, run, sweep):
     failed = sweep("--no-report").expect(1)
     assert f"Cannot write {OUT}/main/seed-0/checkpoints/5" in failed.stderr
     assert "Traceback" not in failed.stderr
-    bucket.refused = None
-    assert "finished" in sweep("--no-report").expect(0).stdout
+
+    for unreadable in ("metrics.jsonl", "checkpoints/0/position", "checkpoints/0/weights/.*/d/"):
+        bucket.refused = unreadable
+        assert "Cannot read gs://" in sweep("--no-report").expect(1).stderr
+    assert not any("unreadable" in name for name in bucket.objects)
+
+    bucket.refused = "tensorboard"
+    done = sweep("--no-report", "--tracker", "tensorboard").expect(0)
+    assert "finished" in done.stdout
+    assert "Training goes on without" in done.stderr
 
 
 @pytest.mark.parametrize("path", ["gs://", "gs:/lab/runs", "gs://lab/*", "gs://lab/a/../b"])

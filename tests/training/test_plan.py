@@ -48,7 +48,9 @@ def test_device_names(name, platform, count, hosts, gigabytes):
     assert found.memory_bytes == pytest.approx(gigabytes * 1e9)
 
 
-@pytest.mark.parametrize("name", ["", "8", "v9-8", "v5e-0", "v5e-99999", "8x0GB", "a100-80"])
+@pytest.mark.parametrize(
+    "name", ["", "8", "v9-8", "v5e-0", "v5e-99999", "8x0GB", "v4-7", "v5e-3", "a100-80"]
+)
 def test_other_names_are_refused(name):
     with pytest.raises(InputError, match=r"v5e-8|device count"):
         named_hardware(name)
@@ -103,6 +105,20 @@ def test_what_does_not_fit_says_what_would_and_that_is_true():
     assert group("v5e-1", layout__recompute=True, **wide)["fits"]
     assert group("v5e-1", layout__accumulate=4, **wide)["fits"]
     assert not group("v5e-1", layout__accumulate=2, **wide)["fits"]
+
+
+def test_an_override_or_a_pod_does_not_overfill_a_device():
+    crowded = group("1xh100", seeds=range(8), layout__runs_per_device=8, **XL)
+    assert (crowded["layout"]["runs_per_device"], crowded["waves"]) == (2, 4)
+    pod = group("v5e-256", seeds=[0], **XL)
+    assert (pod["layout"]["data"], pod["idle_share"]) == (32, 7 / 8)  # One prompt for each.
+
+
+def test_a_model_that_trains_sharded_but_is_too_large_to_analyse_is_told_at_once():
+    huge = group("v5e-8", model__width=4096, model__layers=22, seeds=[0])
+    assert huge["memory_per_device_bytes"] < 14.4e9
+    assert not huge["fits"]
+    assert "--no-report" in huge["problem"]
 
 
 def test_sweep_refuses_it_before_it_makes_anything(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier import cluster
+from jaxfourier import cluster, joining
 from jaxfourier.runs.folder import RunFolder
 from tests.processes import Command, free_port
 from tests.support import write_study
@@ -230,7 +230,7 @@ def test_when_a_process_dies_the_other_exits_and_five_seeds_resume(pair, alone, 
         "--set",
         "checkpoints.keep_every_steps=8",
     ]
-    hasty = "from jaxfourier import cluster; cluster.HEARTBEAT_SECONDS = 8\n"
+    hasty = "from jaxfourier import joining; joining.HEARTBEAT_SECONDS = 8\n"
     first, second = pair(*flags, before=(hasty, hasty + at_step(10, "os.kill(os.getpid(), 9)")))
     second.expect(-signal.SIGKILL)
     # A process that waits at a barrier is ended by JAX itself, when the heartbeats stop.
@@ -259,7 +259,7 @@ def test_processes_that_disagree_all_refuse(pair, tmp_path, flags, message):
     assert not list(tmp_path.glob("*/*.json"))
 
 
-def test_slurm_tasks_find_each_other(sweep, tmp_path):
+def test_slurm_tasks_find_each_other_unless_their_commands_differ(sweep, alone, tmp_path):
     port = str(free_port())
     step = {
         "SLURM_JOB_ID": "1",
@@ -276,20 +276,47 @@ def test_slurm_tasks_find_each_other(sweep, tmp_path):
     by_itself = sweep("--set", "layout.data=3", "--processes", 1, environment=tasks[1])
     assert "must not exceed the device count, 1" in by_itself.expect(2).stderr
 
+    for process in [sweep("--out", task["SLURM_PROCID"], environment=task) for task in tasks]:
+        assert "each trains alone" in process.expect(0).stderr
+        assert "finished" in process.stdout
+    assert_identical(tmp_path / "1", alone)
+
+
+def test_bad_input_is_not_taken_for_a_lost_peer(pair, tmp_path):
+    (tmp_path / "UNAVAILABLE barrier").mkdir()
+    (tmp_path / "UNAVAILABLE barrier/notes.txt").touch()
+    for process in pair("--out", "UNAVAILABLE barrier"):
+        assert "holds other files" in process.expect(2).stderr
+
+
+def test_a_signal_ends_the_wait_for_a_peer_that_never_comes(sweep):
+    process = sweep("--coordinator", f"127.0.0.1:{free_port()}", "--processes=2", "--process-id=0")
+    process.await_true(lambda: "Waiting up to 300 s" in process.stderr)
+    time.sleep(0.3)
+    process.signal(signal.SIGTERM)
+    assert process.wait(seconds=10) == -signal.SIGTERM
+
+
+def test_hosts_that_have_not_joined_are_told_so(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(jaxfourier.InputError, match="have not joined"):
+        cluster.each(int)
+
 
 @pytest.fixture
 def joined(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setattr(joining.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS", raising=False)
     return calls
 
 
 def test_a_cluster_is_sought_on_a_tpu_vm_alone(joined, monkeypatch):
-    cluster.join(None, None, None)
+    joining.join(None, None, None, "")
     assert not joined
-    monkeypatch.setattr(cluster.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
-    cluster.join(None, None, None)
+    monkeypatch.setattr(joining.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
+    joining.join(None, None, None, "")
     assert set(joined[0]) == {f"{at}_timeout_seconds" for at in ("heartbeat", "shutdown")} | {
         "initialization_timeout"
     }
@@ -297,7 +324,7 @@ def test_a_cluster_is_sought_on_a_tpu_vm_alone(joined, monkeypatch):
 
 def test_a_named_cluster_probes_nothing_and_keeps_loopback_private(joined):
     for host in ("127.0.0.1", "node-1"):
-        cluster.join(f"{host}:1234", 2, 0)
+        joining.join(f"{host}:1234", 2, 0, "")
     assert [call["coordinator_bind_address"] for call in joined] == ["127.0.0.1:1234", None]
     assert {call["cluster_detection_method"] for call in joined} == {"deactivate"}
 
@@ -314,4 +341,4 @@ def test_a_named_cluster_probes_nothing_and_keeps_loopback_private(joined):
 )
 def test_a_badly_named_cluster_is_refused(joined, arguments, message):
     with pytest.raises(jaxfourier.InputError, match=message):
-        cluster.join(*arguments)
+        joining.join(*arguments, "")
