@@ -61,14 +61,15 @@ def compiled_programs(recipe: Recipe, layout: Layout, mesh: Mesh) -> Programs:
         return over_runs(partial(evaluate_batch, recipe, layout.division, batch=batch), weights)
 
     specs, on_mesh = state_specs(recipe, layout), partial(jax.shard_map, mesh=mesh, check_vma=False)
-    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    # With the memory-optimised scheduler, CPU devices mix up their transfers, often silently.
+    is_lone_cpu = mesh.devices.flat[0].platform == "cpu" and layout.division.data == 1
     return Programs(
         jax.jit(
             on_mesh(
                 train, in_specs=(specs, STRETCH_SPECS, PartitionSpec()), out_specs=(specs, _BY_RUN)
             ),
             donate_argnums=0,
-            compiler_options=cpu_options(recipe) if is_cpu else {},
+            compiler_options=cpu_options(recipe) if is_lone_cpu else {},
         ),
         jax.jit(on_mesh(evaluate, in_specs=(specs.weights, BATCH_SPEC), out_specs=_BY_RUN)),
     )

@@ -60,7 +60,24 @@ class Held(NamedTuple):
         """All devices' parts as one. Its gradient is summed and split again."""
         if self.axis is None:
             return part
-        return jax.lax.all_gather(part, DATA_AXIS, axis=part.ndim + self.axis, tiled=True)
+        uses_gloo = jax.distributed.is_initialized() and jax.default_backend() == "cpu"
+        return (_gather_for_gloo if uses_gloo else _gather)(part, part.ndim + self.axis)
+
+
+def _gather(part: Array, axis: int) -> Array:
+    return jax.lax.all_gather(part, DATA_AXIS, axis=axis, tiled=True)
+
+
+def _sum_and_cut(axis: int, _: None, gradient: Array) -> tuple[Array]:
+    size = gradient.shape[axis] // jax.lax.axis_size(DATA_AXIS)
+    total, start = jax.lax.psum(gradient, DATA_AXIS), size * jax.lax.axis_index(DATA_AXIS)
+    return (jax.lax.dynamic_slice_in_dim(total, start, size, axis),)
+
+
+# A gather's own gradient is a reduce-scatter. Between CPU processes, one of a few megabytes can
+# give wrong values: https://github.com/jax-ml/jax/issues/40830
+_gather_for_gloo = jax.custom_vjp(_gather, nondiff_argnums=(1,))
+_gather_for_gloo.defvjp(lambda part, axis: (_gather(part, axis), None), _sum_and_cut)
 
 
 @cache

@@ -169,6 +169,15 @@ def test_the_programs_lower_for_accelerators(tiny_gpt2, platform):
     assert evaluate.count("stablehlo.dot_general") == evaluate.count("[HIGHEST, HIGHEST]") > 0
 
 
+def test_cpu_processes_use_no_reduce_scatter(tiny_gpt2, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    layout = Layout(1, Division(2, shard=True), 1, 1, 3)
+    traced = trace_programs(prepare(tiny_gpt2).work, layout, make_mesh(1, 2, jax.devices()))
+    text = traced["train"].lower().as_text()
+    assert "all_gather" in text
+    assert "reduce_scatter" not in text
+
+
 @pytest.mark.download
 def test_gpt2_xl_compiles_for_eight_devices_of_16_gb_as_planned():
     command = [sys.executable, "-m", "scripts.compile_ahead", "gpt2-xl-finetune", "--devices=v5e-8"]

@@ -137,7 +137,7 @@ def test_saved_on_four_devices_it_resumes_on_one_and_on_eight(sweep, alone, tmp_
 
 
 def test_twenty_kills_change_no_bit(study, sweep, tmp_path):
-    flags = ["--set", "train.epochs=10", "--set", "checkpoints.every_minutes=0"]
+    flags = ["--set", "train.epochs=60", "--set", "checkpoints.every_minutes=0"]
     Command(tmp_path, "sweep", study, "--out", "unbroken", "--no-report", *flags[:2]).expect(0)
     run, moments = RunFolder(tmp_path / "out").run("main", 3), random.Random(0)
 
@@ -165,8 +165,8 @@ def test_twenty_kills_change_no_bit(study, sweep, tmp_path):
     assert not run.has_ended
 
     assert "damaged" not in sweep(*flags[:2]).expect(0).stderr
-    assert_identical(tmp_path / "out", tmp_path / "unbroken", steps=50)
-    assert sorted(path.name for path in run.checkpoints.path.iterdir()) == ["0", "50"]
+    assert_identical(tmp_path / "out", tmp_path / "unbroken", steps=300)
+    assert sorted(path.name for path in run.checkpoints.path.iterdir()) == ["0", "300"]
 
 
 def test_a_full_disk_and_a_changed_byte_are_explained_and_cost_no_run(sweep, alone, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from jaxfourier.models.dropout import bernoulli_at
 from jaxfourier.runs.run import Run
+from jaxfourier.training import programs
 from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
@@ -46,6 +47,14 @@ def test_a_divided_run_equals_the_whole(tmp_path, float64, division, changes):
         scores = ensemble.evaluate(arm.feed.evaluation_batches(each.data)["validation"])[trainee]
         results.append((losses, scores, ensemble.state_of(trainee)))
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, rtol=0, atol=1e-9), *results)
+
+
+def test_devices_that_exchange_data_keep_the_default_scheduler(tiny_gpt2, monkeypatch):
+    asked, recipe = [], prepare(tiny_gpt2).recipe
+    monkeypatch.setattr(programs, "cpu_options", lambda _: asked.append(division) or {})
+    for division in (Division(), Division(2), Division(2, shard=True)):
+        Ensemble(recipe, Layout(1, division, 1, 1, 999))
+    assert asked == [Division()]
 
 
 def test_no_device_is_sent_more_than_its_shard(tiny_gpt2, tmp_path, monkeypatch):
