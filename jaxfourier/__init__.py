@@ -11,7 +11,7 @@ from jaxfourier.version import __version__
 
 if TYPE_CHECKING:
     from jaxfourier import fourier
-    from jaxfourier.api.analysing import ablate, analyze
+    from jaxfourier.api.analysing import ablate, analyze, circuit
     from jaxfourier.api.arrays import (
         answer_errors,
         filtered_logits,
@@ -40,6 +40,7 @@ __all__ = [
     "ablate",
     "analyze",
     "answer_errors",
+    "circuit",
     "embeddings",
     "filtered_logits",
     "fourier",
@@ -63,6 +64,7 @@ _LAZY_HOMES = {
     "ablate": "api.analysing",
     "analyze": "api.analysing",
     "answer_errors": "api.arrays",
+    "circuit": "api.analysing",
     "embeddings": "api.spectra",
     "filtered_logits": "api.arrays",
     "head_spectra": "api.arrays",

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the way out."""
 
 
+class Unanalysable(InputError):
+    """An analysis does not apply to this model, though it may to others of the same source."""
+
+
 class StorageError(OSError):
     """A run folder could not be written or reached. What was saved before is intact."""
 

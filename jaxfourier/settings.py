@@ -1,28 +1,38 @@
 """The keys of an arm, with their defaults and limits. docs/study.md explains each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 BUILTIN_BASE = "builtin"
+GROKKING_BASE = "grokking"
+GROKKING_WIDTH = 128
 PAPER_MAX_OPERAND = 260
+MAX_MODULUS = 1_000
+MAX_BATCH_SIZE = 65_536
 MAX_DEVICES = 16_384
+MODULAR_TEMPLATE = "{a} {b} ="
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Operand = Annotated[int, Field(ge=0, le=2_000)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
-TaskName = Literal["addition", "rpn", "multiplication"]
+TaskName = Literal["addition", "rpn", "subtraction", "multiplication"]
 Head = Literal["vocabulary", "numbers"]
 
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
+    def _changed(self, *keys: str) -> list[str]:
+        """Those that differ from their default. A saved study writes every key out."""
+        return [at for at in keys if getattr(self, at) != type(self).model_fields[at].default]
+
 
 class SplitSettings(_Table):
     by: Literal["random", "operands", "range"] = "random"
+    train: Share | None = None
     validation: Share = 0.1
     test: Share = 0.1
     held_out: list[Operand] | None = Field(default=None, min_length=1)
@@ -30,7 +40,15 @@ class SplitSettings(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.validation + self.test >= 1:
+        if self.train is not None:
+            if others := self._changed("by", "test", "train_fraction"):
+                raise ValueError(
+                    "train is a random share of all pairs, and the test takes what validation "
+                    f"leaves, so {others[0]} does not apply. Change train instead"
+                )
+            if self.train + self.validation >= 1:
+                raise ValueError("train + validation must be below 1, to leave pairs for the test")
+        elif self.validation + self.test >= 1:
             raise ValueError("validation + test must be below 1, to leave pairs for training")
         if self.held_out and self.by == "random":
             raise ValueError('held_out needs by = "operands" or by = "range"')
@@ -42,12 +60,24 @@ class SplitSettings(_Table):
 
 class TaskSettings(_Table):
     name: TaskName = "addition"
+    modulus: int | None = Field(default=None, ge=3, le=MAX_MODULUS)
     templates: list[Text] | None = Field(default=None, min_length=1, max_length=1_000)
     suffix: Text = ""
     min_operand: Operand = 0
     max_operand: Operand = PAPER_MAX_OPERAND
     data_seed: Seed = 0
     split: SplitSettings = SplitSettings()
+
+    @property
+    def operands(self) -> range:
+        return (
+            range(self.modulus) if self.modulus else range(self.min_operand, self.max_operand + 1)
+        )
+
+    @property
+    def modular_words(self) -> list[str]:
+        """The one template of a modular task, token by token."""
+        return (self.templates or [MODULAR_TEMPLATE])[0].replace("=", " = ").split()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -57,12 +87,28 @@ class TaskSettings(_Table):
             if "{a}" not in template or "{b}" not in template:
                 raise ValueError(f"templates need both {{a}} and {{b}}, unlike {template!r}")
         for operand in self.split.held_out or ():
-            if not self.min_operand <= operand <= self.max_operand:
+            if operand not in self.operands:
                 raise ValueError(
                     f"split.held_out has {operand}, outside the operands "
-                    f"{self.min_operand}..{self.max_operand}"
+                    f"{self.operands[0]}..{self.operands[-1]}"
                 )
+        if self.modulus:
+            self._check_modular()
+        elif self.name == "subtraction":
+            raise ValueError("subtraction needs a modulus, since no token is a negative number")
         return self
+
+    def _check_modular(self) -> None:
+        if self.name == "rpn":
+            raise ValueError("with a modulus, name is addition, subtraction or multiplication")
+        if others := self._changed("min_operand", "max_operand", "suffix"):
+            raise ValueError(f"{others[0]} does not apply with a modulus. Leave it out")
+        operands = sorted(word for word in self.modular_words if word != "=")
+        if len(self.templates or ()) > 1 or operands != ["{a}", "{b}"]:
+            raise ValueError(
+                "with a modulus, there is one template of {a}, {b} and = alone, with spaces "
+                f'between them, such as "{MODULAR_TEMPLATE}"'
+            )
 
 
 class ModelSettings(_Table):
@@ -74,6 +120,16 @@ class ModelSettings(_Table):
     heads: int | None = Field(default=None, ge=1, le=512)
     context: int | None = Field(default=None, ge=1, le=65_536)
     init_std: float = Field(default=0.02, gt=0)
+    attention_rate: float = Field(default=1.0, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_bases_init(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("base") == GROKKING_BASE:
+            width = table.get("width") or GROKKING_WIDTH
+            if isinstance(width, int) and width > 0:
+                return {"init_std": width**-0.5} | table
+        return table
 
 
 class EmbeddingSettings(_Table):
@@ -83,7 +139,7 @@ class EmbeddingSettings(_Table):
 
 class TrainSettings(_Table):
     epochs: int = Field(default=10, ge=1, le=1_000_000)
-    batch_size: int = Field(default=16, ge=1, le=65_536)
+    batch_size: int | Literal["full"] = 16
     lr: float = Field(default=1e-4, gt=0)
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup_steps: int = Field(default=0, ge=0)
@@ -96,6 +152,24 @@ class TrainSettings(_Table):
     pack: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     eval_every_steps: int | None = Field(default=None, ge=1)
+    stop_at_accuracy: float | None = Field(default=None, gt=0, le=1)
+    stop_after_steps: int = Field(default=0, ge=0)
+
+    @field_validator("batch_size", mode="before")
+    @classmethod
+    def _check_batch_size(cls, size: Any) -> Any:
+        # Pydantic would give one error for each half of the union.
+        if size != "full" and not (type(size) is int and 1 <= size <= MAX_BATCH_SIZE):
+            raise ValueError(
+                f'should be an integer from 1 to {MAX_BATCH_SIZE:,}, or "full"; got {size!r:.80}'
+            )
+        return size
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.stop_after_steps and self.stop_at_accuracy is None:
+            raise ValueError("stop_after_steps counts from stop_at_accuracy, which is not set")
+        return self
 
 
 class CheckpointSettings(_Table):
@@ -136,9 +210,16 @@ class Arm(_Table):
     def _check(self) -> Self:
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError(f"seeds has a repeated entry: {self.seeds}")
-        if self.model.base == BUILTIN_BASE and self.needs_pretrained:
+        base = self.model.base
+        if base in (BUILTIN_BASE, GROKKING_BASE) and self.needs_pretrained:
             raise ValueError(
-                f'model.base = "{BUILTIN_BASE}" has no pre-trained weights: make model.weights '
+                f'model.base = "{base}" has no pre-trained weights: make model.weights '
                 'and embedding.source "random", or name a Hugging Face model'
             )
+        if (base == GROKKING_BASE) != bool(self.task.modulus):
+            raise ValueError(
+                f'task.modulus and model.base = "{GROKKING_BASE}" go together: set both or neither'
+            )
+        if base != GROKKING_BASE and self.model.attention_rate != 1:
+            raise ValueError(f'model.attention_rate is for model.base = "{GROKKING_BASE}" alone')
         return self

@@ -1,12 +1,15 @@
 import os
+import shutil
 import socket
 
+import filelock
 import fsspec.config
 import jax
 import pytest
 from hypothesis import settings
 
 import jaxfourier
+from tests.circuits import TINY_GROKKING
 from tests.storage_emulator import client_environment
 from tests.support import save_tiny_gpt2, write_study
 
@@ -39,26 +42,59 @@ def own_compilation_cache(tmp_path_factory):
         os.environ[name.upper()] = str(value)
 
 
+def built_once(tmp_path_factory, name, build):
+    """A folder that the first of pytest-xdist's workers builds for all."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    folder, done = root / name, root / f"{name}.done"
+    with filelock.FileLock(root / f"{name}.lock"):
+        if not done.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny-gpt2")
-    save_tiny_gpt2(folder)
-    return folder
+    return built_once(tmp_path_factory, "tiny-gpt2", save_tiny_gpt2)
 
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, tiny_gpt2):
     """A finished study with its report, as (study file, run folder). Copy it to change it."""
+
+    def build(root):
+        study = write_study(
+            root / "study.toml",
+            tiny_gpt2,
+            description="<script>alert(1)</script> costs $5 & $6",
+            seeds=[0, 1],
+            arms={"tuned": {}, "scratch": {"model": {"weights": "random"}}},
+        )
+        jaxfourier.sweep(study, root / "out")
+
+    # A copy, since a sweep locks its folder even when nothing is left to do.
     root = tmp_path_factory.mktemp("finished")
-    study = write_study(
-        root / "study.toml",
-        tiny_gpt2,
-        description="<script>alert(1)</script> costs $5 & $6",
-        seeds=[0, 1],
-        arms={"tuned": {}, "scratch": {"model": {"weights": "random"}}},
+    shutil.copytree(built_once(tmp_path_factory, "study", build), root, dirs_exist_ok=True)
+    return root / "study.toml", root / "out"
+
+
+@pytest.fixture(scope="session")
+def grokked(tmp_path_factory):
+    """A run folder with its report: two seeds that grok, and one that only memorises."""
+    memorises = {
+        "seeds": [0],
+        "task": {"split": {"train": 0.3}},
+        "train": {"epochs": 400, "weight_decay": 0.0},
+    }
+    changes = TINY_GROKKING | {"seeds": [0, 1], "arms": {"groks": {}, "memorises": memorises}}
+    return built_once(
+        tmp_path_factory,
+        "grokked",
+        lambda out: jaxfourier.sweep("grokking", out, overrides=changes),
     )
-    jaxfourier.sweep(study, root / "out")
-    return study, root / "out"
 
 
 @pytest.fixture

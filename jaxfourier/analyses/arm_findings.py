@@ -54,7 +54,7 @@ class ArmFindings:
     name: str
     runs: list[RunFindings]
     compared: list[RunFindings]
-    """The runs at the arm's latest step. A seed that lags or has failed would skew a mean."""
+    """The runs that got furthest. A seed that lags or has failed would skew a mean."""
     spreads: dict[str, Spreads]
     pooled: dict[str, Any]
     """Figures over seeds that are no plain mean, by the analysis's name."""
@@ -77,9 +77,14 @@ def by_arm(runs: Iterable[RunFindings]) -> list[ArmFindings]:
 
 def _together(name: str, runs: list[RunFindings]) -> ArmFindings:
     latest = max(run.step or 0 for run in runs)
+    # Finished seeds stand at different steps only if they stopped early, each at its own end.
+    finished = [run for run in runs if run.status == "finished"]
     compared = [run for run in runs if (run.step or 0) == latest]
-    if behind := [run.name for run in runs if (run.step or 0) < latest]:
-        logger.warning("Behind step %d, so left out of the means: %s.", latest, ", ".join(behind))
+    if len({run.step for run in finished} | {latest}) > 1 and finished:
+        compared = finished
+    names = {run.name for run in compared}
+    if behind := [run.name for run in runs if run.name not in names]:
+        logger.warning("Behind the other seeds, so left out of the means: %s.", ", ".join(behind))
     seeds = {
         analysis: [run.results[analysis] for run in compared if analysis in run.results]
         for analysis in compared[0].results

@@ -73,7 +73,7 @@ class RunFindings:
 
 
 def examine(model: Model, request: Request) -> RunFindings:
-    logger.info("Analysing %s.", model.name)
+    logger.info("Analysing %s.", model.require_number_line().name)
     names, reading = request.names, (request.unembedding, request.basis)
     questions = request.asking.questions_for(model)
     prompt = questions.example if request.prompt is None else request.prompt

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.analyses.questions import Questions
 from jaxfourier.cluster import to_host
-from jaxfourier.errors import InputError
+from jaxfourier.errors import Unanalysable
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Batch, Reply
 from jaxfourier.models.model import Model
@@ -19,10 +19,6 @@ _CAPTURED = ("embed", "heads", "attn_out", "mlp_out", "resid")
 
 
 Result = TypeVar("Result", covariant=True)
-
-
-class NotFinite(InputError):
-    """The model has diverged."""
 
 
 class Truth(NamedTuple):
@@ -60,4 +56,4 @@ def truth_of(batch: Batch, questions: Questions) -> Truth:
 def require_finite(model: Model, reply: Reply) -> None:
     if not np.isfinite(to_host(reply.log_total)).all():
         way_out = "Choose an earlier step." if model.training else "Try it in float32."
-        raise NotFinite(f"{model.name} gives logits that are not finite. {way_out}")
+        raise Unanalysable(f"{model.name} gives logits that are not finite. {way_out}")

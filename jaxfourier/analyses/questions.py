@@ -9,10 +9,10 @@ from typing import Any, get_args
 from jaxfourier.errors import InputError, require_choice, require_count
 from jaxfourier.models.model import Model
 from jaxfourier.runs.files import PathLike
-from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskName, TaskSettings
+from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskSettings
 from jaxfourier.study import merged, parse_study
 from jaxfourier.study_file import preset_names, read_study
-from jaxfourier.tasks.arithmetic import Examples, build_task, example_prompt
+from jaxfourier.tasks.arithmetic import TEMPLATES, Examples, build_task, example_prompt
 
 SPLITS = ("train", "validation", "test")
 FEW_PROMPTS = 30
@@ -108,12 +108,12 @@ def _warn_of_overlap(
 def _task_keys(task: TaskChoice) -> Mapping[str, Any]:
     if task is None or isinstance(task, Mapping):
         return task or {}
-    if task in get_args(TaskName):
+    if isinstance(task, str) and task in TEMPLATES:
         return {"name": task}
     is_path = isinstance(task, str | os.PathLike) and os.path.exists(os.path.expanduser(task))
     if not is_path and task not in preset_names():
         raise InputError(
-            f"There is no task {str(task)!r:.80}. Choose from: {', '.join(get_args(TaskName))}; "
+            f"There is no task {str(task)!r:.80}. Choose from: {', '.join(TEMPLATES)}; "
             "or name a preset or a study file to take its task."
         )
     first, *others = (arm.task for arm in read_study(task).arms.values())

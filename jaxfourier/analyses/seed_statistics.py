@@ -47,9 +47,12 @@ def spreads(seeds: Sequence[object], fields: Sequence[str]) -> Spreads:
 
 
 def mean_curve(curves: Sequence[Sequence[Metrics]]) -> MeanCurve:
-    """Validation accuracy, as far as every curve goes, so that each point has the same seeds."""
-    points = list(zip(*curves, strict=False))
+    """Validation accuracy, in which a seed that stopped early keeps its last value."""
+    longest = max(curves, key=len, default=[])
     return MeanCurve(
-        [point[0].epoch for point in points],
-        [spread([metrics.val_accuracy for metrics in point]) for point in points],
+        [metrics.epoch for metrics in longest],
+        [
+            spread([curve[min(at, len(curve) - 1)].val_accuracy for curve in curves if curve])
+            for at in range(len(longest))
+        ],
     )

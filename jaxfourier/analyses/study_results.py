@@ -1,16 +1,21 @@
 """Everything that a study's report shows, gathered from its run folder."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxfourier.analyses.arm_findings import ArmFindings, by_arm
 from jaxfourier.analyses.arm_results import ArmResults, arm_results
+from jaxfourier.analyses.circuit.circuits import Circuit, find_circuit
 from jaxfourier.analyses.findings import ABLATION, ANALYSES, Request, RunFindings, examine
 from jaxfourier.analyses.grid_comparison import GridRow, compare_grid
 from jaxfourier.analyses.questions import Asking
+from jaxfourier.errors import Unanalysable
 from jaxfourier.runs.arm_files import load_model
 from jaxfourier.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,22 @@ def study_findings(
     folder: RunFolder, results: StudyResults, devices: Sequence[Any]
 ) -> list[ArmFindings]:
     """Every analysis and the ablation table of each finished run, with their default settings."""
-    return by_arm(run for arm in results.arms for run in _examine_arm(folder, arm, devices))
+    arms = (arm for arm in results.arms if not arm.settings["task.modulus"])
+    return by_arm(run for arm in arms for run in _examine_arm(folder, arm, devices))
+
+
+def study_circuits(folder: RunFolder, results: StudyResults) -> tuple[list[Circuit], list[str]]:
+    """The circuit of each finished modular run, and why any was left out."""
+    circuits, refusals = [], []
+    for arm in (arm for arm in results.arms if arm.settings["task.modulus"]):
+        for seed in (seed for seed in arm.seeds if seed.standing.status == "finished"):
+            model = load_model(folder, folder.run(arm.name, seed.seed), seed.standing.step)
+            try:
+                circuits.append(find_circuit(model, folder))
+            except Unanalysable as error:
+                logger.warning("Left out: %s", error)
+                refusals.append(str(error))
+    return circuits, refusals
 
 
 def _examine_arm(

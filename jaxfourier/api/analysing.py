@@ -1,27 +1,26 @@
-"""Analyse or ablate every model at a source, and write a report."""
+"""Analyse, ablate or explain every model at a source, and write a report."""
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxfourier.analyses.arm_findings import by_arm
+from jaxfourier.analyses.circuit.circuits import find_circuit
 from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
 from jaxfourier.analyses.findings import ABLATION, ANALYSES, Request, examine
-from jaxfourier.analyses.observing import NotFinite
 from jaxfourier.analyses.questions import Asking, TaskChoice
-from jaxfourier.api.loading import each_model
+from jaxfourier.api.loading import analyse_each, each_model
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
+from jaxfourier.models.grokking import is_weights_file
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject
-from jaxfourier.report.documents import findings_documents
+from jaxfourier.report.documents import circuit_document, findings_documents
 from jaxfourier.report.page import write_report
 from jaxfourier.runs.files import PathLike, locate, require_writable
 from jaxfourier.runs.folder import RunFolder
-
-logger = logging.getLogger(__name__)
+from jaxfourier.runs.sources import find_runs
 
 
 def analyze(
@@ -91,6 +90,36 @@ def ablate(
     return _run(source, models, request, _page(out, "ablation.html"))[ABLATION]
 
 
+def circuit(
+    source: PathLike | Subject,
+    out: PathLike | None = None,
+    *,
+    progress: bool = True,
+    arm: str | None = None,
+    seed: int | None = None,
+    step: int | None = None,
+) -> dict[str, Any]:
+    """Explain how each model at `source` computes modulo P, and return the document.
+
+    `progress` adds the progress measures of a run folder's earlier checkpoints. With `out`, that
+    folder also gets circuit.html, figures/ and results/.
+    """
+    page, folder = _page(out, "circuit.html"), None
+    if not isinstance(source, Subject):
+        if found := find_runs(source, arm, seed, step):
+            folder = found[0] if progress else None
+        elif not is_weights_file(locate(source)):  # Refused before a language model is downloaded.
+            raise InputError(
+                f"{source} is neither a run folder nor a weights file. `circuit` reads what "
+                "`jaxfourier sweep grokking` writes, or a .safetensors file of a one-layer model."
+            )
+    models = each_model(source, arm, seed, step, None, "float32")
+    circuits = analyse_each(models, lambda model: find_circuit(model, folder))
+    if page:
+        write_report(page, _title(source), [], circuits=circuits)
+    return circuit_document(circuits)
+
+
 def _listed(given: Sequence[str]) -> list[str]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
@@ -114,19 +143,9 @@ def _page(out: PathLike | None, name: str) -> Path | None:
 def _run(
     source: PathLike | Subject, models: Iterable[Model], request: Request, page: Path | None
 ) -> dict[str, Any]:
-    runs, refusals = [], []
-    for model in models:
-        try:
-            runs.append(examine(model, request))
-        except NotFinite as error:  # One diverged seed must not cost the others their analysis.
-            refusals.append(str(error))
-        del model  # Before the next one is loaded.
-    if not runs:
-        raise InputError(refusals[0])
-    for refusal in refusals:
-        logger.warning("Left out: %s", refusal)
-    findings = by_arm(runs)
-    if page:
-        title = source.name if isinstance(source, Subject) else os.fspath(source)
-        return write_report(page, title, findings)
-    return findings_documents(findings)
+    findings = by_arm(analyse_each(models, lambda model: examine(model, request)))
+    return write_report(page, _title(source), findings) if page else findings_documents(findings)
+
+
+def _title(source: PathLike | Subject) -> str:
+    return source.name if isinstance(source, Subject) else os.fspath(source)

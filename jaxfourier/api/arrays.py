@@ -18,6 +18,7 @@ from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.analyses.reconstruction import LARGEST, Reconstruction, reconstruct
 from jaxfourier.errors import require_count
 from jaxfourier.models import answering
+from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, encode_prompts, model_of
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def logit_lens(
     subject: Subject, *, task: TaskChoice = None, split: str = "test", limit: int | None = None
 ) -> Lens:
     """The accuracy of the top number if the model stops after each layer."""
-    return _watch(subject, LensObserver(model_of(subject)), Asking(task, split, limit, "numbers"))
+    return _watch(subject, LensObserver(_model(subject)), Asking(task, split, limit, "numbers"))
 
 
 def module_spectra(
@@ -40,7 +41,7 @@ def module_spectra(
     limit: int | None = None,
 ) -> Spectra:
     """The spectra of each module's logits over a split, as (attention or MLP, layer, component)."""
-    observer = ModuleObserver(model_of(subject), unembedding, basis)
+    observer = ModuleObserver(_model(subject), unembedding, basis)
     return _watch(subject, observer, Asking(task, split, limit, "numbers"))
 
 
@@ -54,7 +55,7 @@ def head_spectra(
     limit: int | None = None,
 ) -> Spectra:
     """The spectra of each attention head's logits over a split, as (layer, head, component)."""
-    observer = HeadObserver(model_of(subject), unembedding, basis)
+    observer = HeadObserver(_model(subject), unembedding, basis)
     return _watch(subject, observer, Asking(task, split, limit, "numbers"))
 
 
@@ -75,7 +76,7 @@ def module_logits(
 ) -> ModuleLogits:
     """What each module adds to the number logits of one prompt, and the spectrum of that."""
     return one_prompt.module_logits(
-        model_of(subject), _or_example(subject, prompt), unembedding, basis
+        _model(subject), _or_example(subject, prompt), unembedding, basis
     )
 
 
@@ -84,12 +85,12 @@ def reconstruct_logits(
 ) -> Reconstruction:
     """The final number logits of one prompt, and the waves of their largest components."""
     require_count("largest", largest, 1)
-    return reconstruct(model_of(subject), _or_example(subject, prompt), largest)
+    return reconstruct(_model(subject), _or_example(subject, prompt), largest)
 
 
 def number_clusters(subject: Subject) -> NumberClusters:
     """A t-SNE map of the number embeddings, and their ten k-means clusters."""
-    return cluster_numbers(model_of(subject).number_embedding())
+    return cluster_numbers(_model(subject).number_embedding())
 
 
 def filtered_logits(
@@ -105,7 +106,7 @@ def filtered_logits(
     basis: str = "default",
 ) -> Float[np.ndarray, "prompts numbers"]:
     """As `subject.number_logits`, with a band projected out of the modules' outputs."""
-    model = model_of(subject)
+    model = _model(subject)
     settings = FilterSettings([band], [site], layers, position=position, tau=tau)
     [place] = choose_places(model, settings)
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
@@ -116,11 +117,15 @@ def filtered_logits(
     return answering.number_logits(model, tokens, projection, everywhere=position == "all")
 
 
+def _model(subject: Subject) -> Model:
+    return model_of(subject).require_number_line()
+
+
 def _or_example(subject: Subject, prompt: str | None) -> str:
-    return Asking().questions_for(model_of(subject)).example if prompt is None else prompt
+    return Asking().questions_for(_model(subject)).example if prompt is None else prompt
 
 
 def _watch(subject: Subject, observer: Observer[Result], asking: Asking) -> Result:
-    model = model_of(subject)
+    model = _model(subject)
     observe(model, asking.questions_for(model), [observer])
     return observer.result()

@@ -1,23 +1,31 @@
 """Load models from any source."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import jax.numpy as jnp
 
 from jaxfourier.devices import prepare_jax
-from jaxfourier.errors import InputError, require_choice
+from jaxfourier.errors import InputError, Unanalysable, require_choice
+from jaxfourier.models.grokking import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
 from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.arm_files import load_model
-from jaxfourier.runs.files import PathLike
+from jaxfourier.runs.files import PathLike, locate
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import find_runs, runs_saved_at
+from jaxfourier.tasks.tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+logger = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 
 def load(
@@ -29,7 +37,7 @@ def load(
     revision: str | None = None,
     dtype: str = "float32",
 ) -> Subject:
-    """Load one model from a run folder, an ARM/seed-N, a Hugging Face name or a model folder.
+    """Load one model from a run folder, an ARM/seed-N, the hub, a model folder or a weights file.
 
     `arm` and `seed` must leave one run. `step` is a saved step, and the last by default.
     """
@@ -66,6 +74,22 @@ def each_model(
         yield _pretrained(source, revision, dtype)
 
 
+def analyse_each(models: Iterable[Model], analyse: Callable[[Model], _Result]) -> list[_Result]:
+    """One diverged or unsuitable run must not cost the others their analysis."""
+    results, refusals = [], []
+    for model in models:
+        try:
+            results.append(analyse(model))
+        except Unanalysable as error:
+            refusals.append(str(error))
+        del model  # Before the next one is loaded.
+    if not results:
+        raise InputError(refusals[0])
+    for refusal in refusals:
+        logger.warning("Left out: %s", refusal)
+    return results
+
+
 def _find(
     source: PathLike,
     arm: str | None,
@@ -83,6 +107,14 @@ def _find(
 
 
 def _pretrained(source: PathLike, revision: str | None, dtype: str) -> Model:
+    if is_weights_file(locate(source)):
+        if (revision, dtype) != (None, "float32"):
+            raise InputError(f"{source} is a weights file, so it takes no revision or dtype.")
+        config, weights = read_weights_file(locate(source))
+        name, modulus = os.fspath(source), config.vocabulary - 1
+        return Model(
+            name, config, weights, partial(Tokenizer.modular, name, modulus), modulus=modulus
+        )
     stored = Pretrained(os.fspath(source), revision)
     weights = stored.body() | {EMBEDDING: stored.embedding()}
     for name, weight in weights.items():

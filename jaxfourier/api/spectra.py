@@ -6,14 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
+from jaxfourier.api.loading import analyse_each, each_model
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
+from jaxfourier.models.grokking import is_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.report.embeddings_figure import draw_spectra
 from jaxfourier.report.style import colour, save_figure
-from jaxfourier.runs.arm_files import load_model
 from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
-from jaxfourier.runs.sources import find_runs, runs_saved_at
+from jaxfourier.runs.sources import find_runs
 
 MAX_MODELS_IN_FIGURE = 100
 
@@ -53,11 +54,12 @@ def embeddings(
 
 
 def _spectra_at(source: PathLike, step: int | None, revision: str | None) -> list[EmbeddingSpectra]:
-    found = find_runs(source, step=step, revision=revision)
-    if found is None:
+    if find_runs(source, step=step, revision=revision) is None and not is_weights_file(
+        locate(source)
+    ):
         model = Pretrained(os.fspath(source), revision)
         bare, spaced = model.tokenizer.number_ids, model.tokenizer.spaced_number_ids
         embedding = model.embedding()
         return [embedding_spectra(model.name, embedding[bare], embedding[spaced])]
-    folder, runs = found
-    return [model_spectra(load_model(folder, run, step)) for run in runs_saved_at(runs, step)]
+    models = each_model(source, None, None, step, revision, "float32")
+    return analyse_each(models, lambda model: model_spectra(model.require_number_line()))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxfourier import cluster
-from jaxfourier.analyses.study_results import study_findings, study_results
+from jaxfourier.analyses.study_results import study_circuits, study_findings, study_results
 from jaxfourier.devices import prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted
 from jaxfourier.joining import join
@@ -82,10 +82,11 @@ def sweep(
         if report and not cluster.by_writer(lambda: files.exists(folder.report)):
             results = cluster.together(lambda: study_results(folder))
             findings = study_findings(folder, results, jax.devices())
+            circuits = cluster.together(lambda: study_circuits(folder, results))
 
             def write() -> None:
                 require_lock()
-                write_report(folder.report, folder.path.name, findings, results)
+                write_report(folder.report, folder.path.name, findings, results, *circuits)
 
             cluster.by_writer(write)
         return summary
@@ -101,7 +102,8 @@ def rebuild_report(folder: PathLike) -> dict[str, Any]:
     while True:
         summary, results = run_folder.summary(), study_results(run_folder)
         findings = study_findings(run_folder, results, jax.local_devices())
-        write_report(run_folder.report, run_folder.path.name, findings, results)
+        circuits = study_circuits(run_folder, results)
+        write_report(run_folder.report, run_folder.path.name, findings, results, *circuits)
         run_folder.write_summary(summary)
         # A sweep that ended meanwhile must not be left with this older report.
         if summary == run_folder.summary() or not all(run.has_ended for run in run_folder.runs()):

@@ -150,6 +150,34 @@ def ablate(
         point_to_report(out, "ablation.html")
 
 
+def circuit(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A run folder, an ARM/seed-N in one, or a safetensors file."
+        ),
+    ],
+    out: Out = None,
+    no_progress: Annotated[
+        bool, typer.Option("--no-progress", help="Skip the earlier checkpoints' progress measures.")
+    ] = False,
+    arm: Arm = None,
+    seed: Seed = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Explain how a one-layer model computes modulo P."""
+    with exit_statuses():
+        # Plain text has no use for the progress measures.
+        progress = not no_progress and (as_json or out is not None)
+        document = jaxfourier.circuit(source, out, progress=progress, arm=arm, seed=seed, step=step)
+    show(document, tables.circuit, as_json)
+    if out:
+        point_to_report(out, "circuit.html")
+    else:
+        typer.echo("Add --out DIR to save the figures and the numbers.", err=True)
+
+
 def _shared(arguments: dict[str, Any]) -> dict[str, Any]:
     """The options that `analyze` and `ablate` both pass on unchanged."""
     prompts = ("unembedding", "basis", "task", "split", "limit", "head")

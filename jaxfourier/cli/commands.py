@@ -149,5 +149,11 @@ def report(folder: Folder, as_json: AsJson = False) -> None:
     point_to_report(folder)
 
 
-for command in (analyses.embeddings, analyses.analyze, analyses.ablate, launch.launch):
+for command in (
+    analyses.embeddings,
+    analyses.analyze,
+    analyses.ablate,
+    analyses.circuit,
+    launch.launch,
+):
     app.command()(command)

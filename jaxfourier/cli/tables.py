@@ -1,6 +1,7 @@
 """The commands' JSON documents as plain text."""
 
 import itertools
+import textwrap
 from collections import ChainMap
 from collections.abc import Callable
 from operator import itemgetter
@@ -20,7 +21,7 @@ def runs(summary: dict[str, Any]) -> str:
             f"{run['step']}/{run['total_steps']}",
             _number(run["val_accuracy"], ".2%"),
             _number(run["test_accuracy"], ".2%"),
-            _number(run["test_loss"], ".4f"),
+            _number(run["test_loss"], ".1e" if 0 < (run["test_loss"] or 0) < 1e-4 else ".4f"),
         ]
         for run in summary["runs"]
     ]
@@ -99,6 +100,38 @@ def analyses(documents: dict[str, Any]) -> str:
         lines = [_ANALYSES[name](entry) for name, entry in zip(documents, entries, strict=True)]
         sections.append("\n".join([_heading(arm, len(arm["compared"])), *lines]))
     return "\n\n".join(sections)
+
+
+def circuit(document: dict[str, Any]) -> str:
+    return "\n\n\n".join(map(_circuit, document["runs"]))
+
+
+def _circuit(run: dict[str, Any]) -> str:
+    step = "" if run["step"] is None else f", step {run['step']}"
+    heading = (
+        f"{run['name']}{step}: {run['operation']} modulo {run['modulus']}, accuracy "
+        f"{run['accuracy']:.2%}, loss {run['loss']:.3g}"
+    )
+    sections = [heading]
+    if run["mechanism"]:
+        rows = [["frequency", "amplitude", "neurons", "FVE of u", "FVE of v", "loss without"]]
+        for fit in run["mechanism"]["readout"]["maps"]:
+            each = run["frequencies"][fit["frequency"] - 1]
+            rows.append(
+                [
+                    str(each["frequency"]),
+                    f"{each['amplitude']:.1f}",
+                    str(each["tuned_neurons"]),
+                    _number(fit["cos_explained"], ".4f"),
+                    _number(fit["sin_explained"], ".4f"),
+                    f"{each['dropped']['loss']:.2e}",
+                ]
+            )
+        sections.append(_aligned(rows, ">>>>>>"))
+    notes = [run["reading"]] if run["reading"] else []
+    notes += [f"{answer['question']} {answer['text']}" for answer in run["answers"]]
+    # A console may not have the minus sign.
+    return "\n\n".join([*sections, *(textwrap.fill(at.replace("−", "-"), 100) for at in notes)])
 
 
 def _heading(arm: dict[str, Any], runs: int) -> str:

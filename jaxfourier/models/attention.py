@@ -29,10 +29,9 @@ class LastTokens(NamedTuple):
 
 class Attention(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.query = Linear(config.width, config.width)
-        self.key = Linear(config.width, config.width)
-        self.value = Linear(config.width, config.width)
-        self.output = Linear(config.width, config.width)
+        self.query, self.key, self.value, self.output = (
+            Linear(config.width, config.width, config.attention_bias) for _ in range(4)
+        )
         self.config = config
 
     def __call__(
@@ -68,6 +67,8 @@ class Attention(nnx.Module):
         queries *= self.config.attention_scale(layer)
         scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest")
         pattern = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
+        if (rate := self.config.attention_rate) != 1:
+            pattern = rate * pattern + (1 - rate) * visible[:, None].astype(pattern.dtype)
         pattern = drop(tap("attn_pattern", layer, pattern))
         mixed = jnp.einsum("bhqk,bkhd->bqhd", pattern, values, precision="highest")
         heads = tap("heads", layer, mixed.reshape(-1, state.shape[-1]))

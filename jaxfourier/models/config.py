@@ -18,6 +18,11 @@ class DecoderConfig:
     norm_epsilon: float = 1e-5
     scale_by_head_width: bool = True
     scale_by_layer: bool = False
+    norm: Literal["layer", "none"] = "layer"
+    attention_bias: bool = True
+    tied_head: bool = True
+    attention_rate: float = 1.0
+    """The share of the pattern that is the softmax's. The rest is 1 for every visible key."""
 
     @property
     def head_width(self) -> int:

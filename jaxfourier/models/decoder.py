@@ -1,4 +1,4 @@
-"""The one decoder: pre-norm blocks, learned positions, and a head tied to the embedding."""
+"""The one decoder: pre-norm blocks, learned positions, and a tied or an untied head."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfourier.models.attention import Attention, LastTokens, answer_rows
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.layers import LayerNorm, Linear, Numerics
+from jaxfourier.models.layers import Linear, Numerics, norm_for
 from jaxfourier.models.sites import Edits, Layer, Site, Tap
 from jaxfourier.tasks.packing import Rows
 
@@ -24,9 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 class Block(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.attention_norm = LayerNorm(config.width, config.norm_epsilon)
+        self.attention_norm = norm_for(config)
         self.attention = Attention(config)
-        self.mlp_norm = LayerNorm(config.width, config.norm_epsilon)
+        self.mlp_norm = norm_for(config)
         self.mlp_input = Linear(config.width, config.mlp_width)
         self.mlp_output = Linear(config.mlp_width, config.width)
         self.activation = config.activation
@@ -46,7 +46,8 @@ class Block(nnx.Module):
             state = state[answer_rows(rows)]
         state += tap("attn_out", layer, numerics.dropout.on_rows(attended, answers_only))
 
-        neurons = ACTIVATIONS[self.activation](self.mlp_input(self.mlp_norm(state), numerics))
+        inputs = tap("neuron_inputs", layer, self.mlp_input(self.mlp_norm(state), numerics))
+        neurons = ACTIVATIONS[self.activation](inputs)
         written = self.mlp_output(tap("neurons", layer, neurons), numerics)
         state += tap("mlp_out", layer, numerics.dropout.on_rows(written, answers_only))
         return tap("resid", layer, state)
@@ -57,7 +58,8 @@ class Decoder(nnx.Module):
         self.embedding = nnx.Param(jnp.zeros((config.vocabulary, config.width)))
         self.positions = nnx.Param(jnp.zeros((config.context, config.width)))
         self.blocks = nnx.List([Block(config) for _ in range(config.layers)])
-        self.final_norm = LayerNorm(config.width, config.norm_epsilon)
+        self.final_norm = norm_for(config)
+        self.head = None if config.tied_head else nnx.Param(jnp.zeros(self.embedding.shape))
 
     def __call__(
         self,
@@ -90,4 +92,5 @@ class Decoder(nnx.Module):
         final: Float[Array, "rows width"],
         tokens: Int[Array, " classes"] | slice = slice(None),
     ) -> Float[Array, "rows classes"]:
-        return jnp.matmul(final, self.embedding[...][tokens].T, precision="highest")
+        head = self.embedding if self.head is None else self.head
+        return jnp.matmul(final, head[...][tokens].T, precision="highest")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.dropout import Dropout
 
 
@@ -27,14 +28,15 @@ class Numerics:
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, has_bias: bool = True) -> None:
         self.weight = nnx.Param(jnp.zeros((inputs, outputs)))
-        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if has_bias else None
 
     def __call__(
         self, state: Float[Array, "rows inputs"], numerics: Numerics
     ) -> Float[Array, "rows outputs"]:
-        return numerics.product(state, self.weight[...]) + self.bias[...]
+        product = numerics.product(state, self.weight[...])
+        return product if self.bias is None else product + self.bias[...]
 
 
 class LayerNorm(nnx.Module):
@@ -47,3 +49,12 @@ class LayerNorm(nnx.Module):
         centred = state - state.mean(axis=-1, keepdims=True)
         variance = jnp.square(centred).mean(axis=-1, keepdims=True)
         return centred * jax.lax.rsqrt(variance + self.epsilon) * self.gain[...] + self.bias[...]
+
+
+class NoNorm(nnx.Module):
+    def __call__(self, state: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        return state
+
+
+def norm_for(config: DecoderConfig) -> LayerNorm | NoNorm:
+    return LayerNorm(config.width, config.norm_epsilon) if config.norm == "layer" else NoNorm()

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
 
-from jaxfourier.errors import require_choice
+from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.weights import EMBEDDING, Weights
 from jaxfourier.settings import Head, TaskSettings
@@ -45,9 +45,11 @@ class Model:
         read_tokenizer: Callable[[], Tokenizer],
         training: Training | None = None,
         devices: Sequence[Any] | None = None,
+        modulus: int | None = None,
     ) -> None:
         """Each of `devices`, by default this process's, takes a share of the prompts."""
         self.name = name
+        self.modulus = modulus
         self.config = config
         devices = devices or jax.local_devices()
         copies = len(devices) * sum(weight.nbytes for weight in weights.values())
@@ -57,6 +59,15 @@ class Model:
         self.weights = self.on_every_device(weights)
         self.training = training
         self._read_tokenizer = read_tokenizer
+
+    def require_number_line(self) -> "Model":
+        """For the analyses whose periods and bands assume whole numbers that do not wrap round."""
+        if self.modulus:
+            raise Unanalysable(
+                f"{self.name} computes modulo {self.modulus}, so this analysis does not apply. "
+                "Use `jaxfourier circuit`."
+            )
+        return self
 
     def on_every_device(self, tree: Any) -> Any:
         return self._placed(tree, PartitionSpec())

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
-LAYER_SITES = ("key", "value", "attn_pattern", "heads", "attn_out", "neurons", "mlp_out", "resid")
+LAYER_SITES = (
+    *("key", "value", "attn_pattern", "heads", "attn_out"),
+    *("neuron_inputs", "neurons", "mlp_out", "resid"),
+)
 SITES = ("embed", *LAYER_SITES)
 # The two modules that write to the residual stream, by the names that analyses give them.
 MODULE_SITES = {"attn": "attn_out", "mlp": "mlp_out"}

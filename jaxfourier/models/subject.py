@@ -57,7 +57,8 @@ class Subject:
                 raise InputError(f"There is no site {name!r}. {suggestion(name, SITES)}")
         ids = self._checked(token_ids)
         config = self._config
-        widths = {"neurons": config.mlp_width, "attn_pattern": config.heads * ids.shape[1]}
+        widths = dict.fromkeys(("neuron_inputs", "neurons"), config.mlp_width)
+        widths["attn_pattern"] = config.heads * ids.shape[1]
         _require_room(ids.size * config.layers * sum(widths.get(at, config.width) for at in names))
         captured = _capture(self._config, names, self._model.weights_on_one_device, _padded(ids))
         values = {}

@@ -16,6 +16,7 @@ from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.decoder import Block, Decoder
 
 EMBEDDING = "embedding"
+HEAD = "head"
 
 Weights = dict[str, np.ndarray]
 
@@ -47,7 +48,7 @@ def _bind(module: type, config: DecoderConfig, weights: Mapping[str, Array]) -> 
 
 
 def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
-    """GPT-2's initialisation of everything but the token embedding."""
+    """Everything but the token embedding: as in GPT-2, or without norms as in Nanda et al."""
     weights = {}
     for name, shape in weight_shapes(config).items():
         if name == EMBEDDING:
@@ -55,8 +56,12 @@ def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
         if name.endswith((".bias", ".gain")):
             weights[name] = np.full(shape, name.endswith(".gain"), np.float32)
             continue
-        # Matrices that write to the residual stream start smaller in a deeper model.
-        scale = std / math.sqrt(2 * config.layers) if name.endswith("output.weight") else std
+        scale = std
+        if name == HEAD:
+            scale *= math.sqrt(config.width / config.vocabulary)
+        elif name.endswith("output.weight") and config.norm != "none":
+            # Matrices that write to the residual stream start smaller in a deeper model.
+            scale /= math.sqrt(2 * config.layers)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
         weights[name] = np.asarray(jax.random.normal(key, shape, np.float32)) * np.float32(scale)
     return weights

@@ -1,4 +1,4 @@
-"""Results as JSON documents. docs/analyses.md and docs/ablation.md list their keys."""
+"""Results as JSON documents. The docs of each analysis list its keys."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.circuit.circuits import Circuit
 from jaxfourier.analyses.findings import ABLATION, RunFindings
 from jaxfourier.analyses.study_results import StudyResults
 
@@ -25,6 +26,16 @@ def accuracy_document(results: StudyResults) -> dict[str, Any]:
 
 def grid_document(results: StudyResults) -> dict[str, Any]:
     return {"rows": _plain(results.grid)}
+
+
+def circuit_document(circuits: Sequence[Circuit]) -> dict[str, Any]:
+    """The first run's headline stands at the top, since most sources hold one model."""
+    runs = [
+        _plain({at: value for at, value in vars(each).items() if at != "arrays"})
+        for each in circuits
+    ]
+    headline = {key: runs[0][key] for key in ("name", "accuracy", "loss", "key_frequencies")}
+    return headline | {"runs": runs}
 
 
 def findings_documents(arms: Sequence[ArmFindings]) -> dict[str, dict[str, Any]]:

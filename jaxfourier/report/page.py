@@ -1,6 +1,8 @@
 """A report: the figures, their numbers as JSON and CSV, and one self-contained page."""
 
 import base64
+import io
+import itertools
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -8,23 +10,33 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.arm_results import ArmResults
+from jaxfourier.analyses.circuit.circuits import Circuit
 from jaxfourier.analyses.peaks import ABOVE_BASELINE, EXPLAINED
 from jaxfourier.analyses.seed_statistics import Spread, Spreads
 from jaxfourier.analyses.study_results import StudyResults
 from jaxfourier.report import (
     ablation_figures,
+    circuit_figures,
     embeddings_figure,
     grid_figure,
+    identity_figures,
     module_figures,
+    progress_figures,
     prompt_figures,
     style,
 )
 from jaxfourier.report.accuracy_figure import draw_accuracy
-from jaxfourier.report.documents import accuracy_document, findings_documents, grid_document
+from jaxfourier.report.documents import (
+    accuracy_document,
+    circuit_document,
+    findings_documents,
+    grid_document,
+)
 from jaxfourier.report.errors_figure import draw_errors
 from jaxfourier.report.lens_figure import draw_lens
 from jaxfourier.report.sheets import sheets
@@ -58,10 +70,25 @@ _FIGURES = {
     "ablation": _Drawing("ablation", ablation_figures.draw_ablation),
     "ablation-errors": _Drawing("ablation", ablation_figures.draw_ablation_errors),
 }
+_CIRCUIT_FIGURES: dict[str, Callable[[Circuit], Figure | None]] = {
+    "circuit-spectra": circuit_figures.draw_spectra,
+    "circuit-maps": circuit_figures.draw_maps,
+    "circuit-neurons": circuit_figures.draw_neurons,
+    "circuit-attention": circuit_figures.draw_attention,
+    "circuit-logits": circuit_figures.draw_logits,
+    "circuit-terms": identity_figures.draw_terms,
+    "circuit-cancellation": identity_figures.draw_cancellation,
+    "circuit-progress": progress_figures.draw_progress,
+}
 
 
 def write_report(
-    page: Path, title: str, findings: Sequence[ArmFindings], study: StudyResults | None = None
+    page: Path,
+    title: str,
+    findings: Sequence[ArmFindings],
+    study: StudyResults | None = None,
+    circuits: Sequence[Circuit] = (),
+    left_out: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write the page, with figures/ and results/ beside it, and return the results."""
     logger.info("Writing the report.")
@@ -71,6 +98,11 @@ def write_report(
         documents["accuracy"] = accuracy_document(study)
     if study and study.grid:
         documents["grid"] = grid_document(study)
+    if circuits:
+        documents["circuit"] = circuit_document(circuits)
+    detailed = _first_of_each_arm(circuits)[:ARMS_IN_DETAIL]
+    for index, circuit in enumerate(detailed):
+        write_file(results / f"{_numbered('circuit-arrays', index)}.npz", _npz(circuit))
     for name, text in sheets(findings, documents).items():
         write_file(results / f"{name}.csv", text)
     for name, document in documents.items():
@@ -82,7 +114,12 @@ def write_report(
         study=study,
         findings=findings,
         analyses=documents.keys(),
+        circuits=circuits,
+        detailed=detailed,
+        left_out=left_out,
         pictures=_draw(page.parent / "figures", findings, study),
+        circuit_pictures=_draw_circuits(page.parent / "figures", circuits, detailed),
+        circuit_rules=circuit_figures.RULES,
         shared_settings=shared,
         differing_settings=differing,
         label_above_median=embeddings_figure.LABEL_ABOVE_MEDIAN,
@@ -106,8 +143,7 @@ def _draw(
     def add(name: str, figure: Figure | None) -> None:
         if figure is not None:
             parts = pictures.setdefault(name, [])
-            png = style.save_figure(figure, folder, f"{name}-{len(parts) + 1}" if parts else name)
-            parts.append(base64.b64encode(png).decode())
+            parts.append(_saved(figure, folder, _numbered(name, len(parts))))
 
     for trained in _parts(study.arms if study else []):
         add("accuracy", draw_accuracy(trained))
@@ -120,6 +156,43 @@ def _draw(
         for part in _parts(arms[:ARMS_IN_DETAIL] if drawing.detailed else arms):
             add(name, drawing.draw(part, palette))
     return pictures
+
+
+def _draw_circuits(
+    folder: Path, circuits: Sequence[Circuit], detailed: Sequence[Circuit]
+) -> list[dict[str, list[str]]]:
+    """As `_draw`, for each detailed circuit. All its figures have its number in their names."""
+    by_circuit = []
+    for index, circuit in enumerate(detailed):
+        seeds = [other for other in circuits if other.arm == circuit.arm]
+        drawings = {"circuit-loss": lambda _, seeds=seeds: progress_figures.draw_losses(seeds)}
+        by_circuit.append(
+            {
+                name: [_saved(figure, folder, _numbered(name, index))]
+                for name, draw in (drawings | _CIRCUIT_FIGURES).items()
+                if (figure := draw(circuit)) is not None
+            }
+        )
+    return by_circuit
+
+
+def _first_of_each_arm(circuits: Sequence[Circuit]) -> list[Circuit]:
+    return [next(group) for _, group in itertools.groupby(circuits, lambda circuit: circuit.arm)]
+
+
+def _saved(figure: Figure, folder: Path, name: str) -> str:
+    return base64.b64encode(style.save_figure(figure, folder, name)).decode()
+
+
+def _numbered(name: str, index: int) -> str:
+    return f"{name}-{index + 1}" if index else name
+
+
+def _npz(circuit: Circuit) -> bytes:
+    content = io.BytesIO()
+    arrays: dict[str, Any] = circuit.arrays | {"name": np.array(circuit.name)}
+    np.savez(content, **arrays)
+    return content.getvalue()
 
 
 def _parts(arms: Sequence[_Arm]) -> list[Sequence[_Arm]]:
@@ -153,8 +226,10 @@ def _field(spreads: Spreads, name: str) -> Spread:
 
 def _figure(value: Spread | float | None, form: str) -> str:
     if isinstance(value, Spread):
-        deviation = "" if value.deviation is None else f" ± {value.deviation:{form}}"
+        deviation = "" if value.deviation is None else f" ± {_figure(value.deviation, form)}"
         return _figure(value.mean, form) + deviation
+    if value is not None and form == ".4f" and 0 < value < 1e-4:
+        form = ".1e"  # A grokked model's loss would read as zero.
     return "–" if value is None else format(value, form)
 
 

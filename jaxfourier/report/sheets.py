@@ -11,6 +11,7 @@ from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.findings import ABLATION
 from jaxfourier.analyses.module_spectra import MEASURES
 from jaxfourier.models.sites import MODULE_SITES
+from jaxfourier.report.circuit_sheets import circuit_tables
 from jaxfourier.report.documents import identity
 from jaxfourier.study import flatten
 
@@ -42,6 +43,8 @@ def sheets(arms: Sequence[ArmFindings], documents: Mapping[str, Any]) -> dict[st
         tables[f"{ABLATION}-arms"] = map(_ablation_line, documents[ABLATION]["arms"])
     if "grid" in documents:
         tables["grid"] = _grid_lines(documents["grid"]["rows"])
+    if "circuit" in documents:
+        tables |= circuit_tables(documents["circuit"]["runs"])
     return {name: _csv(lines) for name, lines in tables.items()}
 
 

@@ -72,4 +72,4 @@ def load_model(
     status = run.standing().status if run.has_ended else "unfinished"
     training = Training(run.arm, run.seed, step, status, arm.task, arm.train.head, record.data_hash)
     tokenizer = partial(read_tokenizer, folder, run.arm)
-    return Model(run.name, config, weights, tokenizer, training, devices)
+    return Model(run.name, config, weights, tokenizer, training, devices, arm.task.modulus)

@@ -33,6 +33,8 @@ class Position:
     """The training losses since the last line of metrics: their sum and their count."""
     untrained_row_scale: float = 1.0
     """What weight decay has made of the embedding rows that are left out of training."""
+    accurate_since: int = -1
+    """The step since which every validation has met train.stop_at_accuracy, or -1."""
 
 
 class Checkpoints:

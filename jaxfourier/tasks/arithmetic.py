@@ -1,4 +1,4 @@
-"""The arithmetic tasks: every pair a <= b once, each in one template."""
+"""The arithmetic tasks: each pair a <= b once in one template, or with a modulus, each pair."""
 
 import hashlib
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from jaxfourier.errors import InputError
 from jaxfourier.settings import TaskSettings
+from jaxfourier.tasks import modular
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer
 
@@ -75,10 +76,7 @@ def build_task(
     settings: TaskSettings, tokenizer: Tokenizer, context: int, split_as: TaskSettings | None = None
 ) -> Task:
     """With `split_as`, a task that differs from that one in its wording alone gets its split."""
-    span = settings.max_operand - settings.min_operand + 1
-    pairs = (np.stack(np.triu_indices(span), axis=1) + settings.min_operand).astype(np.int32)
-    solve = _products if settings.name == "multiplication" else _sums
-    pairs, answers = solve(pairs, tokenizer)
+    pairs, answers = _solved_pairs(settings, tokenizer)
     templates = _templates(settings)
     if len(pairs) * (max(map(len, templates)) + len(settings.suffix)) > MAX_TASK_CHARACTERS:
         raise InputError(
@@ -112,12 +110,25 @@ def example_prompt(settings: TaskSettings, examples: Examples) -> str:
 
 
 def _templates(settings: TaskSettings) -> list[str]:
+    if settings.modulus:
+        return [" ".join(settings.modular_words)]
     return settings.templates or TEMPLATES[settings.name]
 
 
 def _text(settings: TaskSettings, template: int, a: int, b: int) -> str:
     filled = _templates(settings)[template].replace("{a}", str(a)).replace("{b}", str(b))
     return filled + settings.suffix
+
+
+def _solved_pairs(
+    settings: TaskSettings, tokenizer: Tokenizer
+) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
+    if settings.modulus:
+        pairs = modular.all_pairs(np.array(settings.operands), np.array(settings.operands))
+        return pairs, modular.solve(settings.name, pairs, settings.modulus)
+    upper = np.stack(np.triu_indices(len(settings.operands)), axis=1)
+    solve = _products if settings.name == "multiplication" else _sums
+    return solve((upper + settings.min_operand).astype(np.int32), tokenizer)
 
 
 def _sums(pairs: Pairs, tokenizer: Tokenizer) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:

@@ -15,7 +15,14 @@ def split_pairs(
     """The indices into `pairs` of each split."""
     split = settings.split
     order = random.permutation(len(pairs))
-    if split.by == "random":
+    if split.train is not None:
+        # Validation comes from the far end, so that it is the same for every share of training.
+        ends = (
+            _share_of(len(pairs), split.train),
+            len(pairs) - _share_of(len(pairs), split.validation),
+        )
+        train, test, validation = np.split(order, ends)
+    elif split.by == "random":
         train_count = _share_of(len(pairs), 1 - split.validation - split.test)
         validation_count = _share_of(len(pairs), split.validation)
         train, validation, test = np.split(order, [train_count, train_count + validation_count])
@@ -47,7 +54,7 @@ def _held_out_operands(
         return np.arange(split.held_out[0], split.held_out[1] + 1)
     if split.held_out:
         return np.array(split.held_out)
-    operands = np.arange(settings.min_operand, settings.max_operand + 1)
+    operands = np.array(settings.operands)
     if split.by == "operands":
         operands = random.permutation(operands)
     return operands[len(operands) - _share_of(len(operands), split.test) :]

@@ -51,6 +51,14 @@ class Tokenizer:
         return cls._byte_level(name, models.BPE(vocabulary, [], ignore_merges=True))
 
     @classmethod
+    def modular(cls, name: str, modulus: int) -> "Tokenizer":
+        """Token n is the number n, and the last token is "="."""
+        words = [*map(str, range(modulus)), "="]
+        backend = tokenizers.Tokenizer(models.WordLevel({at: n for n, at in enumerate(words)}))
+        backend.pre_tokenizer = pre_tokenizers.Whitespace()
+        return cls(name, backend)
+
+    @classmethod
     def _byte_level(cls, name: str, model: models.BPE) -> "Tokenizer":
         backend = tokenizers.Tokenizer(model)
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -73,6 +81,13 @@ class Tokenizer:
                 encodings = self._backend.encode_batch_fast(batch)
             except TypeError as error:  # Python keeps undecodable bytes as lone surrogates.
                 raise InputError("A prompt holds bytes that are not UTF-8 text.") from error
+            except Exception as error:  # The library raises nothing narrower.
+                if not self._is_modular:
+                    raise
+                raise InputError(
+                    f"A prompt has a word that {self.name} lacks. Its tokens are the numbers "
+                    f'0..{self.size - 2} and =, as in "1 2 =".'
+                ) from error
             for text, encoding in zip(batch, encodings, strict=True):
                 if not 0 < len(encoding) <= context:
                     raise InputError(
@@ -89,7 +104,7 @@ class Tokenizer:
     def number_ids(self) -> Int[np.ndarray, " numbers"]:
         """The number space: entry n is the bare token of n, as in "108"."""
         ids = self._unbroken_run("")
-        if len(ids) <= 10:
+        if len(ids) <= 10 and not self._is_modular:
             raise InputError(
                 f"The tokenizer of {self.name} has no number space: {len(ids)} is not one token, "
                 "so it splits digits or lacks them. Use a model such as openai-community/gpt2."
@@ -101,7 +116,17 @@ class Tokenizer:
         """Entry n is the token of n after a space, as in " 108"."""
         return self._unbroken_run(" ")
 
+    @property
+    def _is_modular(self) -> bool:
+        backend = self._backend
+        return (
+            isinstance(backend.model, models.WordLevel)
+            and backend.token_to_id("=") == self.size - 1
+        )
+
     def _unbroken_run(self, prefix: str) -> Int[np.ndarray, " run"]:
+        if self._is_modular:
+            return np.arange(self.size - 1, dtype=np.int32)
         run = []
         for number in itertools.count():
             ids = self._backend.encode(f"{prefix}{number}", add_special_tokens=False).ids

@@ -4,6 +4,7 @@ import math
 
 from jaxfourier.models.answering import MAX_BATCH_PROMPTS
 from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.tabled import tabled_products
 from jaxfourier.models.weights import count_parameters, weight_shapes
 from jaxfourier.tasks.packing import BLOCK_ROWS
 from jaxfourier.training.feed import Feed
@@ -20,6 +21,8 @@ def step_flops(recipe: Recipe, feed: Feed, division: Division) -> float:
     """Of the weight products of one step, forward and backward, on all its devices."""
     config = recipe.config
     rows, prompts = feed.rows(division.pieces), feed.prompts(division.pieces)
+    if recipe.form:
+        return 6.0 * division.pieces * tabled_products(config, recipe.form, prompts)
     layer = config.width * (4 * config.width + 2 * config.mlp_width)
     keys_and_values = 2 * config.width**2
     early = (config.layers - 1) * layer * rows
@@ -57,7 +60,8 @@ def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:
     kept = config.width if division.recompute else layer
     prompts = feed.prompts(division.pieces)
     at_answers = prompts * (3 * recipe.classes + 4 * feed.prompt_length * config.width)
-    activations = feed.rows(division.pieces) * ((config.layers - 1) * kept + layer) + at_answers
+    rows = prompts if recipe.form else feed.rows(division.pieces)
+    activations = rows * ((config.layers - 1) * kept + layer) + at_answers
     training = gradients * min(division.accumulate, 2) + 2 * gathered + activations
 
     per_prompt = 2 * recipe.classes + feed.prompt_length * (4 * config.width + config.mlp_width)

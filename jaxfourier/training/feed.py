@@ -2,6 +2,7 @@
 
 import math
 from operator import itemgetter
+from typing import Literal
 
 import jax
 import numpy as np
@@ -17,17 +18,25 @@ _FILLER = -1
 
 class Feed:
     def __init__(
-        self, task: Task, trained_tokens: Int[np.ndarray, " rows"], batch_size: int, pack: bool
+        self,
+        task: Task,
+        trained_tokens: Int[np.ndarray, " rows"],
+        batch_size: int | Literal["full"],
+        pack: bool,
     ) -> None:
         self.task = task
         self.trained_tokens = trained_tokens
-        self.batch_size = min(batch_size, len(task.train))
+        self.is_full_batch = batch_size == "full"
+        self.batch_size = (
+            len(task.train) if batch_size == "full" else min(batch_size, len(task.train))
+        )
         self.steps_per_epoch = math.ceil(len(task.train) / self.batch_size)
         self.prompt_length = task.train.prompts.shape[1]
         self._pack = pack
         self._row_of_token = np.zeros(trained_tokens.max() + 1, np.int32)
         self._row_of_token[trained_tokens] = np.arange(len(trained_tokens))
         self._packed_rows: dict[int, int] = {}
+        self._full_batches: dict[tuple[int, bool], Batch] = {}
         self._evaluation: dict[int, dict[str, list[Batch]]] = {}
 
     def prompts(self, pieces: int) -> int:
@@ -56,7 +65,16 @@ class Feed:
     def training_batches(
         self, seed: int, first_step: int, count: int, pieces: int, has_dropout: bool
     ) -> Batch:
-        order = self.order(seed, first_step, count)
+        """One for each step, or the full batch once."""
+        if not self.is_full_batch:
+            return self._divided(self.order(seed, first_step, count), pieces, has_dropout)
+        if (key := (pieces, has_dropout)) not in self._full_batches:
+            self._full_batches[key] = self._divided(np.arange(self.batch_size)[None], *key)
+        return self._full_batches[key]
+
+    def _divided(
+        self, order: Int[np.ndarray, "count prompts"], pieces: int, has_dropout: bool
+    ) -> Batch:
         counted = order != _FILLER
         order = np.where(counted, order, order[:, :1])
         places = np.arange(pieces * self.prompts(pieces)).reshape(pieces, -1)

@@ -11,14 +11,33 @@ from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.decoder import Decoder
 from jaxfourier.models.layers import Numerics
 from jaxfourier.models.sites import Layer, Tap
+from jaxfourier.models.tabled import tabled_logits
 from jaxfourier.models.weights import bind, bind_block
+from jaxfourier.tasks.modular import Form
 from jaxfourier.tasks.packing import Rows
 from jaxfourier.training.sharding import STACKED, Division, held_arrays
 
 _Carry = tuple[Array, Array | None]
 
 
-def answer_states(
+def answer_logits(
+    config: DecoderConfig,
+    form: Form | None,
+    classes: int,
+    division: Division,
+    weights: dict[str, Array],
+    rows: Rows,
+    numerics: Numerics,
+) -> Float[Array, "prompts classes"]:
+    """With a `form`, they come from tables over the tokens."""
+    if form is None:
+        decoder, final = _answer_states(config, division, weights, rows, numerics)
+        return decoder.logits(final, slice(classes))
+    whole = {name: at.gathered(weights[name]) for name, at in held_arrays(config, division).items()}
+    return tabled_logits(config, form, whole, jnp.asarray(rows.tokens)[rows.paths])[:, :classes]
+
+
+def _answer_states(
     config: DecoderConfig,
     division: Division,
     weights: dict[str, Array],

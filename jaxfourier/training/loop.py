@@ -94,7 +94,7 @@ class _Wave:
                         observer.evaluated(trainee, metrics)
         is_due = cluster.by_writer(lambda: [trainee.save_is_due for trainee in unsaved])
         self._save([trainee for trainee, save in zip(unsaved, is_due, strict=True) if save])
-        if done := [trainee for trainee in _active(seated) if trainee.step == trainee.total_steps]:
+        if done := [trainee for trainee in _active(seated) if trainee.is_done]:
             scores = self._ensemble.evaluate(self._batches["test"])
             for trainee in done:
                 with self._failing_alone(trainee):

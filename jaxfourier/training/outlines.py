@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxfourier.errors import InputError
+from jaxfourier.models import grokking
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING
-from jaxfourier.settings import BUILTIN_BASE, Arm, ModelSettings
+from jaxfourier.settings import BUILTIN_BASE, GROKKING_BASE, Arm
 from jaxfourier.tasks.arithmetic import build_task
+from jaxfourier.tasks.modular import form_of
 from jaxfourier.tasks.tokenizer import Tokenizer
 from jaxfourier.training.feed import Feed
 from jaxfourier.training.layout import Work
@@ -67,22 +69,27 @@ def outline_arms(arms: dict[str, Arm]) -> list[Outline]:
 
 
 def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
-    model, train = settings.model, settings.train
-    source = (model.base, model.revision)
-    base = shared.once(source, lambda: _base(model))
+    model, train, modulus = settings.model, settings.train, settings.task.modulus
+    form = form_of(settings.task) if modulus else None
+    source = (model.base, model.revision, modulus, form)
+    base = shared.once(source, lambda: _base(settings))
     config = _resized(base.config, settings)
 
     task_key = (*source, settings.task.model_dump_json(), config.context)
     task = shared.once(task_key, lambda: build_task(settings.task, base.tokenizer, config.context))
     numbers = base.tokenizer.number_ids
+    is_plain = not train.dropout and train.precision == "float32"
+    tabled = form if train.pack and config.layers == 1 and is_plain else None
+    pack = train.pack and not tabled  # Tables share all that a prefix tree would.
 
     def build_feed() -> Feed:
-        # Under the numbers head, no token outside the task has a gradient.
-        reached = task.token_ids() if train.head == "numbers" else np.arange(config.vocabulary)
+        # Under a tied numbers head, no token outside the task has a gradient.
+        is_compact = train.head == "numbers" and config.tied_head
+        reached = task.token_ids() if is_compact else np.arange(config.vocabulary)
         trained = np.concatenate([numbers, np.setdiff1d(reached, numbers)]).astype(np.int32)
-        return Feed(task, trained, train.batch_size, train.pack)
+        return Feed(task, trained, train.batch_size, pack)
 
-    feed = shared.once((*task_key, train.head, train.batch_size, train.pack), build_feed)
+    feed = shared.once((*task_key, train.head, train.batch_size, pack), build_feed)
     total_steps = feed.steps_per_epoch * train.epochs
     _check_steps(total_steps, train.warmup_steps)
     recipe = Recipe(
@@ -94,11 +101,16 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
         clip_norm=train.clip_norm,
         dropout=train.dropout,
         bfloat16_products=train.precision == "bfloat16",
+        form=tabled,
     )
     return Outline(name, settings, base, config, Work(recipe, feed, settings.layout), total_steps)
 
 
-def _base(model: ModelSettings) -> Base:
+def _base(settings: Arm) -> Base:
+    model, task = settings.model, settings.task
+    if task.modulus:
+        tokenizer = Tokenizer.modular(GROKKING_BASE, task.modulus)
+        return Base(grokking.config_for(task.modulus, len(task.modular_words)), tokenizer)
     if model.base == BUILTIN_BASE:
         tokenizer = Tokenizer.builtin(BUILTIN_BASE)
         sizes = {"context": 64, "width": 64, "layers": 2, "heads": 4, "mlp_width": 256}
@@ -124,7 +136,7 @@ def _resized(base: DecoderConfig, settings: Arm) -> DecoderConfig:
             f"the pre-trained weights of {model.base} need {fixed}. "
             'Leave these keys out, or set model.weights = "random".'
         )
-    config = replace(base, **changed)
+    config = replace(base, **changed, attention_rate=model.attention_rate)
     if config.width % config.heads:
         raise InputError(
             f"model.heads = {config.heads} does not divide model.width = {config.width}."

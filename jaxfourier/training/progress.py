@@ -27,6 +27,7 @@ class ProgressDisplay:
         self._total = sum(cost * trainee.total_steps for trainee, cost in self._cost.items())
         self._history: deque[tuple[float, float]] = deque(maxlen=_CALLS_IN_ESTIMATE)
         self._latest = ""
+        self._may_stop = any(each.arm.settings.train.stop_at_accuracy for each in trainees)
         self._logged_at = time.monotonic()
         self._console = Console(stderr=True, markup=False, highlight=False)
         self._bar = Progress(
@@ -57,7 +58,9 @@ class ProgressDisplay:
         line = f"{done / self._total:4.0%}"
         if done > done_then:
             seconds = (self._total - done) * (now - then) / (done - done_then)
-            line += f", {datetime.timedelta(seconds=round(seconds))} left"
+            line += (
+                f", {'up to ' * self._may_stop}{datetime.timedelta(seconds=round(seconds))} left"
+            )
         line += self._latest
         self._bar.update(self._task, completed=done, description=line)
         if self._bar.disable and now - self._logged_at >= LOG_EVERY_SECONDS:
@@ -65,16 +68,18 @@ class ProgressDisplay:
             self._print(line)
 
     def evaluated(self, trainee: Trainee, metrics: Metrics) -> None:
-        self._latest = (
-            f"; {trainee.run.name}, epoch {metrics.epoch:.3g}: "
-            f"validation {metrics.val_accuracy:.1%}"
-        )
+        epoch = format(metrics.epoch, ".3g" if metrics.epoch < 100 else ",.0f")
+        self._latest = f"; {trainee.run.name}, epoch {epoch}: validation {metrics.val_accuracy:.1%}"
 
     def ended(self, trainee: Trainee, standing: Standing) -> None:
         if standing.error:
             self._print(f"{trainee.run.name} failed: {standing.error}.")
         else:
-            self._print(f"{trainee.run.name} finished: validation {standing.val_accuracy:.2%}.")
+            early = f" early, at step {standing.step:,}" * (standing.step < trainee.total_steps)
+            self._print(
+                f"{trainee.run.name} finished{early}: validation {standing.val_accuracy:.2%}."
+            )
+            self._history.clear()  # The steps that it skipped are no measure of speed.
 
     def _done(self) -> float:
         return sum(

@@ -16,8 +16,10 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.layers import Numerics
+from jaxfourier.models.loss import cross_entropy
+from jaxfourier.tasks.modular import Form
 from jaxfourier.tasks.packing import Origins, Rows
-from jaxfourier.training.forward import answer_states
+from jaxfourier.training.forward import answer_logits
 from jaxfourier.training.sharding import Division, held_arrays
 
 AnyArray = np.ndarray | Array
@@ -36,6 +38,8 @@ class Recipe:
     clip_norm: float
     dropout: float
     bfloat16_products: bool
+    form: Form | None
+    """Of the prompts, if the logits come from tables over the tokens."""
 
 
 class State(NamedTuple):
@@ -57,9 +61,10 @@ class Batch(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Consecutive steps of one run. Only the first `length` batches are used."""
+    """Consecutive steps of one run. Only the first `length` are taken."""
 
     batches: Batch
+    """One for each step, or one for all."""
     learning_rates: Float[AnyArray, " batches"]
     weight_decay: Float[AnyArray, ""]
     seed: Int[AnyArray, ""]
@@ -98,7 +103,8 @@ def train_stretch(
     def take_step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         before, losses = carry
         weights, first, second = before
-        batch = jax.tree.map(itemgetter(index), stretch.batches)
+        is_shared = len(stretch.batches.answers) == 1
+        batch = jax.tree.map(itemgetter(0 if is_shared else index), stretch.batches)
         step = stretch.first_step + index
         key = jax.random.fold_in(dropout_keys, step)
         loss, gradients = _loss_and_gradients(recipe, division, weights, frozen, batch, key)
@@ -173,6 +179,6 @@ def _squares(arrays: dict[str, Array]) -> Any:
 def _score(
     recipe: Recipe, division: Division, weights: dict, piece: Batch, numerics: Numerics
 ) -> tuple[Float[Array, " prompts"], Float[Array, "prompts classes"]]:
-    decoder, final = answer_states(recipe.config, division, weights, piece.rows, numerics)
-    logits = decoder.logits(final, slice(recipe.classes))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, piece.answers), logits
+    model = recipe.config, recipe.form, recipe.classes
+    logits = answer_logits(*model, division, weights, piece.rows, numerics)
+    return cross_entropy(logits, piece.answers), logits

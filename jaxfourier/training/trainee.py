@@ -53,6 +53,13 @@ class Trainee:
         return self._saved_step == self.step
 
     @property
+    def is_done(self) -> bool:
+        """At its last step, or at a validation that has been accurate for long enough."""
+        since, wait = self.position.accurate_since, self.arm.settings.train.stop_after_steps
+        is_validated = not self.position.loss_steps
+        return self.step == self.total_steps or (is_validated and 0 <= since <= self.step - wait)
+
+    @property
     def evaluation_is_due(self) -> bool:
         return self.step % self._evaluate_every == 0 or self.step == self.total_steps
 
@@ -95,8 +102,10 @@ class Trainee:
         batches = self.arm.feed.training_batches(
             self.run.seed, self.step, count, layout.division.pieces, settings.dropout > 0
         )
+        if not self.arm.feed.is_full_batch:
+            batches = jax.tree.map(lambda field: _padded(field, capacity), batches)
         return Stretch(
-            batches=jax.tree.map(lambda field: _padded(field, capacity), batches),
+            batches=batches,
             learning_rates=learning_rates(
                 settings, self.total_steps, self.step + np.arange(capacity)
             ),
@@ -112,8 +121,11 @@ class Trainee:
             raise Diverged(f"the loss turned non-finite at step {step}")
         # Summed one by one, so that the total does not depend on where a call or a resume cut.
         total = np.cumsum([self.position.loss_sum, *losses.tolist()])[-1]
-        self.position = Position(
-            self.step + len(losses), float(total), self.position.loss_steps + len(losses)
+        self.position = replace(
+            self.position,
+            step=self.step + len(losses),
+            loss_sum=float(total),
+            loss_steps=self.position.loss_steps + len(losses),
         )
 
     def record_validation(self, loss: float, accuracy: float) -> Metrics:
@@ -128,6 +140,9 @@ class Trainee:
         )
         cluster.by_writer(lambda: self.run.append_metrics(metrics))
         self.position = Position(self.step)
+        if accuracy >= (self.arm.settings.train.stop_at_accuracy or math.inf):
+            since = position.accurate_since
+            self.position = Position(self.step, accurate_since=self.step if since < 0 else since)
         return metrics
 
     def save(self, state: State) -> None:
@@ -195,7 +210,7 @@ class Trainee:
             raise Diverged(f"{what} turned non-finite by step {self.step}")
 
     def _is_kept(self, step: int) -> bool:
-        return step % self._keep_every == 0 or step == self.total_steps
+        return step % self._keep_every == 0 or (step == self.step and self.is_done)
 
     def _prune(self, rolling: int) -> None:
         steps = self.run.checkpoints.steps()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from functools import partial
 
 
 def main() -> None:
@@ -13,6 +14,8 @@ def main() -> None:
     cases = {
         "gpt2-step": training.gpt2_step,
         "desk-step": training.desk_step,
+        "grokking-step": training.grokking_step,
+        "grokking-step-trimmed": partial(training.grokking_step, trimmed=True),
         "spectra": spectra.spectra,
         "spectra-scale": spectra.spectra_scale,
     }
@@ -21,7 +24,7 @@ def main() -> None:
         "cases",
         nargs="*",
         metavar="CASE",
-        help=f"{', '.join(cases)}; by default all, which takes about twenty minutes",
+        help=f"{', '.join(cases)}; by default all, which takes about half an hour",
     )
     parser.add_argument("--rounds", type=int, default=7, help="turns of each side")
     arguments = parser.parse_args()

@@ -5,6 +5,7 @@ tokens alone. Batches are ready before the clock starts. This file runs in worke
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ class Job:
     weight_decay: float
     learning_rates: np.ndarray
     batches: list[Batch]
+
+    def trainer(self, compiled: bool) -> "Trainer":
+        return Trainer(self, compiled)
 
 
 def _logits(
@@ -74,8 +78,9 @@ def set_threads(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def start(job: Job, compiled: bool) -> None:
-    _trainers.append(Trainer(job, compiled))
+def start(job: Any, compiled: bool) -> None:
+    """Of this peer or another."""
+    _trainers.append(job.trainer(compiled))
 
 
 def advance(index: int, steps: int) -> list[float]:

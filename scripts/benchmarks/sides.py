@@ -1,6 +1,7 @@
 """The two sides of a comparison, behind one method that trains and returns the losses."""
 
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,10 @@ from jaxfourier.training.hardware import present_hardware
 from jaxfourier.training.layout import choose_layout
 from jaxfourier.training.schedule import learning_rates
 from jaxfourier.training.trainee import Trainee
-from scripts.benchmarks import peer
+from scripts.benchmarks import grokking_peer, peer
+
+JobMaker = Callable[[PreparedArm, int, int], peer.Job | grokking_peer.Job]
+"""From the arm, the seed and the number of steps."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,13 @@ class Ours:
 
 class Theirs:
     def __init__(
-        self, arms: list[PreparedArm], mode: Mode, steps: int, total_steps: int, compact: bool
+        self, arms: list[PreparedArm], mode: Mode, steps: int, total_steps: int, make_job: JobMaker
     ) -> None:
         self._arms, self._steps = len(arms), steps
         self._workers = [mode.worker() for _ in range(mode.processes)]
         for seed, worker in enumerate(self._workers):
             for arm in arms:
-                job = peer_job(arm, seed, total_steps, compact)
+                job = make_job(arm, seed, total_steps)
                 worker.submit(peer.start, job, mode.compiled).result()
 
     def advance(self) -> list[list[float]]:
@@ -122,4 +126,18 @@ def peer_job(arm: PreparedArm, seed: int, steps: int, compact: bool) -> peer.Job
         weight_decay=arm.settings.train.weight_decay,
         learning_rates=learning_rates(arm.settings.train, arm.record.total_steps, np.arange(steps)),
         batches=[batch(row[row >= 0]) for row in feed.order(seed, 0, steps)],
+    )
+
+
+def grokking_job(arm: PreparedArm, seed: int, steps: int, trimmed: bool) -> grokking_peer.Job:
+    settings, examples = arm.settings.train, arm.feed.task.train
+    return grokking_peer.Job(
+        weights=arm.initial_weights(seed),
+        heads=arm.record.decoder.heads,
+        prompts=examples.prompts,
+        answers=examples.answers,
+        betas=tuple(settings.betas),
+        weight_decay=settings.weight_decay,
+        learning_rates=learning_rates(settings, arm.record.total_steps, np.arange(steps)),
+        trimmed=trimmed,
     )

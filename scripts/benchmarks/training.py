@@ -1,6 +1,7 @@
 """Training steps. Both sides train in float32, from the same weights, on the same batches."""
 
 import time
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxfourier.study_file import read_study
 from jaxfourier.training.arms import PreparedArm, prepare_arms
 from jaxfourier.training.outlines import outline_arms
 from scripts.benchmarks.rounds import OURS, note, take_turns
-from scripts.benchmarks.sides import Mode, Ours, Theirs
+from scripts.benchmarks.sides import JobMaker, Mode, Ours, Theirs, grokking_job, peer_job
 
 use_every_core()
 CORES = jax.local_device_count()
@@ -25,24 +26,30 @@ def gpt2_step(rounds: int) -> dict[str, Any]:
     """A fine-tuning step of the real GPT-2-small at batch 16."""
     settings = {"model": {"weights": "pretrained"}, "train": {"lr": 1e-5, "head": "numbers"}}
     arms = prepare_arms(outline_arms(parse_study(settings).arms))
-    return _race(arms, THREADED, runs_at_once=1, steps=16, rounds=rounds, compact=False)
+    return _race(arms, THREADED, partial(peer_job, compact=False), 1, steps=16, rounds=rounds)
 
 
 def desk_step(rounds: int) -> dict[str, Any]:
     """A step of one desk run, averaged over both arms, with every core at work."""
     arms = prepare_arms(outline_arms(read_study("desk").arms))
-    return _race(arms, DESK_MODES, runs_at_once=CORES, steps=100, rounds=rounds, compact=True)
+    return _race(arms, DESK_MODES, partial(peer_job, compact=True), CORES, steps=100, rounds=rounds)
+
+
+def grokking_step(rounds: int, trimmed: bool = False) -> dict[str, Any]:
+    """A full-batch step of one grokking seed, with every core at work."""
+    arms = prepare_arms(outline_arms(read_study("grokking").arms))
+    return _race(arms, THREADED, partial(grokking_job, trimmed=trimmed), 1, steps=50, rounds=rounds)
 
 
 def _race(
     arms: list[PreparedArm],
     modes: list[Mode],
+    make_job: JobMaker,
     runs_at_once: int,
     steps: int,
     rounds: int,
-    compact: bool,
 ) -> dict[str, Any]:
-    peers = {str(mode): Theirs(arms, mode, steps, steps * (rounds + 1), compact) for mode in modes}
+    peers = {str(mode): Theirs(arms, mode, steps, steps * (rounds + 1), make_job) for mode in modes}
     sides = {OURS: Ours(arms, runs_at_once, steps), **peers}
     first_losses, warm_up = {}, {}
     for name, side in sides.items():

@@ -12,7 +12,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.repository import Repository
-from jaxfourier.models.hf.tensors import Tensors
+from jaxfourier.models.hf.tensors import Tensors, weight_files
 from jaxfourier.models.weights import EMBEDDING, Weights, weight_shapes
 from jaxfourier.tasks.tokenizer import Tokenizer
 
@@ -90,7 +90,7 @@ class Pretrained:
 
     @cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(self._repository)
+        return Tensors(self.name, weight_files(self._repository))
 
     @cached_property
     def _keys(self) -> dict[str, tuple[str, ...]]:

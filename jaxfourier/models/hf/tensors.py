@@ -16,11 +16,11 @@ FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 class Tensors:
     """Opening checks every file's header and length. Values are read on demand."""
 
-    def __init__(self, repository: Repository) -> None:
-        self._name = repository.name
+    def __init__(self, name: str, paths: list[Path]) -> None:
+        self._name = name
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in _weight_files(repository):
+        for path in paths:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118  (not iterable)
                     self._files[key] = path
@@ -45,12 +45,12 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise InputError(
-            f"The weights file {path} is truncated or damaged ({error}). "
-            "Delete it, and download or copy it again."
+            f"The weights file {path} is truncated or damaged, or is not safetensors ({error}). "
+            "Download or copy it again."
         ) from error
 
 
-def _weight_files(repository: Repository) -> list[Path]:
+def weight_files(repository: Repository) -> list[Path]:
     if single := repository.find("model.safetensors"):
         return [single]
     index = repository.read_json("model.safetensors.index.json")

@@ -1,0 +1,73 @@
+"""Clock or Pizza? The two measures of Zhong et al."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int
+
+from jaxfourier.analyses.circuit.passes import CircleModel, Maps, share, sums
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.sites import Site
+from jaxfourier.models.weights import bind
+from jaxfourier.tasks.packing import Rows
+
+PIZZA_IRRELEVANCE = 0.4
+PIZZA_SYMMETRICITY = 0.9
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    gradient_symmetricity: float | None
+    """None for subtraction, whose operands cannot be treated alike."""
+    distance_irrelevance: float
+    name: str
+    """"clock", "pizza", or "mixed" where the measures disagree."""
+
+
+def correct_logits(logits: Maps) -> Float[np.ndarray, "size size"]:
+    return np.take_along_axis(logits, sums(len(logits))[..., None], axis=-1)[..., 0]
+
+
+def tell_algorithm(model: CircleModel, logits: Maps) -> Algorithm:
+    irrelevance = distance_irrelevance(correct_logits(logits))
+    votes, symmetricity = {irrelevance < PIZZA_IRRELEVANCE}, None
+    if np.array_equal(model.circle.first, model.circle.second):
+        classes = np.random.RandomState(0).choice(model.circle.first, model.size**2)
+        symmetricity = gradient_symmetricity(model, classes)
+        votes.add(symmetricity > PIZZA_SYMMETRICITY)
+    name = "mixed" if len(votes) > 1 else "pizza" if True in votes else "clock"
+    return Algorithm(symmetricity, irrelevance, name)
+
+
+def distance_irrelevance(correct: Float[np.ndarray, "size size"]) -> float:
+    by_distance = np.take_along_axis(correct.astype(np.float64), sums(len(correct)), axis=1)
+    spread = by_distance.std()
+    # A logit that is constant, to float32's rounding, does not depend on the distance.
+    is_constant = spread <= 1e-5 * np.abs(by_distance).max()
+    return 1.0 if is_constant else float(by_distance.std(axis=0).mean() / spread)
+
+
+def gradient_symmetricity(model: CircleModel, classes: Int[np.ndarray, " pairs"]) -> float:
+    config, weights = model.model.config, model.model.weights_on_one_device
+    by_row = np.asarray(_embedding_gradients(config, weights, model.rows, classes))
+    by_position = by_row.reshape(len(classes), len(model.form), -1)
+    a, b = (by_position[:, model.form.index(word)].astype(np.float64) for word in ("{a}", "{b}"))
+    norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    return float(share(share((a * b).sum(axis=1), norms).sum(), np.count_nonzero(norms)))
+
+
+@partial(jax.jit, static_argnums=0)
+def _embedding_gradients(
+    config: DecoderConfig, weights: dict[str, Array], rows: Rows, classes: Int[Array, " pairs"]
+) -> Float[Array, "rows width"]:
+    decoder = bind(config, weights)
+
+    def chosen_logits(nudge: Array) -> Array:
+        final, _ = decoder(rows, answers_only=True, edits={Site("embed"): Partial(jnp.add, nudge)})
+        return jnp.take_along_axis(decoder.logits(final), classes[:, None], axis=1).sum()
+
+    return jax.grad(chosen_logits)(jnp.zeros((len(rows.tokens), config.width)))

@@ -1,0 +1,161 @@
+"""Runs every part of the circuit analysis on one model."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfourier.analyses.circuit import attention
+from jaxfourier.analyses.circuit.algorithm import correct_logits
+from jaxfourier.analyses.circuit.frequencies import Frequency, weigh_frequencies
+from jaxfourier.analyses.circuit.history import Curve, Moment, read_curve, trace_history
+from jaxfourier.analyses.circuit.identity import terms_by_stage
+from jaxfourier.analyses.circuit.logits import LogitWaves
+from jaxfourier.analyses.circuit.mechanism import Mechanism, take_apart
+from jaxfourier.analyses.circuit.neurons import Neurons, describe_neurons
+from jaxfourier.analyses.circuit.passes import CircleModel, Score, pair_logits, score_answers
+from jaxfourier.analyses.circuit.verdict import Answer, answer_questions, how_to_read
+from jaxfourier.errors import Unanalysable
+from jaxfourier.fourier.circle import circle_waves
+from jaxfourier.models.model import Model
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.settings import MODULAR_TEMPLATE
+from jaxfourier.tasks import modular
+from jaxfourier.tasks.arithmetic import Task, build_task
+from jaxfourier.tasks.modular import Form
+
+# Every neuron and logit of every pair is held at once.
+MAX_VALUES = 2**27
+# Guessing 0 is right for twice as many products as sums, which must not pass for multiplying.
+_CLEARLY_BETTER = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """A weights file has no arm, seed, step, status, splits or history."""
+
+    name: str
+    arm: str | None
+    seed: int | None
+    step: int | None
+    status: str | None
+    operation: str
+    modulus: int
+    generator: int | None
+    reading: str | None
+    """What a, b and c stand for, unless it is addition."""
+    accuracy: float
+    loss: float
+    train_accuracy: float | None
+    test_accuracy: float | None
+    key_frequencies: list[int]
+    answers: list[Answer]
+    frequencies: list[Frequency]
+    neurons: Neurons
+    heads: list[attention.Head]
+    mechanism: Mechanism | None
+    curve: Curve | None
+    progress: list[Moment]
+    arrays: dict[str, np.ndarray]
+    """For the figures. They are too large for JSON."""
+
+
+def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
+    """With the model's `folder`, the progress measures are taken from its earlier checkpoints."""
+    modulus, run = _require_analysable(model), model.training
+    logger.info("Analysing the circuit of %s.", model.name)
+    form = modular.form_of(run.task) if run else tuple(MODULAR_TEMPLATE.split())
+    task = build_task(run.task, model.tokenizer, model.config.context) if run else None
+    operation, overall, on_train, on_test = _scores(model, form, modulus, task)
+    try:
+        circle = CircleModel(model, form, modular.circle_of(operation, modulus))
+    except Unanalysable as error:
+        raise Unanalysable(f"{model.name}: {error}") from error
+
+    states = circle.states()
+    stages, waves = terms_by_stage(states), LogitWaves(states.logits)
+    embedding, readout = map(circle_waves, (circle.embedding, circle.neuron_logit_map))
+    neurons = describe_neurons(stages["after_relu"], readout)
+    frequencies = weigh_frequencies(embedding, readout, stages["after_relu"], neurons, waves)
+    key = [each.frequency for each in frequencies if each.is_key]
+    mechanism, arrays = (
+        take_apart(circle, states, stages, neurons, waves, key) if key else (None, {})
+    )
+    arrays["attention"] = attention.on_operands(states.pattern, form)
+    arrays["correct_logits"] = correct_logits(states.logits)
+
+    curve, history = None, []
+    if folder and run and task:
+        saved = folder.run(run.arm, run.seed)
+        curve = read_curve(saved, run.step)
+        history = trace_history(circle, task, key, folder, saved, run.step)
+    return Circuit(
+        name=model.name,
+        arm=run.arm if run else None,
+        seed=run.seed if run else None,
+        step=run.step if run else None,
+        status=run.status if run else None,
+        operation=operation,
+        modulus=modulus,
+        generator=circle.circle.generator,
+        reading=how_to_read(operation, circle.circle.generator),
+        accuracy=overall.accuracy,
+        loss=overall.loss,
+        train_accuracy=on_train,
+        test_accuracy=on_test,
+        key_frequencies=key,
+        answers=answer_questions(overall.accuracy, on_train, on_test, key, mechanism),
+        frequencies=frequencies,
+        neurons=neurons,
+        heads=attention.describe_heads(states.pattern, form),
+        mechanism=mechanism,
+        curve=curve,
+        progress=history,
+        arrays=arrays,
+    )
+
+
+def _require_analysable(model: Model) -> int:
+    config, modulus = model.config, model.modulus
+    if modulus is None:
+        raise Unanalysable(
+            f"{model.name} is no model of modular arithmetic. Train one with `jaxfourier sweep "
+            "grokking`, or study this one with `jaxfourier analyze`."
+        )
+    if config.layers > 1:
+        raise Unanalysable(
+            f"{model.name} has {config.layers} layers, and the circuit analysis takes one."
+        )
+    widest = max(modulus, config.mlp_width, config.context * config.width)
+    if (values := modulus**2 * widest) > MAX_VALUES:
+        raise Unanalysable(
+            f"The circuit of {model.name} takes {values:,} values for one state of all pairs; the "
+            f"limit is {MAX_VALUES:,}. Use a smaller modulus or a narrower model."
+        )
+    return modulus
+
+
+def _scores(
+    model: Model, form: Form, modulus: int, task: Task | None
+) -> tuple[str, Score, float | None, float | None]:
+    """The operation, its score over all pairs, and the training and test accuracy."""
+    pairs = modular.all_pairs(np.arange(modulus), np.arange(modulus))
+    logits = pair_logits(model, form, modular.prompts_of(form, pairs, modulus))
+    scores = {
+        name: score_answers(logits, modular.solve(name, pairs, modulus))
+        for name in modular.OPERATIONS
+    }
+    if model.training is None or task is None:
+        lead = {
+            name: at.accuracy + _CLEARLY_BETTER * (name == "addition")
+            for name, at in scores.items()
+        }
+        operation = max(lead, key=lead.__getitem__)
+        return operation, scores[operation], None, None
+    given = logits.argmax(axis=-1).reshape(modulus, modulus)
+    train, test = (
+        float(np.mean(given[*at.operands.T] == at.answers)) for at in (task.train, task.test)
+    )
+    return model.training.task.name, scores[model.training.task.name], train, test

@@ -1,0 +1,60 @@
+"""Which frequencies are key? A large norm is not enough, since harmonics have one too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfourier.analyses.circuit.logits import LogitWaves
+from jaxfourier.analyses.circuit.neurons import Neurons, contributions
+from jaxfourier.analyses.circuit.passes import Score, score, share
+from jaxfourier.analyses.progress import Progress
+from jaxfourier.fourier.circle import Terms, Waves
+
+LEAST_AMPLITUDE = 0.1
+"""Of the largest."""
+TUNED_FIT = 0.5
+LEAST_FROM_TUNED = 0.5
+
+
+@dataclass(frozen=True)
+class Frequency:
+    frequency: int
+    is_key: bool
+    embedding_norm: float
+    readout_norm: float
+    """In W_L."""
+    amplitude: float
+    tuned_neurons: int
+    from_tuned: float
+    """The share of the amplitude that they write."""
+    dropped: Score
+    kept: Score
+
+
+def weigh_frequencies(
+    embedding: Waves, readout: Waves, terms: Terms, neurons: Neurons, waves: LogitWaves
+) -> list[Frequency]:
+    amplitudes, whole = waves.amplitudes, score(waves.logits)
+    written = contributions(terms.sum_waves, readout, terms.size).real
+    progress, weighed = Progress("Ablating each frequency", len(amplitudes) - 1), []
+    for k in range(1, len(amplitudes)):
+        is_tuned = (neurons.frequency == k) & (neurons.fit >= TUNED_FIT)
+        from_tuned = float(share(written[k, is_tuned].sum(), amplitudes[k]))
+        dropped = score(waves.without([k]))
+        is_large = amplitudes[k] >= LEAST_AMPLITUDE * amplitudes[1:].max()
+        is_needed = (dropped.loss, -dropped.margin) > (whole.loss, -whole.margin)
+        weighed.append(
+            Frequency(
+                frequency=k,
+                is_key=bool(is_large and from_tuned >= LEAST_FROM_TUNED and is_needed),
+                embedding_norm=float(np.linalg.norm(embedding[k])),
+                readout_norm=float(np.linalg.norm(readout[k])),
+                amplitude=float(amplitudes[k]),
+                tuned_neurons=int(is_tuned.sum()),
+                from_tuned=from_tuned,
+                dropped=dropped,
+                kept=waves.kept([k]),
+            )
+        )
+        progress.advance(1)
+    return weighed

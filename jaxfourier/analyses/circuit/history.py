@@ -1,0 +1,120 @@
+"""How did the circuit form? The progress measures, at each kept checkpoint."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxfourier.analyses.circuit.logits import LogitWaves
+from jaxfourier.analyses.circuit.passes import CircleModel, score, share
+from jaxfourier.analyses.progress import Progress
+from jaxfourier.errors import InputError
+from jaxfourier.fourier.circle import circle_spectrum
+from jaxfourier.runs.arm_files import load_model
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.run import Run
+from jaxfourier.tasks.arithmetic import Examples, Task
+
+MAX_CHECKPOINTS = 200
+GROKKED = 0.99
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    train_loss: float | None
+    train_accuracy: float | None
+    test_loss: float | None
+    test_accuracy: float | None
+    """None where a split has no pair on the circle."""
+    restricted_loss: float | None
+    excluded_loss: float | None
+    """None without key frequencies."""
+    embedding_gini: float
+    readout_gini: float
+    weight_norm: float
+    embedding_spectrum: Float[np.ndarray, " frequencies"]
+    readout_spectrum: Float[np.ndarray, " frequencies"]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """From the run's metrics, which are denser than its checkpoints."""
+
+    steps: list[int]
+    train_loss: list[float | None]
+    val_loss: list[float]
+    grokked_at: int | None
+    """The first validation above GROKKED."""
+    largest_rise: float | None
+    """The most that the training loss stood above its lowest until then, as a factor."""
+
+
+def read_curve(run: Run, last: int) -> Curve:
+    lines = [line for line in run.metrics() if line.step <= last]
+    losses = np.array([line.train_loss for line in lines if line.train_loss])
+    return Curve(
+        steps=[line.step for line in lines],
+        train_loss=[line.train_loss for line in lines],
+        val_loss=[line.val_loss for line in lines],
+        grokked_at=next((line.step for line in lines if line.val_accuracy > GROKKED), None),
+        largest_rise=float((losses / np.minimum.accumulate(losses)).max()) if len(losses) else None,
+    )
+
+
+def trace_history(
+    final: CircleModel, task: Task, key: list[int], folder: RunFolder, run: Run, last: int
+) -> list[Moment]:
+    steps = [step for step in run.checkpoints.steps() if step <= last]
+    chosen = np.unique(np.linspace(0, len(steps) - 1, MAX_CHECKPOINTS).round().astype(int))
+    train, test = (_on_circle(final, examples) for examples in (task.train, task.test))
+    progress, moments = Progress(f"Checkpoints of {run.name}", len(chosen)), []
+    for step in (steps[index] for index in chosen):
+        try:
+            model = load_model(folder, run, step, list(final.model.mesh.devices.flat))
+            moments.append(_moment(step, replace(final, model=model), key, train, test))
+        except InputError as error:  # Damaged, or pruned by a sweep that is still running.
+            logger.warning("Left out of the progress measures: %s", error)
+        progress.advance(1)
+    return moments
+
+
+def gini(norms: Float[np.ndarray, " count"]) -> float:
+    """0 where all are equal, and near 1 where one has everything."""
+    return float(share(np.abs(norms[:, None] - norms).mean(), 2 * norms.mean()))
+
+
+def _moment(
+    step: int,
+    model: CircleModel,
+    key: list[int],
+    train: Bool[np.ndarray, "size size"],
+    test: Bool[np.ndarray, "size size"],
+) -> Moment:
+    waves = LogitWaves(np.asarray(model.logits()))
+    on_train, on_test = (score(waves.logits, at) if at.any() else None for at in (train, test))
+    embedding, readout = map(circle_spectrum, (model.embedding, model.neuron_logit_map))
+    weights = model.model.weights_on_one_device.values()
+    return Moment(
+        step=step,
+        train_loss=on_train.loss if on_train else None,
+        train_accuracy=on_train.accuracy if on_train else None,
+        test_loss=on_test.loss if on_test else None,
+        test_accuracy=on_test.accuracy if on_test else None,
+        restricted_loss=waves.kept(key).loss if key else None,
+        excluded_loss=score(waves.without(key), train).loss if key and on_train else None,
+        embedding_gini=gini(embedding[1:]),
+        readout_gini=gini(readout[1:]),
+        weight_norm=float(np.sqrt(sum(np.square(np.asarray(at, float)).sum() for at in weights))),
+        embedding_spectrum=embedding,
+        readout_spectrum=readout,
+    )
+
+
+def _on_circle(model: CircleModel, examples: Examples) -> Bool[np.ndarray, "size size"]:
+    is_member = np.zeros((model.model.config.vocabulary,) * 2, bool)
+    is_member[*examples.operands.T] = True
+    return is_member[np.ix_(model.circle.first, model.circle.second)]

@@ -1,0 +1,102 @@
+"""Transforms over a whole circle of any size, in one and two dimensions and in float64.
+
+Arrays run over the frequencies 0..size/2. A wave is one complex number z, which stands for
+Re(z exp(i angle)) in the orthonormal basis: the cosine's coefficient, less i times the sine's.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Complex, Float, Int
+
+from jaxfourier.fourier.basis import Basis
+
+CONSTANT, COS, SIN = range(3)
+_FEATURES_AT_ONCE = 64
+
+Waves = Complex[np.ndarray, "frequencies features"]
+
+
+def circle_waves(signal: Float[np.ndarray, "size features"]) -> Waves:
+    cosines, sines = _rows(len(signal)) @ signal
+    return cosines - 1j * sines
+
+
+def circle_spectrum(
+    signal: Float[np.ndarray, "size features"],
+) -> Float[np.ndarray, " frequencies"]:
+    return np.linalg.norm(circle_waves(signal), axis=1)
+
+
+def keep_frequencies(
+    signal: Float[np.ndarray, "size features"], frequencies: Int[np.ndarray, " kept"] | list[int]
+) -> Float[np.ndarray, "size features"]:
+    rows = Basis(len(signal), len(signal)).rows(np.array(frequencies, int)).reshape(-1, len(signal))
+    return rows.T @ (rows @ signal)
+
+
+def plane_spectrum(picture: Float[np.ndarray, "size size"]) -> Float[np.ndarray, "size size"]:
+    """Magnitudes of the centred 2D transform, with frequency (0, 0) at index size // 2."""
+    return np.abs(np.fft.fftshift(np.fft.fft2(picture - picture.mean(), norm="ortho")))
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The eight terms of each frequency in maps over (a, b)."""
+
+    size: int
+    blocks: Float[np.ndarray, "frequencies 3 3 features"]
+    """By the factor of a and that of b: CONSTANT, COS or SIN. The mean is left out."""
+    total: Float[np.ndarray, " features"]
+    """The sum of squares about the mean."""
+
+    @property
+    def squares(self) -> Float[np.ndarray, "frequencies features"]:
+        return np.square(self.blocks).sum(axis=(1, 2))
+
+    @property
+    def sum_waves(self) -> Waves:
+        """The waves of a + b."""
+        (cos_cos, cos_sin), (sin_cos, sin_sin) = self._products
+        waves = (cos_cos - sin_sin - 1j * (sin_cos + cos_sin)) / np.sqrt(2)
+        return np.where(self._has_sine, waves, cos_cos)
+
+    @property
+    def difference_waves(self) -> Waves:
+        """The waves of a - b. At frequency size/2 that is the wave of a + b, and counts there."""
+        (cos_cos, cos_sin), (sin_cos, sin_sin) = self._products
+        return self._has_sine * (cos_cos + sin_sin - 1j * (sin_cos - cos_sin)) / np.sqrt(2)
+
+    @property
+    def lone_waves(self) -> Complex[np.ndarray, "2 frequencies features"]:
+        """The waves of a alone, and of b alone."""
+        parts = self.blocks[:, COS:, CONSTANT], self.blocks[:, CONSTANT, COS:]
+        return np.stack([part[:, 0] - 1j * part[:, 1] for part in parts])
+
+    @property
+    def _products(self) -> Float[np.ndarray, "2 2 frequencies features"]:
+        return self.blocks[:, COS:, COS:].transpose(1, 2, 0, 3)
+
+    @property
+    def _has_sine(self) -> np.ndarray:
+        return 2 * np.arange(len(self.blocks))[:, None] % self.size != 0
+
+
+def plane_terms(maps: Float[np.ndarray, "size size features"]) -> Terms:
+    size, _, features = maps.shape
+    cosines, sines = _rows(size)
+    factors = np.stack([np.broadcast_to(cosines[0], cosines.shape), cosines, sines], axis=1)
+    blocks, total = np.empty((len(factors), 3, 3, features)), np.empty(features)
+    for first in range(0, features, _FEATURES_AT_ONCE):
+        some = slice(first, first + _FEATURES_AT_ONCE)
+        centred = maps[..., some].astype(np.float64)
+        centred -= centred.mean(axis=(0, 1))
+        over_a = np.tensordot(factors, centred, axes=1)
+        blocks[..., some] = factors[:, None] @ over_a
+        total[some] = np.einsum("abf,abf->f", centred, centred)
+    blocks[0] = blocks[:, CONSTANT, CONSTANT] = 0
+    return Terms(size, blocks, total)
+
+
+def _rows(size: int) -> Float[np.ndarray, "2 frequencies size"]:
+    return Basis(size, size).rows()

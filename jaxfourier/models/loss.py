@@ -1,0 +1,25 @@
+"""Cross-entropy that keeps its relative accuracy however small it is.
+
+The usual log-sum-exp less the answer's logit rounds to zero below 1e-7 in float32, and its gradient
+turns to noise. Leaving the answer out of the sum avoids that, with no need for float64.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def cross_entropy(
+    logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
+) -> Float[Array, "*prompts"]:
+    return jax.nn.softplus(log_odds_against(logits, answers))
+
+
+def log_odds_against(
+    logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
+) -> Float[Array, "*prompts"]:
+    """The log of the wrong classes' probability over the answer's."""
+    is_answer = jnp.arange(logits.shape[-1]) == answers[..., None]
+    wrong = jax.nn.logsumexp(jnp.where(is_answer, -jnp.inf, logits), axis=-1)
+    return wrong - jnp.where(is_answer, logits, 0).sum(axis=-1)

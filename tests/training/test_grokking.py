@@ -1,0 +1,90 @@
+import shutil
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxfourier
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.run import Run
+from jaxfourier.training.layout import Layout
+from jaxfourier.training.sharding import Division
+from jaxfourier.training.step import fresh_state, train_stretch
+from jaxfourier.training.trainee import Trainee
+from scripts.benchmarks.grokking_peer import Job
+from scripts.benchmarks.sides import grokking_job
+from tests.circuits import TINY_GROKKING, prepare_grokking
+
+STEPS = 30
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_full_batch_training_equals_pytorch_in_float64(float64, tmp_path, pack):
+    arm = prepare_grokking(train__epochs=STEPS, train__pack=pack)
+    assert bool(arm.recipe.form) == pack
+    weights = {name: value.astype(float) for name, value in arm.initial_weights(0).items()}
+    stretch = Trainee(arm, Run(tmp_path, "arm", 0)).next_stretch(Layout(1, Division(), 1, 1, STEPS))
+    train = jax.jit(partial(train_stretch, arm.recipe, Division()))
+    state, losses = train(fresh_state(arm.recipe, weights), stretch)
+
+    job = grokking_job(arm, 0, STEPS, trimmed=False)
+    peer = Job(**vars(job) | {"weights": weights}).trainer(compiled=False)
+    np.testing.assert_allclose(losses, peer.train(STEPS), atol=1e-10, rtol=0)
+    for name, expected in peer.weights.items():
+        assert expected.dtype == torch.float64
+        np.testing.assert_allclose(state.weights[name], expected.detach(), atol=1e-9, rtol=0)
+
+
+def test_a_divided_run_has_the_same_losses(tmp_path):
+    divided = {"layout": {"data": 2, "shard": True, "accumulate": 3}}
+    changes = {"train.epochs": STEPS, "arms": {"whole": {}, "divided": divided}}
+    runs = jaxfourier.sweep("grokking", tmp_path, overrides=TINY_GROKKING | changes, report=False)
+    whole, divided = (run["test_loss"] for run in runs["runs"])
+    assert divided == pytest.approx(whole, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "last"),
+    [([0, 1, 1, 1, 1, 1], 300), ([0, 1, 1, 0.9, 1, 1, 1, 1], 600), ([0.9] * 11, 1_000)],
+)
+def test_a_run_stops_once_it_has_been_accurate_without_a_break(tmp_path, accuracies, last):
+    arm = prepare_grokking(train__epochs=1_000, train__stop_after_steps=150)
+    trainee = Trainee(arm, Run(tmp_path, "arm", 0))
+    trainee.open()
+    for accuracy in accuracies:
+        trainee.record_validation(1.0, accuracy)
+        if trainee.is_done:
+            break
+        for _ in range(2):
+            trainee.record_losses(np.ones(50))
+            assert trainee.is_done == (trainee.step == 1_000)  # Never between validations.
+    assert trainee.step == last
+
+
+def test_seeds_grok_and_stop_each_at_its_own_step(grokked):
+    *groks, memorises = jaxfourier.status(grokked)["runs"]
+    assert len({run["step"] for run in groks}) == 2
+    for summary in groks:
+        assert summary["status"] == "finished"
+        assert summary["test_accuracy"] == 1
+        run = RunFolder(grokked).run("groks", summary["seed"])
+        assert [line.val_accuracy == 1 for line in run.metrics()[-6:]] == [False] + [True] * 5
+        assert run.checkpoints.steps() == [*range(0, summary["step"], 400), summary["step"]]
+    assert memorises["step"] == memorises["total_steps"]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_resume_in_the_wait_or_at_its_end_stops_at_the_same_step(grokked, tmp_path, lost):
+    folder = RunFolder(shutil.copytree(grokked, tmp_path / "out"))
+    before = jaxfourier.status(grokked)
+    for seed in (0, 1):
+        run = folder.run("groks", seed)
+        (run.path / "outcome.json").unlink()
+        run.checkpoints.keep_only(set(run.checkpoints.steps()[: -lost or None]))
+    assert jaxfourier.sweep(folder.path / "study.toml", folder.path, report=False) == before
+    for seed in (0, 1):
+        assert (
+            folder.run("groks", seed).metrics() == RunFolder(grokked).run("groks", seed).metrics()
+        )
