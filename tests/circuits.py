@@ -9,14 +9,15 @@ from jaxfourier.training.outlines import outline_arms
 
 TINY_GROKKING = {
     "seeds": [0],
-    "task.modulus": 17,
-    "task.split.train": 0.7,
-    "model.width": 32,
-    "train.epochs": 3_000,
+    "task.modulus": 29,
+    "task.split.train": 0.8,
+    "model.width": 48,
+    "train.epochs": 1_500,
     "train.lr": 5e-3,
     "train.weight_decay": 2.0,
-    "train.stop_after_steps": 400,
-    "checkpoints.keep_every_steps": 400,
+    "train.eval_every_steps": 50,
+    "train.stop_after_steps": 200,
+    "checkpoints.keep_every_steps": 200,
 }
 PHASES = 12
 
@@ -65,6 +66,16 @@ def planted(modulus, gains, harmonic=0.0, logarithms=None, noise=0.003):
                 tensors["blocks.0.mlp.W_in"][own, row] += wave(multiple * phases) / multiple
                 tensors["blocks.0.mlp.W_out"][64 + row, own] += gain * wave(2 * multiple * phases)
                 tensors["unembed.W_U"][64 + row, :-1] += strength * wave(multiple * k * angles)
+    return tensors
+
+
+def subtracting(tensors):
+    """Head 0 of a planted model now fetches a, and head 1 fetches b with its sines negated."""
+    tensors["pos_embed.W_pos"][:, -3:] += np.eye(3)
+    tensors["blocks.0.attn.W_Q"][:2, 0, -1] = 10
+    tensors["blocks.0.attn.W_K"][:2, 0, -3:-1] = 10 * np.eye(2)
+    tensors["blocks.0.attn.W_V"][1] = np.eye(32, 128) * np.tile([1, -1], 64)
+    tensors["blocks.0.attn.W_O"] = np.eye(128, 32) @ (np.eye(32, 128) + np.eye(32, 128, 32))
     return tensors
 
 

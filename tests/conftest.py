@@ -87,7 +87,7 @@ def grokked(tmp_path_factory):
     memorises = {
         "seeds": [0],
         "task": {"split": {"train": 0.3}},
-        "train": {"epochs": 400, "weight_decay": 0.0},
+        "train": {"epochs": 200, "weight_decay": 0.0},
     }
     changes = TINY_GROKKING | {"seeds": [0, 1], "arms": {"groks": {}, "memorises": memorises}}
     return built_once(

@@ -60,6 +60,18 @@ def test_analysis_scripts(run, finished, script, lines, pattern):
     assert re.fullmatch(pattern, printed[-1])
 
 
+def test_grokking(run, tmp_path):
+    lines = run("train/grokking.py", tmp_path, "--modulus", 29, "--shares", 0.8, "--steps", 100)
+    assert re.fullmatch(r"main_train-0.8 +100 steps, test +[\d.]+%", *lines)
+
+
+def test_circuit(run, grokked):
+    lines = run("analysis/circuit.py", grokked)
+    assert re.fullmatch(r"groks/seed-0: [\d, ]+", lines[0])
+    assert re.fullmatch(r"  k = \d+: amplitude [\d.]+, from \d+ neurons", lines[1])
+    assert lines[-1] == "memorises/seed-0: no Fourier circuit"
+
+
 def test_logit_spectrum(run, finished):
     _, *lines = run("analysis/logit_spectrum.py", finished[1] / "tuned/seed-0")
     magnitudes = [float(line.split()[-1]) for line in lines]

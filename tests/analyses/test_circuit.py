@@ -13,7 +13,7 @@ from jaxfourier.analyses.circuit.history import gini
 from jaxfourier.analyses.circuit.replacements import fit_polynomials
 from jaxfourier.analyses.circuit.verdict import answer_questions
 from jaxfourier.models.subject import model_of
-from tests.circuits import PHASES, plain_forward, planted, random_tensors, save
+from tests.circuits import PHASES, plain_forward, planted, random_tensors, save, subtracting
 
 AUTHORS = Path(__file__).parents[3] / "shared/data/nanda_mod113_seed1.safetensors"
 P, KEY = 23, [3, 7]
@@ -92,9 +92,9 @@ def test_a_faint_harmonic_with_neurons_of_its_own_is_not_key(tmp_path):
 
 
 def test_a_model_so_sure_that_its_loss_is_zero_keeps_its_key_frequencies(tmp_path):
-    run = explain(tmp_path, planted(P, dict.fromkeys([3, 7, 10], 1e5), noise=0))
+    run = explain(tmp_path, planted(P, dict.fromkeys([2, 3, 5, 7, 8, 10], 1e5), noise=0))
     assert run["frequencies"][3 - 1]["dropped"]["loss"] == 0
-    assert run["key_frequencies"] == [3, 7, 10]
+    assert run["key_frequencies"] == [2, 3, 5, 7, 8, 10]
 
 
 def test_a_planted_pizza_is_explained_as_built(tmp_path):
@@ -110,7 +110,15 @@ def test_a_planted_pizza_is_explained_as_built(tmp_path):
         has_products = row["sum"] + row["difference"] > 1e-9
         assert has_products == (row["stage"] in ("after_relu", "logits"))
     for row in mechanism["cancellations"]:
-        assert row["net"] / row["gross"] == pytest.approx(row["term"] == "a+b-c", abs=0.01)
+        assert row["net"] / row["gross"] == pytest.approx(int(row["term"] == "a+b-c"), abs=0.01)
+
+
+def test_subtraction_is_found_with_b_negated(tmp_path):
+    run = explain(tmp_path, subtracting(planted(P, dict.fromkeys([3, 5, 7, 10], 5))))
+    assert (run["operation"], run["key_frequencies"]) == ("subtraction", [3, 5, 7, 10])
+    assert verdicts(run)[:3] == ["whole", "relu", "together"]
+    assert run["mechanism"]["algorithm"]["gradient_symmetricity"] is None
+    assert [round(run["heads"][at][on], 3) for at, on in enumerate(("on_a", "on_b"))] == [1, 1]
 
 
 def test_multiplication_is_found_in_logarithm_order(tmp_path):

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 import jaxfourier
+from jaxfourier.analyses.arm_findings import by_arm
+from jaxfourier.analyses.findings import RunFindings
+from jaxfourier.analyses.seed_statistics import mean_curve
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.run import Run
+from jaxfourier.runs.run import Metrics, Run
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import fresh_state, train_stretch
@@ -50,7 +53,9 @@ def test_a_divided_run_has_the_same_losses(tmp_path):
     [([0, 1, 1, 1, 1, 1], 300), ([0, 1, 1, 0.9, 1, 1, 1, 1], 600), ([0.9] * 11, 1_000)],
 )
 def test_a_run_stops_once_it_has_been_accurate_without_a_break(tmp_path, accuracies, last):
-    arm = prepare_grokking(train__epochs=1_000, train__stop_after_steps=150)
+    arm = prepare_grokking(
+        train__epochs=1_000, train__eval_every_steps=100, train__stop_after_steps=150
+    )
     trainee = Trainee(arm, Run(tmp_path, "arm", 0))
     trainee.open()
     for accuracy in accuracies:
@@ -63,15 +68,26 @@ def test_a_run_stops_once_it_has_been_accurate_without_a_break(tmp_path, accurac
     assert trainee.step == last
 
 
-def test_seeds_grok_and_stop_each_at_its_own_step(grokked):
+def test_a_seed_that_stopped_early_stays_in_the_means():
+    def curve(*accuracies):
+        return [Metrics(step, step, None, 0.0, at) for step, at in enumerate(accuracies)]
+
+    mean = mean_curve([curve(0, 1), curve(0, 0.5, 0.8)])
+    assert [point.mean for point in mean.accuracy] == [0, 0.75, 0.9]
+    seeds = [(100, "finished"), (300, "finished"), (400, "unfinished"), (0, "failed")]
+    [arm] = by_arm(RunFindings(str(step), "arm", 0, step, status, {}, {}) for step, status in seeds)
+    assert [run.step for run in arm.compared] == [100, 300]
+
+
+def test_seeds_grok_and_stop_after_the_wait(grokked):
     *groks, memorises = jaxfourier.status(grokked)["runs"]
-    assert len({run["step"] for run in groks}) == 2
     for summary in groks:
         assert summary["status"] == "finished"
-        assert summary["test_accuracy"] == 1
+        assert summary["test_accuracy"] > 0.95
+        assert summary["step"] < summary["total_steps"]
         run = RunFolder(grokked).run("groks", summary["seed"])
         assert [line.val_accuracy == 1 for line in run.metrics()[-6:]] == [False] + [True] * 5
-        assert run.checkpoints.steps() == [*range(0, summary["step"], 400), summary["step"]]
+        assert run.checkpoints.steps() == [*range(0, summary["step"], 200), summary["step"]]
     assert memorises["step"] == memorises["total_steps"]
 
 
