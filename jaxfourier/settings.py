@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 BUILTIN_BASE = "builtin"
 GROKKING_BASE = "grokking"
+OWN_BASES = {BUILTIN_BASE, GROKKING_BASE}
 GROKKING_WIDTH = 128
 PAPER_MAX_OPERAND = 260
 MAX_MODULUS = 1_000
@@ -44,7 +45,7 @@ class SplitSettings(_Table):
             if others := self._changed("by", "test", "train_fraction"):
                 raise ValueError(
                     "train is a random share of all pairs, and the test takes what validation "
-                    f"leaves, so {others[0]} does not apply. Change train instead"
+                    f"leaves, so {others[0]} does not apply. Change train instead, or leave it out"
                 )
             if self.train + self.validation >= 1:
                 raise ValueError("train + validation must be below 1, to leave pairs for the test")
@@ -152,7 +153,7 @@ class TrainSettings(_Table):
     pack: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     eval_every_steps: int | None = Field(default=None, ge=1)
-    stop_at_accuracy: float | None = Field(default=None, gt=0, le=1)
+    stop_at_accuracy: float | None = Field(default=None, ge=0, le=1)
     stop_after_steps: int = Field(default=0, ge=0)
 
     @field_validator("batch_size", mode="before")
@@ -211,7 +212,7 @@ class Arm(_Table):
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError(f"seeds has a repeated entry: {self.seeds}")
         base = self.model.base
-        if base in (BUILTIN_BASE, GROKKING_BASE) and self.needs_pretrained:
+        if base in OWN_BASES and self.needs_pretrained:
             raise ValueError(
                 f'model.base = "{base}" has no pre-trained weights: make model.weights '
                 'and embedding.source "random", or name a Hugging Face model'

@@ -50,6 +50,8 @@ class Asking:
         if limit is not None:
             require_count("limit", limit, 1)
         self._changes = _task_keys(task)
+        if self._changes.get("modulus"):
+            raise InputError("A task with a modulus is for `jaxfourier circuit` alone.")
         self._split, self._limit, self._head = split, limit, head
         self._latest: tuple[str, Questions] | None = None
 

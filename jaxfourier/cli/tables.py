@@ -108,6 +108,7 @@ def circuit(document: dict[str, Any]) -> str:
 
 def _circuit(run: dict[str, Any]) -> str:
     step = "" if run["step"] is None else f", step {run['step']}"
+    step += f" ({run['status']})" * (run["status"] in ("failed", "unfinished"))
     heading = (
         f"{run['name']}{step}: {run['operation']} modulo {run['modulus']}, accuracy "
         f"{run['accuracy']:.2%}, loss {run['loss']:.3g}"

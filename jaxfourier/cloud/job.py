@@ -15,7 +15,7 @@ import tomli_w
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.runs.files import locate
-from jaxfourier.settings import BUILTIN_BASE
+from jaxfourier.settings import OWN_BASES
 from jaxfourier.study import Study
 
 TRACKERS = ("tensorboard", "wandb")
@@ -69,7 +69,7 @@ def plan_job(
     chosen = study.select(arms)
     for tracker in trackers:
         require_choice("tracker", tracker, TRACKERS)
-    bases = {arm.model.base for arm in chosen.values()} - {BUILTIN_BASE}
+    bases = {arm.model.base for arm in chosen.values()} - OWN_BASES
     for base in sorted(bases):
         if base.startswith(("/", ".", "~")) or os.path.isdir(base):
             raise InputError(

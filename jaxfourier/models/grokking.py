@@ -1,5 +1,6 @@
 """The one-layer model of Nanda et al.: its shape, and weights files under their key names."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,11 +49,12 @@ def config_for(modulus: int, context: int) -> DecoderConfig:
 
 def is_weights_file(path: Path) -> bool:
     """By its name too, so that a mistyped one is not looked for on the hub."""
-    return path.is_file() or (path.suffix in (".safetensors", *_PICKLES) and not path.exists())
+    is_named_so = path.suffix in (".safetensors", *_PICKLES)
+    return os.path.isfile(path) or (is_named_so and not os.path.isdir(path))
 
 
 def read_weights_file(path: Path) -> tuple[DecoderConfig, Weights]:
-    if not path.exists():
+    if not os.path.isfile(path):
         raise InputError(f"There is no file {path}.")
     if path.suffix in _PICKLES:
         raise InputError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfourier.analyses.arm_findings import ArmFindings
-from jaxfourier.analyses.circuit.circuits import Circuit
+from jaxfourier.analyses.circuit.circuits import Circuit, leading
 from jaxfourier.analyses.findings import ABLATION, RunFindings
 from jaxfourier.analyses.study_results import StudyResults
 
@@ -29,12 +29,13 @@ def grid_document(results: StudyResults) -> dict[str, Any]:
 
 
 def circuit_document(circuits: Sequence[Circuit]) -> dict[str, Any]:
-    """The first run's headline stands at the top, since most sources hold one model."""
+    """One run's headline stands at the top, since most sources hold one model."""
     runs = [
         _plain({at: value for at, value in vars(each).items() if at != "arrays"})
         for each in circuits
     ]
-    headline = {key: runs[0][key] for key in ("name", "accuracy", "loss", "key_frequencies")}
+    first = vars(leading(circuits))
+    headline = {key: first[key] for key in ("name", "accuracy", "loss", "key_frequencies")}
     return headline | {"runs": runs}
 
 

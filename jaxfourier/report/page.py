@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.arm_results import ArmResults
-from jaxfourier.analyses.circuit.circuits import Circuit
+from jaxfourier.analyses.circuit.circuits import Circuit, leading
 from jaxfourier.analyses.peaks import ABOVE_BASELINE, EXPLAINED
 from jaxfourier.analyses.seed_statistics import Spread, Spreads
 from jaxfourier.analyses.study_results import StudyResults
@@ -177,7 +177,7 @@ def _draw_circuits(
 
 
 def _first_of_each_arm(circuits: Sequence[Circuit]) -> list[Circuit]:
-    return [next(group) for _, group in itertools.groupby(circuits, lambda circuit: circuit.arm)]
+    return [leading(group) for _, group in itertools.groupby(circuits, lambda circuit: circuit.arm)]
 
 
 def _saved(figure: Figure, folder: Path, name: str) -> str:

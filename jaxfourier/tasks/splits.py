@@ -37,7 +37,8 @@ def split_pairs(
         if not len(indices):
             raise InputError(
                 f"task.split leaves none of the {len(pairs):,} pairs for the {name} split. "
-                "Widen the operand range, or change task.split."
+                f"{'Raise the modulus' if settings.modulus else 'Widen the operand range'}, or "
+                "change task.split."
             )
     return splits
 

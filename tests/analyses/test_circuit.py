@@ -55,11 +55,17 @@ def rough(tmp_path_factory):
     return tensors, plain_forward(tensors), run, folder / "w.safetensors"
 
 
+@pytest.fixture(scope="module")
+def mechanism(rough):
+    return circuits.find_circuit(model_of(jaxfourier.load(rough[3]))).mechanism
+
+
 @pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' weights are not ours to distribute")
 def test_the_authors_weights_give_the_exact_values():
     document = jaxfourier.circuit(AUTHORS)
     assert document["accuracy"] == 1
     assert document["key_frequencies"] == [6, 23, 37, 39, 41]
+    assert verdicts(document["runs"][0]) == ["whole", "relu", "together", "clock"]
     mechanism = document["runs"][0]["mechanism"]
     assert f"{document['loss']:.2e}" == "3.52e-07"
     assert f"{mechanism['ablations']['keep_key']['loss']:.2e}" == "2.20e-09"
@@ -138,11 +144,14 @@ def test_noise_and_nothing_have_no_circuit(tmp_path, std):
 
 
 def test_ablations_and_the_logit_fit(rough):
-    _, plain, run, _ = rough
+    tensors, plain, run, _ = rough
     logits, mechanism = plain["logits"], run["mechanism"]
     mean, skip = logits.mean(axis=(0, 1)), plain["skip"]
+    written = plain["neurons"] @ tensors["blocks.0.mlp.W_out"].T @ tensors["unembed.W_U"][:, :-1]
+    on_key = np.fft.irfft(np.fft.rfft(written) * np.isin(np.arange(P // 2 + 1), KEY), P)
     expected = {
         "none": logits,
+        "low_rank_readout": logits - written + on_key,
         "keep_key": waves_of(logits, KEY) + mean,
         "drop_key": logits - waves_of(logits, KEY),
         "drop_skip": logits - skip,
@@ -248,8 +257,7 @@ def test_distance_irrelevance_and_gini_at_their_ends():
     ("without_attention", "without_relu", "verdict"),
     [(0.9, 0.1, "relu"), (0.1, 0.9, "attention"), (0.6, 0.6, "either"), (0.2, 0.2, "both")],
 )
-def test_the_words_follow_the_numbers(rough, without_attention, without_relu, verdict):
-    mechanism = circuits.find_circuit(model_of(jaxfourier.load(rough[3]))).mechanism
+def test_the_source_follows_the_replacements(mechanism, without_attention, without_relu, verdict):
     signals = {("mean", "relu"): without_attention, ("own", "linear"): without_relu}
     rows = [
         replace(at, signal=signals.get((at.attention, at.activation), 1))
@@ -258,6 +266,29 @@ def test_the_words_follow_the_numbers(rough, without_attention, without_relu, ve
     answer = answer_questions(1, None, None, KEY, replace(mechanism, replacements=rows))[1]
     assert answer.verdict == verdict
     assert f"constant attention leaves {without_attention:.0%}" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("in_neurons", "in_logits", "verdict"),
+    [(0.5, 1, "together"), (0.95, 1, "each"), (0.5, 0.8, "no")],
+)
+def test_the_identity_follows_the_terms(mechanism, in_neurons, in_logits, verdict):
+    shares = {"after_relu": in_neurons, "logits": in_logits}
+    stages = [
+        replace(at, sum=shares.get(at.stage, 0), difference=1 - shares.get(at.stage, 0))
+        for at in mechanism.stages
+    ]
+    answers = answer_questions(0.7, 1, 0.6, KEY, replace(mechanism, stages=stages))
+    assert (answers[0].verdict, answers[2].verdict) == ("partial", verdict)
+    assert "60.0% of the test pairs" in answers[0].text
+
+
+@pytest.mark.parametrize(
+    ("irrelevance", "symmetricity", "name"),
+    [(0.8, 0.3, "clock"), (0.2, 0.99, "pizza"), (0.8, 0.99, "mixed")],
+)
+def test_the_algorithm_follows_both_measures(irrelevance, symmetricity, name):
+    assert algorithm.name_algorithm(irrelevance, symmetricity) == name
 
 
 def test_too_large_a_model_is_refused_at_once(tmp_path):

@@ -10,8 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxfourier
+from jaxfourier.analyses.circuit.history import read_curve
+from jaxfourier.cli import tables
 from jaxfourier.cli.commands import app
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.run import Metrics, Run
 from tests.circuits import TINY_GROKKING, planted, prepare_grokking, save
 
 WITHOUT_CIRCUIT = ["loss", "spectra", "neurons", "attention", "logits", "progress"]
@@ -102,6 +105,31 @@ def test_an_earlier_step_and_a_damaged_checkpoint(grokked, tmp_path, caplog):
     [run] = jaxfourier.circuit(out / "groks/seed-0", step=200)["runs"]
     assert [at["step"] for at in run["progress"]] == [200] == run["curve"]["steps"][-1:]
     assert "Left out of the progress measures" in caplog.text
+
+
+def test_a_memoriser_of_a_small_modulus_has_no_circuit(tmp_path):
+    changes = TINY_GROKKING | {"task.modulus": 12, "task.name": "subtraction", "seeds": [0, 1]}
+    changes |= {"task.split.train": 0.6, "train.epochs": 200, "train.weight_decay": 0.1}
+    jaxfourier.sweep("grokking", tmp_path, overrides=changes, report=False)
+    for run in jaxfourier.circuit(tmp_path, progress=False)["runs"]:
+        assert "has only memorised" in run["answers"][0]["text"]
+
+
+def test_an_unfinished_seed_is_marked_and_does_not_stand_for_the_rest(grokked, tmp_path):
+    out = shutil.copytree(grokked, tmp_path / "out")
+    (out / "groks/seed-0/outcome.json").unlink()
+    document = jaxfourier.circuit(out, arm="groks", progress=False)
+    assert document["name"] == "groks/seed-1"
+    assert "(unfinished)" in tables.circuit(document).splitlines()[0]
+
+
+def test_a_spike_shows_as_a_rise(tmp_path):
+    run = Run(tmp_path, "arm", 0)
+    run.rewind_metrics(-1)
+    for step, loss in enumerate([None, 8.0, 2.0, 3.0, 10.0, 1.0]):
+        run.append_metrics(Metrics(step, step, loss, 1.0, step / 4))
+    curve = read_curve(run, 5)
+    assert (curve.largest_rise, curve.grokked_at) == (5, 4)
 
 
 def test_runs_that_cannot_be_analysed_are_named_in_the_report(tmp_path):

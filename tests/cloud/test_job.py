@@ -53,6 +53,15 @@ def test_secrets_that_are_not_needed_stay_here(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_SECRET")
     monkeypatch.setenv("WANDB_API_KEY", "SECRET")
     assert smoke_job().environment == {}
+    assert (
+        smoke_job(
+            **{
+                "model.base": "grokking",
+                "task": {"modulus": 7, "max_operand": 260, "templates": ["{a} {b}"]},
+            }
+        ).environment
+        == {}
+    )
 
 
 def test_the_archive_holds_this_package_and_the_resolved_study(tmp_path):

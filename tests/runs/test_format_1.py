@@ -1,4 +1,4 @@
-"""A released run folder must open for ever. Never rewrite format-1/ or its expected values."""
+"""A released run folder must open for ever. Never rewrite these or their expected values."""
 
 import json
 import shutil
@@ -37,3 +37,13 @@ def test_its_unfinished_run_resumes(folder):
     run = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"][-1]
     assert run["status"] == "finished"
     assert run["test_loss"] == pytest.approx(EXPECTED["resumed_test_loss"], rel=1e-4)
+
+
+def test_a_modular_run_loads_and_stops_early_where_it_would_have(tmp_path):
+    expected = json.loads((HERE / "format-1-modular-expected.json").read_text())
+    folder = shutil.copytree(HERE / "format-1-modular", tmp_path / "out")
+    [logits] = jaxfourier.load(folder).number_logits(["3 5 ="])
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-5)
+    [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
+    assert run["step"] == expected["resumed_step"]
+    assert run["test_loss"] == pytest.approx(expected["resumed_test_loss"], rel=1e-4)

@@ -34,13 +34,18 @@ def correct_logits(logits: Maps) -> Float[np.ndarray, "size size"]:
 
 def tell_algorithm(model: CircleModel, logits: Maps) -> Algorithm:
     irrelevance = distance_irrelevance(correct_logits(logits))
-    votes, symmetricity = {irrelevance < PIZZA_IRRELEVANCE}, None
+    symmetricity = None
     if np.array_equal(model.circle.first, model.circle.second):
         classes = np.random.RandomState(0).choice(model.circle.first, model.size**2)
         symmetricity = gradient_symmetricity(model, classes)
-        votes.add(symmetricity > PIZZA_SYMMETRICITY)
-    name = "mixed" if len(votes) > 1 else "pizza" if True in votes else "clock"
-    return Algorithm(symmetricity, irrelevance, name)
+    return Algorithm(symmetricity, irrelevance, name_algorithm(irrelevance, symmetricity))
+
+
+def name_algorithm(irrelevance: float, symmetricity: float | None) -> str:
+    is_pizza = irrelevance < PIZZA_IRRELEVANCE
+    if symmetricity is not None and (symmetricity > PIZZA_SYMMETRICITY) != is_pizza:
+        return "mixed"
+    return "pizza" if is_pizza else "clock"
 
 
 def distance_irrelevance(correct: Float[np.ndarray, "size size"]) -> float:

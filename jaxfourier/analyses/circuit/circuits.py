@@ -1,6 +1,7 @@
 """Runs every part of the circuit analysis on one model."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +67,10 @@ def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
     """With the model's `folder`, the progress measures are taken from its earlier checkpoints."""
     modulus, run = _require_analysable(model), model.training
     logger.info("Analysing the circuit of %s.", model.name)
+    if run and run.status != "finished":
+        logger.warning(
+            "The status of %s is %r. This is its step %d.", model.name, run.status, run.step
+        )
     form = modular.form_of(run.task) if run else tuple(MODULAR_TEMPLATE.split())
     task = build_task(run.task, model.tokenizer, model.config.context) if run else None
     operation, overall, on_train, on_test = _scores(model, form, modulus, task)
@@ -115,6 +120,11 @@ def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
         progress=history,
         arrays=arrays,
     )
+
+
+def leading(circuits: Iterable[Circuit]) -> Circuit:
+    """The one that stands for all: the first that finished, if any did."""
+    return min(circuits, key=lambda circuit: circuit.status != "finished")
 
 
 def _require_analysable(model: Model) -> int:

@@ -1,6 +1,6 @@
 """Which frequencies are key? A large norm is not enough, since harmonics have one too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,9 @@ LEAST_AMPLITUDE = 0.1
 """Of the largest."""
 TUNED_FIT = 0.5
 LEAST_FROM_TUNED = 0.5
+LEAST_EXPLAINED = 0.1
+MASTERED = 0.99
+SPARSE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -57,4 +60,9 @@ def weigh_frequencies(
             )
         )
         progress.advance(1)
-    return weighed
+    # With few pairs, a memoriser's neurons fit some frequency by chance, and most then pass.
+    key = [each.frequency for each in weighed if each.is_key]
+    is_plausible = whole.accuracy >= MASTERED or len(key) <= SPARSE * len(weighed)
+    if is_plausible and waves.fit(key).explained >= LEAST_EXPLAINED:
+        return weighed
+    return [replace(each, is_key=False) for each in weighed]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from jaxfourier.analyses.circuit.algorithm import Algorithm
+from jaxfourier.analyses.circuit.frequencies import MASTERED
 from jaxfourier.analyses.circuit.mechanism import Mechanism
 from jaxfourier.analyses.circuit.passes import share
 
-MASTERED = 0.99
 MEMORISED_BELOW = 0.5
 SURVIVES = 0.5
 MOSTLY = 0.9
@@ -25,7 +25,7 @@ def how_to_read(operation: str, generator: int | None) -> str | None:
         "subtraction": "Below, b is the second operand negated, so a + b is the difference.",
         "multiplication": (
             f"Below, a, b and c are discrete logarithms to base {generator}, so a + b is the "
-            "product's. 0 has none, and counts only in the model's accuracy and loss."
+            "product's. 0 has none, so it counts in the model's own scores but in no ablation."
         ),
     }.get(operation)
 
@@ -41,7 +41,7 @@ def answer_questions(
         found = [_no_circuit(accuracy, train_accuracy, test_accuracy)]
     else:
         found = [
-            _circuit(accuracy, key, mechanism),
+            _circuit(accuracy, test_accuracy, key, mechanism),
             _source(mechanism),
             _identity(mechanism),
             _algorithm(mechanism.algorithm),
@@ -56,7 +56,9 @@ def answer_questions(
 
 
 def _no_circuit(accuracy: float, train: float | None, test: float | None) -> tuple[str, str]:
-    text = "No. This model has no such circuit: no frequency is carried by neurons tuned to it. "
+    text = (
+        "No. This model has no such circuit: no few frequencies with their own neurons carry it. "
+    )
     if train is None or test is None:
         return "none", f"{text}It answers {accuracy:.1%} of all pairs."
     text += f"It answers {train:.1%} of the training pairs and {test:.1%} of the test pairs"
@@ -64,15 +66,19 @@ def _no_circuit(accuracy: float, train: float | None, test: float | None) -> tup
     return "none", text + (", so it has only memorised." if has_memorised else ".")
 
 
-def _circuit(accuracy: float, key: list[int], mechanism: Mechanism) -> tuple[str, str]:
+def _circuit(
+    accuracy: float, test: float | None, key: list[int], mechanism: Mechanism
+) -> tuple[str, str]:
     kept, dropped = (mechanism.ablations[at].accuracy for at in ("keep_key", "drop_key"))
     is_whole = min(accuracy, kept) >= MASTERED
+    unseen = "" if is_whole or test is None else f" and {test:.1%} of the test pairs"
+    caution = "" if is_whole else " What follows describes this part, and not the whole model."
     return "whole" if is_whole else "partial", (
         f"{'Yes' if is_whole else 'In part'}. The key "
         f"{'frequencies are' if len(key) > 1 else 'frequency is'} {', '.join(map(str, key))}. The "
-        f"model answers {accuracy:.1%} of all pairs: {kept:.1%} with only their waves in its "
-        f"logits, and {dropped:.1%} without them. Their cos w(a + b − c) explain "
-        f"{mechanism.logit_fit.explained:.1%} of the logits' variance."
+        f"model answers {accuracy:.1%} of all pairs{unseen}. With only their waves in its logits "
+        f"that is {kept:.1%}, and without them {dropped:.1%}. Their cos w(a + b − c) explain "
+        f"{mechanism.logit_fit.explained:.1%} of the logits' variance.{caution}"
     )
 
 
