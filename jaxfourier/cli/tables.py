@@ -21,7 +21,7 @@ def runs(summary: dict[str, Any]) -> str:
             f"{run['step']}/{run['total_steps']}",
             _number(run["val_accuracy"], ".2%"),
             _number(run["test_accuracy"], ".2%"),
-            _number(run["test_loss"], ".1e" if 0 < (run["test_loss"] or 0) < 1e-4 else ".4f"),
+            _number(run["test_loss"], ".1e" if 0 < (run["test_loss"] or 0) < 1e-3 else ".4f"),
         ]
         for run in summary["runs"]
     ]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxfourier.analyses.circuit import frequencies, neurons
+from jaxfourier.analyses.circuit import neurons
 from jaxfourier.analyses.circuit.circuits import Circuit
 from jaxfourier.fourier.circle import plane_spectrum
 from jaxfourier.report import style
@@ -18,7 +18,6 @@ from jaxfourier.report import style
 MAX_FREQUENCIES = 10
 MAX_HEADS = 8
 RULES = {
-    "least_amplitude": frequencies.LEAST_AMPLITUDE,
     "well_fitted": neurons.WELL_FITTED,
     "max_frequencies": MAX_FREQUENCIES,
     "max_heads": MAX_HEADS,

@@ -228,7 +228,7 @@ def _figure(value: Spread | float | None, form: str) -> str:
     if isinstance(value, Spread):
         deviation = "" if value.deviation is None else f" ± {_figure(value.deviation, form)}"
         return _figure(value.mean, form) + deviation
-    if value is not None and form == ".4f" and 0 < value < 1e-4:
+    if value is not None and form == ".4f" and 0 < value < 1e-3:
         form = ".1e"  # A grokked model's loss would read as zero.
     return "–" if value is None else format(value, form)
 

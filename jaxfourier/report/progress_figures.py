@@ -43,6 +43,7 @@ def draw_progress(circuit: Circuit) -> Figure | None:
     if len(circuit.progress) < 2:
         return None
     figure, panels = style.panel_list(6, 2, 2.4)
+    panels[1].sharey(panels[0])
     steps = [moment.step for moment in circuit.progress]
 
     def series(field: str) -> np.ndarray:
@@ -58,10 +59,7 @@ def draw_progress(circuit: Circuit) -> Figure | None:
             axes.set_yscale("log")
         if len(lines) > 1:
             axes.legend(frameon=False, fontsize="small")
-    if circuit.key_frequencies:
-        panels[1].sharey(panels[0])
-    else:
-        panels[1].set_visible(False)
+    panels[1].set_visible(bool(circuit.key_frequencies))
     _spectra_by_step(panels[4], steps, series("embedding_spectrum"), "Embedding")
     _spectra_by_step(panels[5], steps, series("readout_spectrum"), "Neuron-logit map W_L")
     return figure

@@ -91,10 +91,10 @@ def test_planted_frequencies_are_found_and_their_harmonics_are_not(tmp_path, key
     )
 
 
-def test_a_faint_harmonic_with_neurons_of_its_own_is_not_key(tmp_path):
-    run = explain(tmp_path, planted(P, {3: 5, 6: 0.25, 7: 5}))
+def test_a_faint_frequency_with_its_own_neurons_is_key_unless_it_is_a_harmonic(tmp_path):
+    run = explain(tmp_path, planted(P, {3: 5, 4: 0.25, 6: 0.25, 7: 5}))
     assert run["frequencies"][6 - 1]["tuned_neurons"] == PHASES
-    assert run["key_frequencies"] == [3, 7]
+    assert run["key_frequencies"] == [3, 4, 7]
 
 
 def test_a_model_so_sure_that_its_loss_is_zero_keeps_its_key_frequencies(tmp_path):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxfourier.analyses.circuit.logits import LogitWaves
 from jaxfourier.analyses.circuit.neurons import Neurons, contributions
@@ -10,8 +11,10 @@ from jaxfourier.analyses.circuit.passes import Score, score, share
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.fourier.circle import Terms, Waves
 
-LEAST_AMPLITUDE = 0.1
-"""Of the largest."""
+# Shares of the largest amplitude.
+LEAST_AMPLITUDE = 0.02
+LEAST_FOR_A_HARMONIC = 0.1
+HARMONICS = (2, 3, 4)
 TUNED_FIT = 0.5
 LEAST_FROM_TUNED = 0.5
 LEAST_EXPLAINED = 0.1
@@ -39,17 +42,17 @@ def weigh_frequencies(
 ) -> list[Frequency]:
     amplitudes, whole = waves.amplitudes, score(waves.logits)
     written = contributions(terms.sum_waves, readout, terms.size).real
+    is_large = _large_enough(amplitudes, terms.size)
     progress, weighed = Progress("Ablating each frequency", len(amplitudes) - 1), []
     for k in range(1, len(amplitudes)):
         is_tuned = (neurons.frequency == k) & (neurons.fit >= TUNED_FIT)
         from_tuned = float(share(written[k, is_tuned].sum(), amplitudes[k]))
         dropped = score(waves.without([k]))
-        is_large = amplitudes[k] >= LEAST_AMPLITUDE * amplitudes[1:].max()
         is_needed = (dropped.loss, -dropped.margin) > (whole.loss, -whole.margin)
         weighed.append(
             Frequency(
                 frequency=k,
-                is_key=bool(is_large and from_tuned >= LEAST_FROM_TUNED and is_needed),
+                is_key=bool(is_large[k] and from_tuned >= LEAST_FROM_TUNED and is_needed),
                 embedding_norm=float(np.linalg.norm(embedding[k])),
                 readout_norm=float(np.linalg.norm(readout[k])),
                 amplitude=float(amplitudes[k]),
@@ -66,3 +69,13 @@ def weigh_frequencies(
     if is_plausible and waves.fit(key).explained >= LEAST_EXPLAINED:
         return weighed
     return [replace(each, is_key=False) for each in weighed]
+
+
+def _large_enough(
+    amplitudes: Float[np.ndarray, " frequencies"], size: int
+) -> Bool[np.ndarray, " frequencies"]:
+    relative = share(amplitudes, amplitudes[1:].max())
+    is_strong = relative >= LEAST_FOR_A_HARMONIC
+    multiples = np.outer(HARMONICS, np.flatnonzero(is_strong)) % size
+    is_harmonic = np.isin(np.arange(len(amplitudes)), np.minimum(multiples, size - multiples))
+    return is_strong | ((relative >= LEAST_AMPLITUDE) & ~is_harmonic)
