@@ -15,6 +15,11 @@ from tests.support import save_tiny_gpt2, write_study
 
 # The same on every machine, and no divisor of five seeds.
 jax.config.update("jax_num_cpu_devices", 2)
+# Most of the suite's time is LLVM optimising tiny programs. The wheel's trial runs optimised.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not know.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ SCRIPTS = sorted([*ROOT.glob("train/*.py"), *ROOT.glob("analysis/*.py")])
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    monkeypatch.setattr(jaxfourier, "sweep", partial(jaxfourier.sweep, report=False), raising=False)
+
     def run(script, *arguments):
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(ROOT / script), run_name="__main__")

@@ -54,7 +54,7 @@ class ArmFindings:
     name: str
     runs: list[RunFindings]
     compared: list[RunFindings]
-    """The runs that got furthest. A seed that lags or has failed would skew a mean."""
+    """The runs at the latest step, or stopped early. One that lags or failed would skew a mean."""
     spreads: dict[str, Spreads]
     pooled: dict[str, Any]
     """Figures over seeds that are no plain mean, by the analysis's name."""
@@ -77,11 +77,7 @@ def by_arm(runs: Iterable[RunFindings]) -> list[ArmFindings]:
 
 def _together(name: str, runs: list[RunFindings]) -> ArmFindings:
     latest = max(run.step or 0 for run in runs)
-    # Finished seeds stand at different steps only if they stopped early, each at its own end.
-    finished = [run for run in runs if run.status == "finished"]
-    compared = [run for run in runs if (run.step or 0) == latest]
-    if len({run.step for run in finished} | {latest}) > 1 and finished:
-        compared = finished
+    compared = [run for run in runs if (run.step or 0) == latest or run.stopped_early]
     names = {run.name for run in compared}
     if behind := [run.name for run in runs if run.name not in names]:
         logger.warning("Behind the other seeds, so left out of the means: %s.", ", ".join(behind))

@@ -67,6 +67,7 @@ class RunFindings:
     """The prompts, and how the logits were read."""
     results: dict[str, Any]
     """By the analysis's name."""
+    stopped_early: bool = False
 
     def method_of(self, analysis: str) -> dict[str, Any]:
         return {key: self.method[key] for key in _DEPENDS_ON[analysis]}
@@ -113,4 +114,6 @@ def examine(model: Model, request: Request) -> RunFindings:
         logger.warning(
             "The status of %s is %r. This is its step %d.", model.name, run.status, run.step
         )
-    return RunFindings(model.name, run.arm, run.seed, run.step, run.status, method, results)
+    return RunFindings(
+        model.name, run.arm, run.seed, run.step, run.status, method, results, run.stopped_early
+    )

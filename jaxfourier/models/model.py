@@ -34,6 +34,8 @@ class Training:
     task: TaskSettings
     head: Head
     data_hash: str
+    stopped_early: bool
+    """Whether the run finished at this step, ahead of its last."""
 
 
 class Model:

@@ -70,6 +70,8 @@ def load_model(
     embedding[trained] = weights[EMBEDDING]
     weights |= {EMBEDDING: embedding}
     status = run.standing().status if run.has_ended else "unfinished"
-    training = Training(run.arm, run.seed, step, status, arm.task, arm.train.head, record.data_hash)
+    stopped_early = status == "finished" and step == run.standing().step < record.total_steps
+    trained_on = arm.task, arm.train.head, record.data_hash
+    training = Training(run.arm, run.seed, step, status, *trained_on, stopped_early)
     tokenizer = partial(read_tokenizer, folder, run.arm)
     return Model(run.name, config, weights, tokenizer, training, devices, arm.task.modulus)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Float
 
-from jaxfourier.cluster import to_host
+from jaxfourier.cluster import to_host, together
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.placement import Placement
 from jaxfourier.training.programs import BATCH_SPEC, STRETCH_SPECS, compiled_programs
@@ -29,6 +29,7 @@ class Ensemble:
         self._waiting: dict[Hashable, State] = {}
         self._seated: list[Hashable | None] = []
         self._state: Any = None
+        self._executables: dict[Any, Any] = {}
 
     def remove(self, run: Hashable) -> None:
         self._waiting.pop(run, None)
@@ -61,18 +62,28 @@ class Ensemble:
         by_slot += [idle] * (self.layout.slots - len(by_slot))
         stacked = jax.tree.map(lambda *fields: np.stack(fields), *by_slot)
         inputs = Stretch(*map(self._spread, stacked, STRETCH_SPECS))
-        self._state, losses = self._programs.train(self._state, inputs, stacked.length.max())
+        self._state, losses = self._call(
+            self._programs.train, self._state, inputs, stacked.length.max()
+        )
         by_run = dict(zip(self._seated, to_host(losses), strict=False))
         return {run: by_run[run][: stretch.length] for run, stretch in stretches.items()}
 
     def evaluate(self, batches: Sequence[Batch]) -> dict[Any, tuple[float, float]]:
         """The mean loss and the accuracy of each seated run."""
-        evaluate = partial(self._programs.evaluate, self._state.weights)
+        evaluate = partial(self._call, self._programs.evaluate, self._state.weights)
         sums = [to_host(evaluate(self._spread(batch, BATCH_SPEC))) for batch in batches]
         count = sum(int(batch.counted.sum()) for batch in batches)
         means = np.stack(sums).sum(axis=0, dtype=np.float64) / count
         by_run = zip(self._seated, means.tolist(), strict=False)
         return {run: (loss, accuracy) for run, (loss, accuracy) in by_run}
+
+    def _call(self, program: Any, *arguments: Any) -> Any:
+        if jax.process_count() == 1:
+            return program(*arguments)
+        # All finish compiling first: a collective gives a slower peer only 30 seconds.
+        if program not in self._executables:
+            self._executables[program] = together(lambda: program.lower(*arguments).compile())
+        return self._executables[program](*arguments)
 
     def _spread(self, tree: Any, spec: Any) -> Any:
         sharding = NamedSharding(self._mesh, spec)

@@ -55,6 +55,7 @@ def test_every_site_matches_pytorch(tmp_path, config):
     for block in model.transformer.h:
         record(block.attn, "attn_out")
         record(block.attn, "attn_pattern", 1)
+        record(block.mlp.c_fc, "neuron_inputs")
         record(block.mlp.act, "neurons")
         record(block.mlp, "mlp_out")
         record(block, "resid")

@@ -10,6 +10,7 @@ import jaxfourier
 from jaxfourier.analyses.arm_findings import by_arm
 from jaxfourier.analyses.findings import RunFindings
 from jaxfourier.analyses.seed_statistics import mean_curve
+from jaxfourier.models.subject import model_of
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Run
 from jaxfourier.training.layout import Layout
@@ -74,8 +75,11 @@ def test_a_seed_that_stopped_early_stays_in_the_means():
 
     mean = mean_curve([curve(0, 1), curve(0, 0.5, 0.8)])
     assert [point.mean for point in mean.accuracy] == [0, 0.75, 0.9]
-    seeds = [(100, "finished"), (300, "finished"), (400, "unfinished"), (0, "failed")]
-    [arm] = by_arm(RunFindings(str(step), "arm", 0, step, status, {}, {}) for step, status in seeds)
+    seeds = [(100, "finished", True), (200, "unfinished", False), (300, "finished", False)]
+    [arm] = by_arm(
+        RunFindings(str(step), "arm", 0, step, status, {}, {}, early)
+        for step, status, early in seeds
+    )
     assert [run.step for run in arm.compared] == [100, 300]
 
 
@@ -85,6 +89,7 @@ def test_seeds_grok_and_stop_after_the_wait(grokked):
         assert summary["status"] == "finished"
         assert summary["test_accuracy"] > 0.95
         assert summary["step"] < summary["total_steps"]
+        assert model_of(jaxfourier.load(grokked, "groks", summary["seed"])).training.stopped_early
         run = RunFolder(grokked).run("groks", summary["seed"])
         assert [line.val_accuracy == 1 for line in run.metrics()[-6:]] == [False] + [True] * 5
         assert run.checkpoints.steps() == [*range(0, summary["step"], 200), summary["step"]]

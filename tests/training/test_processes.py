@@ -180,8 +180,8 @@ def test_a_full_disk_and_a_changed_byte_are_explained_and_cost_no_run(sweep, alo
     assert checkpoints.steps() == [0, 2, 3]
     assert not (checkpoints.path / "4").exists()
 
-    files = checkpoints.path.glob("3/optimizer/ocdbt.process_0/d/*")
-    for path in sorted(files, key=lambda path: path.stat().st_size)[-1:]:
+    # In each file, since some bytes belong to superseded nodes that nothing reads.
+    for path in checkpoints.path.glob("3/optimizer/**/d/*"):
         content = bytearray(path.read_bytes())
         content[len(content) // 2] ^= 1
         path.write_bytes(content)

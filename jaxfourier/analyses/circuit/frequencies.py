@@ -19,7 +19,7 @@ TUNED_FIT = 0.5
 LEAST_FROM_TUNED = 0.5
 LEAST_EXPLAINED = 0.1
 MASTERED = 0.99
-SPARSE = 1 / 3
+SPARSE = 0.5
 
 
 @dataclass(frozen=True)
