@@ -6,7 +6,10 @@ import pytest
 
 import jaxfourier
 from jaxfourier import InputError
+from jaxfourier.analyses.grid_comparison import GridRow
+from jaxfourier.analyses.seed_statistics import Spread
 from jaxfourier.analyses.study_results import study_results
+from jaxfourier.report.grid_figure import draw_grid
 from jaxfourier.report.page import write_report
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.study import parse_study
@@ -106,3 +109,13 @@ def test_a_wider_grid_trains_only_its_new_points_and_is_compared(tiny_gpt2, tmp_
     lines = list(csv.DictReader((out / "results/grid.csv").read_text().splitlines()))
     assert [float(line["train.lr"]) for line in lines] == [at["values"]["train.lr"] for at in rows]
     assert "Validation accuracy at each point of the grid" in (out / "report.html").read_text()
+
+
+def test_a_grid_of_numbers_and_a_word_is_drawn():
+    score = Spread(0.5, None)
+    rows = [
+        GridRow(str(size), "main", {"train.batch_size": size}, 1, 1, *[score] * 4)
+        for size in ("full", 64, 8)
+    ]
+    [axes] = draw_grid(rows).axes
+    assert [label.get_text().strip('"') for label in axes.get_xticklabels()] == ["8", "64", "full"]

@@ -66,7 +66,7 @@ def _draw_arm(axes: Axes, rows: list[GridRow]) -> None:
 
 def _ordered(values: Iterable[Any]) -> list[Any]:
     distinct = {json.dumps(value): value for value in values}
-    return sorted(distinct.values(), key=lambda at: (at is not None, at))
+    return sorted(distinct.values(), key=lambda at: (at is not None, isinstance(at, str), at))
 
 
 def _text(value: Any) -> str:
