@@ -110,10 +110,7 @@ def examine(model: Model, request: Request) -> RunFindings:
         results[ABLATION] = ablation_table(model, questions, request.filters, *reading)
     if (run := model.training) is None:
         return RunFindings(model.name, None, None, None, None, method, results)
-    if run.status != "finished":
-        logger.warning(
-            "The status of %s is %r. This is its step %d.", model.name, run.status, run.step
-        )
+    model.warn_unless_finished()
     return RunFindings(
         model.name, run.arm, run.seed, run.step, run.status, method, results, run.stopped_early
     )

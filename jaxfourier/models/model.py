@@ -1,5 +1,6 @@
 """A loaded model, as the analyses see it. Users hold it inside a `Subject`."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,8 @@ Unembedding = Literal["raw", "folded"]
 PROMPT_AXIS = "prompts"
 # CPU devices share one memory. A model too large to copy for each uses the cores as threads.
 _CPU_COPIES_BYTES = 256 * 2**20
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,12 @@ class Model:
                 "Use `jaxfourier circuit`."
             )
         return self
+
+    def warn_unless_finished(self) -> None:
+        if (run := self.training) and run.status != "finished":
+            logger.warning(
+                "The status of %s is %r. This is its step %d.", self.name, run.status, run.step
+            )
 
     def on_every_device(self, tree: Any) -> Any:
         return self._placed(tree, PartitionSpec())

@@ -67,10 +67,7 @@ def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
     """With the model's `folder`, the progress measures are taken from its earlier checkpoints."""
     modulus, run = _require_analysable(model), model.training
     logger.info("Analysing the circuit of %s.", model.name)
-    if run and run.status != "finished":
-        logger.warning(
-            "The status of %s is %r. This is its step %d.", model.name, run.status, run.step
-        )
+    model.warn_unless_finished()
     form = modular.form_of(run.task) if run else tuple(MODULAR_TEMPLATE.split())
     task = build_task(run.task, model.tokenizer, model.config.context) if run else None
     operation, overall, on_train, on_test = _scores(model, form, modulus, task)

@@ -94,7 +94,7 @@ def _moment(
     train: Bool[np.ndarray, "size size"],
     test: Bool[np.ndarray, "size size"],
 ) -> Moment:
-    waves = LogitWaves(np.asarray(model.logits()))
+    waves = LogitWaves(model.logits())
     on_train, on_test = (score(waves.logits, at) if at.any() else None for at in (train, test))
     embedding, readout = map(circle_spectrum, (model.embedding, model.neuron_logit_map))
     weights = model.model.weights_on_one_device.values()

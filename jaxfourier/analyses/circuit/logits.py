@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxfourier.analyses.circuit.passes import Logits, Maps, Score, score, share, sums
+from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.circle import keep_frequencies
 
 
@@ -56,8 +57,8 @@ class LogitWaves:
 
     @property
     def _cosines(self) -> Float[np.ndarray, "frequencies size"]:
-        steps = np.outer(np.arange(self.size // 2 + 1), np.arange(self.size))
-        return np.cos(2 * np.pi * steps / self.size)
+        basis = Basis(self.size, self.size)
+        return np.cos(basis.angles(basis.components, np.arange(self.size)))
 
 
 @jax.jit

@@ -78,7 +78,7 @@ class CircleModel:
         """W_L."""
         return self.head @ self._weight("blocks.0.mlp_output.weight").T
 
-    def logits(self) -> Logits:
+    def logits(self) -> Maps:
         logits = pair_logits(self.model, self.form, self._prompts)
         return logits[:, self.circle.first].reshape((self.size,) * 3)
 
