@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 import tomli_w
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+import transformers
 
 from jaxfourier.study import parse_study
 from jaxfourier.training.arms import prepare_arms
@@ -14,6 +14,22 @@ from jaxfourier.training.outlines import outline_arms
 
 GPT2 = "openai-community/gpt2"
 NUMBERS = 81
+SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+_GPT_SHAPE = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 24}
+_ROPE_SHAPE = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 24,
+    "max_position_embeddings": 64,
+}
+TINY_SHAPES = {
+    "gpt2": _GPT_SHAPE | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gptj": _GPT_SHAPE | {"rotary_dim": 4, "n_positions": 64},
+    "phi": _ROPE_SHAPE,
+    "gpt_neox": _ROPE_SHAPE,
+    "llama": _ROPE_SHAPE | {"num_key_value_heads": 2},
+}
 
 
 def tiny_tokenizer():
@@ -43,22 +59,25 @@ def fourier_rows(size, basis="default"):
     return np.stack([waves.real, -waves.imag])
 
 
-def save_tiny_gpt2(folder, **config):
+def save_tiny(folder, family, tokenizer=None, **config):
     """Biases and gains are random too, so that a swapped or skipped one shows."""
-    tokenizer = tiny_tokenizer()
-    shape = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 24}
-    off = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
-    specials = {"bos_token_id": None, "eos_token_id": None}
-    settings = GPT2Config(vocab_size=tokenizer.get_vocab_size(), **shape | off | specials | config)
-    settings._attn_implementation = "eager"
+    tokenizer = tokenizer or tiny_tokenizer()
+    common = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+    settings = transformers.AutoConfig.for_model(
+        family, vocab_size=tokenizer.get_vocab_size(), **TINY_SHAPES[family] | common | config
+    )
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(settings).eval()
+    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "ln_" in name and name.endswith("weight") else 0.0, 0.2)
+            weight.normal_(1.0 if weight.ndim == 1 and name.endswith("weight") else 0.0, 0.2)
     model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
-    return model
+    return model.eval()
+
+
+def save_tiny_gpt2(folder, **config):
+    return save_tiny(folder, "gpt2", **config)
 
 
 def study_table(base, **changes):
@@ -82,6 +101,42 @@ def write_study(path, base, **changes):
 def prepare(base, **changes):
     [arm] = prepare_arms(outline_arms(parse_study(study_table(base, **changes)).arms))
     return arm
+
+
+def train_in_pytorch(model, arm):
+    """The plain way: the whole embedding, and each prompt alone through every layer."""
+    settings, examples = arm.settings.train, arm.feed.task.train
+    model.get_input_embeddings().requires_grad_(not arm.settings.embedding.frozen)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), settings.lr, tuple(settings.betas), settings.eps, settings.weight_decay
+    )
+    schedule = transformers.get_scheduler(
+        SCHEDULES[settings.schedule], optimizer, settings.warmup_steps, arm.record.total_steps
+    )
+    number_ids = torch.from_numpy(arm.tokenizer.number_ids).long()
+    losses = []
+    for chosen in arm.feed.order(0, 0, arm.record.total_steps):
+        chosen = chosen[chosen >= 0]
+        prompts = [torch.from_numpy(row[row >= 0]).long() for row in examples.prompts[chosen]]
+        logits = torch.stack([model(prompt[None]).logits[0, -1] for prompt in prompts])
+        answers = torch.from_numpy(examples.answers[chosen]).long()
+        if settings.head == "numbers":
+            loss = torch.nn.functional.cross_entropy(logits[:, number_ids], answers)
+        else:
+            loss = torch.nn.functional.cross_entropy(logits, number_ids[answers])
+        loss.backward()
+        if settings.clip_norm:
+            # By hand: PyTorch's own clipping adds 1e-6 to the norm.
+            gradients = [each.grad for each in model.parameters() if each.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients)
+            assert norm > settings.clip_norm
+            for gradient in gradients:
+                gradient *= settings.clip_norm / norm
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
 
 
 def snapshot(folder):

@@ -128,19 +128,24 @@ def _run(
 ) -> _Covariance:
     covariance = _Covariance(model)
     progress = Progress(f"Ablating {model.name}", len(questions.examples) * (1 + len(filtered)))
-    for batch in answering.batches(model, questions.examples.prompts):
-        truth = truth_of(batch, questions)
-        for trial in (unfiltered, *filtered):
-            if everywhere:
-                last_tokens = answering.read_context(model, batch, trial.projection)
-            elif trial is unfiltered:
-                last_tokens = answering.read_context(model, batch)
-            reply = answering.reply(model, last_tokens, questions.head, _CAPTURED, trial.projection)
-            if trial is unfiltered:
-                require_finite(model, reply)
-                covariance.add(reply, truth)
-            trial.errors.add(reply, truth)
-            progress.advance(len(batch.indices))
+    batches = list(answering.batches(model, questions.examples.prompts))
+    # Filters at the answer position leave the earlier tokens alone, so they share one reading.
+    every = [unfiltered, *filtered]
+    for sharing in [[trial] for trial in every] if everywhere else [every]:
+        on_context = sharing[0].projection if everywhere else None
+        preamble = answering.read_preamble(model, questions.preamble, on_context)
+        for batch in batches:
+            last_tokens = answering.read_context(model, batch, on_context, preamble)
+            truth = truth_of(batch, questions)
+            for trial in sharing:
+                reply = answering.reply(
+                    model, last_tokens, questions.head, _CAPTURED, trial.projection
+                )
+                if trial is unfiltered:
+                    require_finite(model, reply)
+                    covariance.add(reply, truth)
+                trial.errors.add(reply, truth)
+                progress.advance(len(batch.indices))
     return covariance
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, get_args
 
 from jaxfourier.analyses.ablation import ablation_table
@@ -10,7 +11,7 @@ from jaxfourier.analyses.answer_errors import ErrorObserver
 from jaxfourier.analyses.embedding_spectra import model_spectra
 from jaxfourier.analyses.filters import FilterSettings
 from jaxfourier.analyses.lens import LensObserver
-from jaxfourier.analyses.module_logits import module_logits
+from jaxfourier.analyses.module_logits import module_logits, reply_to
 from jaxfourier.analyses.module_spectra import HeadObserver, ModuleObserver
 from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.observing import observe
@@ -21,7 +22,7 @@ from jaxfourier.fourier.basis import BasisName
 from jaxfourier.models.model import Model, Unembedding
 
 ABLATION = "ablation"
-_PROMPTS = ("task", "split", "prompts")
+_PROMPTS = ("task", "split", "prompts", "shots")
 _READING = ("unembedding", "basis")
 # A result names the settings that it depends on, and no others.
 _DEPENDS_ON = {
@@ -31,8 +32,8 @@ _DEPENDS_ON = {
     "lens": _PROMPTS,
     "spectra": (*_PROMPTS, *_READING),
     "heads": (*_PROMPTS, *_READING),
-    "prompt": _READING,
-    "reconstruction": (),
+    "prompt": ("shots", *_READING),
+    "reconstruction": ("shots",),
     ABLATION: (*_PROMPTS, "head", *_READING, "position", "controls"),
 }
 ANALYSES = tuple(name for name in _DEPENDS_ON if name != ABLATION)
@@ -80,9 +81,10 @@ def examine(model: Model, request: Request) -> RunFindings:
     prompt = questions.example if request.prompt is None else request.prompt
 
     # The quick ones come first, so that bad input is refused before a long pass.
+    reply = cache(lambda: reply_to(model, prompt, questions.preamble))
     quick = {
-        "prompt": lambda: module_logits(model, prompt, *reading),
-        "reconstruction": lambda: reconstruct(model, prompt),
+        "prompt": lambda: module_logits(model, prompt, reply(), *reading),
+        "reconstruction": lambda: reconstruct(prompt, reply()),
         "embeddings": lambda: model_spectra(model),
         "clusters": lambda: cluster_numbers(model.number_embedding()),
     }
@@ -100,6 +102,7 @@ def examine(model: Model, request: Request) -> RunFindings:
         "task": questions.task.name,
         "split": questions.split,
         "prompts": len(questions.examples),
+        "shots": questions.shots,
         "head": questions.head,
         "unembedding": request.unembedding,
         "basis": request.basis,

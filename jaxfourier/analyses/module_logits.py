@@ -1,5 +1,6 @@
 """What does each module add to the number logits of one prompt?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -29,17 +30,19 @@ class ModuleLogits:
     magnitude: Float[np.ndarray, "sites layers components"]
 
 
-def module_logits(model: Model, prompt: str, unembedding: str, basis: str) -> ModuleLogits:
+def module_logits(
+    model: Model, prompt: str, reply: Reply, unembedding: str, basis: str
+) -> ModuleLogits:
     matrix = model.unembedding(unembedding)
     periods = basis_for(len(matrix), basis).periods
-    reply = reply_to(model, prompt)
     logits = np.array(reply.module_states(model.config.layers))[:, :, 0] @ matrix.T
     magnitude = np.asarray(spectrum(logits, basis=basis))
     return ModuleLogits(prompt, int(reply.answers[0]), logits, periods, magnitude)
 
 
-def reply_to(model: Model, prompt: str) -> Reply:
-    [batch] = answering.batches(model, encode_prompts(model, [prompt]))
+def reply_to(model: Model, prompt: str, preamble: Sequence[int] = ()) -> Reply:
+    tokens = encode_prompts(model, [prompt], len(preamble))
+    [batch] = answering.batches(model, np.insert(tokens, [0] * len(preamble), preamble, axis=1))
     last_tokens = answering.read_context(model, batch)
     reply = answering.reply(model, last_tokens, capture=tuple(MODULE_SITES.values()))
     require_finite(model, reply)

@@ -12,7 +12,16 @@ from jaxfourier.runs.files import PathLike
 from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskSettings
 from jaxfourier.study import merged, parse_study
 from jaxfourier.study_file import preset_names, read_study
-from jaxfourier.tasks.arithmetic import TEMPLATES, Examples, build_task, example_prompt
+from jaxfourier.tasks.arithmetic import (
+    TEMPLATES,
+    Examples,
+    Problems,
+    build_task,
+    draw_problems,
+    encode_task,
+    example_prompt,
+)
+from jaxfourier.tasks.quiz import ANSWER_CUE, MAX_SHOTS, Question, Quiz, encode_shots, questions_at
 
 SPLITS = ("train", "validation", "test")
 FEW_PROMPTS = 30
@@ -28,6 +37,9 @@ class Questions:
     split: str
     head: str
     examples: Examples
+    shots: int
+    preamble: list[int]
+    """The tokens of the solved examples that stand before every prompt."""
 
     @property
     def example(self) -> str:
@@ -43,16 +55,18 @@ class Asking:
         split: str = "test",
         limit: int | None = None,
         head: str | None = None,
+        shots: int = 0,
     ) -> None:
         require_choice("split", split, SPLITS)
         if head is not None:
             require_choice("head", head, get_args(Head))
         if limit is not None:
             require_count("limit", limit, 1)
+        require_count("shots", shots, 0, MAX_SHOTS)
         self._changes = _task_keys(task)
         if self._changes.get("modulus"):
             raise InputError("A task with a modulus is for `jaxfourier circuit` alone.")
-        self._split, self._limit, self._head = split, limit, head
+        self._split, self._limit, self._head, self._shots = split, limit, head, int(shots)
         self._latest: tuple[str, Questions] | None = None
 
     def questions_for(self, model: Model) -> Questions:
@@ -63,30 +77,58 @@ class Asking:
             self._latest = model.training.arm, self._build(model)
         return self._latest[1]
 
+    def quiz(self, model: Model | None) -> Quiz:
+        """For answers in free text. All but a run's model get the same, whatever their tokens."""
+        if model is None or (training := model.training) is None:
+            settings = self._settings({"name": "addition", "suffix": ANSWER_CUE})
+            problems = draw_problems(settings, None)
+        else:
+            model.require_number_line()
+            settings = self._settings(training.task.model_dump())
+            problems = draw_problems(settings, model.tokenizer, training.task)
+        asked = problems.splits[self._split][self._asked()]
+        return Quiz(settings, self._shots_of(problems), questions_at(problems, asked))
+
     def _build(self, model: Model) -> Questions:
-        training, settings = model.training, self._settings(model)
-        split_as = training.task if training else None
-        task = build_task(settings, model.tokenizer, model.config.context, split_as)
+        training, tokenizer = model.training, model.tokenizer
+        if training:
+            settings = self._settings(training.task.model_dump())
+        else:
+            largest = min(PAPER_MAX_OPERAND, (len(tokenizer.number_ids) - 1) // 2)
+            # Without a cue, an example's answer would run on from its full stop: "2 + 3.5".
+            suffix = ANSWER_CUE if self._shots else ""
+            settings = self._settings(
+                {"name": "addition", "max_operand": largest, "suffix": suffix}
+            )
+        problems = draw_problems(settings, tokenizer, training.task if training else None)
+        context = model.config.context
+        task = encode_task(problems, tokenizer, context)
         if training and settings == training.task and task.digest() != training.data_hash:
             raise InputError(
                 f"The tokenizer.json of arm {training.arm} does not give the prompts that the arm "
                 "was trained on. Restore it from a copy."
             )
+        if preamble := encode_shots(tokenizer, self._shots_of(problems), context):
+            task = encode_task(problems, tokenizer, context, len(preamble))
         head = self._head or (training.head if training else "numbers")
-        # A split is shuffled, so its first prompts are a fair sample.
-        examples = getattr(task, self._split).take(slice(self._limit))
+        examples = getattr(task, self._split).take(self._asked())
         if len(examples) < FEW_PROMPTS:
             logger.warning("With %d prompts, much of what follows is chance.", len(examples))
         if training and settings != training.task and self._split != "train":
             _warn_of_overlap(model, training.task, settings, examples)
-        return Questions(settings, self._split, head, examples)
+        return Questions(settings, self._split, head, examples, self._shots, preamble)
 
-    def _settings(self, model: Model) -> TaskSettings:
-        if model.training:
-            own = model.training.task.model_dump()
-        else:
-            largest = (len(model.tokenizer.number_ids) - 1) // 2
-            own = {"name": "addition", "max_operand": min(PAPER_MAX_OPERAND, largest)}
+    def _shots_of(self, problems: Problems) -> list[Question]:
+        if self._shots >= len(train := problems.splits["train"]):
+            raise InputError(f"The training split has {len(train)} pairs. Use fewer shots.")
+        return questions_at(problems, train[: self._shots])
+
+    def _asked(self) -> slice:
+        """A split is shuffled, so its first prompts are a fair sample. No example is asked."""
+        first = self._shots if self._split == "train" else 0
+        return slice(first, self._limit and first + self._limit)
+
+    def _settings(self, own: dict[str, Any]) -> TaskSettings:
         if (name := self._changes.get("name", own["name"])) != own["name"]:
             own["templates"] = None  # They word another task.
             if name == "multiplication":  # As in the preset: 0 and 1 need no multiplying.

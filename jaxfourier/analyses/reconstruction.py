@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfourier.analyses.module_logits import reply_to
 from jaxfourier.fourier.basis import basis_for, high_band_start
-from jaxfourier.models.model import Model
+from jaxfourier.models.answering import Reply
 
 LARGEST = 10
 
@@ -27,9 +26,9 @@ class Reconstruction:
     slowest_wave: Float[np.ndarray, " size"]
 
 
-def reconstruct(model: Model, prompt: str, largest: int = LARGEST) -> Reconstruction:
+def reconstruct(prompt: str, reply: Reply, largest: int = LARGEST) -> Reconstruction:
     """In the default basis, since only an orthonormal one adds up to the logits again."""
-    logits = np.asarray(reply_to(model, prompt).number_logits, np.float64)[0]
+    logits = np.asarray(reply.number_logits, np.float64)[0]
     basis = basis_for(len(logits))
     rows = basis.rows()
     coefficients = rows @ logits[: basis.size]

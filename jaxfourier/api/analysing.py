@@ -35,6 +35,7 @@ def analyze(
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
+    shots: int = 0,
     arm: str | None = None,
     seed: int | None = None,
     step: int | None = None,
@@ -48,7 +49,7 @@ def analyze(
     names = _words(only) if only else ANALYSES
     for name in names:
         require_choice("analysis", name, ANALYSES)
-    request = Request(names, Asking(task, split, limit, head), prompt, unembedding, basis)
+    request = Request(names, Asking(task, split, limit, head, shots), prompt, unembedding, basis)
     models = each_model(source, arm, seed, step, revision, dtype)
     return _run(source, models, request, _page(out, "report.html"))
 
@@ -70,6 +71,7 @@ def ablate(
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
+    shots: int = 0,
     arm: str | None = None,
     seed: int | None = None,
     step: int | None = None,
@@ -84,7 +86,7 @@ def ablate(
         _listed(bands), _words(sites), layers, by_layer, position, tau, controls
     )
     request = Request(
-        [ABLATION], Asking(task, split, limit, head), None, unembedding, basis, filters
+        [ABLATION], Asking(task, split, limit, head, shots), None, unembedding, basis, filters
     )
     models = each_model(source, arm, seed, step, revision, dtype)
     return _run(source, models, request, _page(out, "ablation.html"))[ABLATION]

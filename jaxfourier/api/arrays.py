@@ -25,10 +25,17 @@ logger = logging.getLogger(__name__)
 
 
 def logit_lens(
-    subject: Subject, *, task: TaskChoice = None, split: str = "test", limit: int | None = None
+    subject: Subject,
+    *,
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
 ) -> Lens:
     """The accuracy of the top number if the model stops after each layer."""
-    return _watch(subject, LensObserver(_model(subject)), Asking(task, split, limit, "numbers"))
+    return _watch(
+        subject, LensObserver(_model(subject)), Asking(task, split, limit, "numbers", shots)
+    )
 
 
 def module_spectra(
@@ -39,10 +46,11 @@ def module_spectra(
     task: TaskChoice = None,
     split: str = "test",
     limit: int | None = None,
+    shots: int = 0,
 ) -> Spectra:
     """The spectra of each module's logits over a split, as (attention or MLP, layer, component)."""
     observer = ModuleObserver(_model(subject), unembedding, basis)
-    return _watch(subject, observer, Asking(task, split, limit, "numbers"))
+    return _watch(subject, observer, Asking(task, split, limit, "numbers", shots))
 
 
 def head_spectra(
@@ -53,10 +61,11 @@ def head_spectra(
     task: TaskChoice = None,
     split: str = "test",
     limit: int | None = None,
+    shots: int = 0,
 ) -> Spectra:
     """The spectra of each attention head's logits over a split, as (layer, head, component)."""
     observer = HeadObserver(_model(subject), unembedding, basis)
-    return _watch(subject, observer, Asking(task, split, limit, "numbers"))
+    return _watch(subject, observer, Asking(task, split, limit, "numbers", shots))
 
 
 def answer_errors(
@@ -66,18 +75,17 @@ def answer_errors(
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
+    shots: int = 0,
 ) -> AnswerErrors:
     """The model's loss, its accuracy modulo 2, 5 and 10, and how far its wrong answers are off."""
-    return _watch(subject, ErrorObserver(), Asking(task, split, limit, head))
+    return _watch(subject, ErrorObserver(), Asking(task, split, limit, head, shots))
 
 
 def module_logits(
     subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
 ) -> ModuleLogits:
     """What each module adds to the number logits of one prompt, and the spectrum of that."""
-    return one_prompt.module_logits(
-        _model(subject), _or_example(subject, prompt), unembedding, basis
-    )
+    return one_prompt.module_logits(_model(subject), *_asked(subject, prompt), unembedding, basis)
 
 
 def reconstruct_logits(
@@ -85,7 +93,7 @@ def reconstruct_logits(
 ) -> Reconstruction:
     """The final number logits of one prompt, and the waves of their largest components."""
     require_count("largest", largest, 1)
-    return reconstruct(_model(subject), _or_example(subject, prompt), largest)
+    return reconstruct(*_asked(subject, prompt), largest)
 
 
 def number_clusters(subject: Subject) -> NumberClusters:
@@ -121,8 +129,10 @@ def _model(subject: Subject) -> Model:
     return model_of(subject).require_number_line()
 
 
-def _or_example(subject: Subject, prompt: str | None) -> str:
-    return Asking().questions_for(_model(subject)).example if prompt is None else prompt
+def _asked(subject: Subject, prompt: str | None) -> tuple[str, answering.Reply]:
+    model = _model(subject)
+    prompt = Asking().questions_for(model).example if prompt is None else prompt
+    return prompt, one_prompt.reply_to(model, prompt)
 
 
 def _watch(subject: Subject, observer: Observer[Result], asking: Asking) -> Result:

@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-import jax.numpy as jnp
-
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError, Unanalysable, require_choice
 from jaxfourier.models.grokking import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
-from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.arm_files import load_model
 from jaxfourier.runs.files import PathLike, locate
 from jaxfourier.runs.folder import RunFolder
@@ -71,7 +68,12 @@ def each_model(
         for run in runs_saved_at(runs, step):
             yield load_model(folder, run, step)
     else:
-        yield _pretrained(source, revision, dtype)
+        yield _pretrained(source, revision, dtype, needs_numbers=True)
+
+
+def is_hugging_face(source: PathLike, step: int | None, revision: str | None) -> bool:
+    is_run = find_runs(source, step=step, revision=revision) is not None
+    return not is_run and not is_weights_file(locate(source))
 
 
 def analyse_each(models: Iterable[Model], analyse: Callable[[Model], _Result]) -> list[_Result]:
@@ -106,7 +108,9 @@ def _find(
     return found
 
 
-def _pretrained(source: PathLike, revision: str | None, dtype: str) -> Model:
+def _pretrained(
+    source: PathLike, revision: str | None, dtype: str, needs_numbers: bool = False
+) -> Model:
     if is_weights_file(locate(source)):
         if (revision, dtype) != (None, "float32"):
             raise InputError(f"{source} is a weights file, so it takes no revision or dtype.")
@@ -116,7 +120,6 @@ def _pretrained(source: PathLike, revision: str | None, dtype: str) -> Model:
             name, config, weights, partial(Tokenizer.modular, name, modulus), modulus=modulus
         )
     stored = Pretrained(os.fspath(source), revision)
-    weights = stored.body() | {EMBEDDING: stored.embedding()}
-    for name, weight in weights.items():
-        weights[name] = weight.astype(jnp.dtype(dtype), copy=False)
-    return Model(stored.name, stored.config, weights, lambda: stored.tokenizer)
+    if needs_numbers:
+        _ = stored.tokenizer.number_ids  # Refused before gigabytes are downloaded.
+    return Model(stored.name, stored.config, stored.stream(dtype), lambda: stored.tokenizer)

@@ -6,15 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
-from jaxfourier.api.loading import analyse_each, each_model
+from jaxfourier.api.loading import analyse_each, each_model, is_hugging_face
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
-from jaxfourier.models.grokking import is_weights_file
-from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.models.hf.token_embedding import number_rows
 from jaxfourier.report.embeddings_figure import draw_spectra
 from jaxfourier.report.style import colour, save_figure
 from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
-from jaxfourier.runs.sources import find_runs
 
 MAX_MODELS_IN_FIGURE = 100
 
@@ -54,12 +52,8 @@ def embeddings(
 
 
 def _spectra_at(source: PathLike, step: int | None, revision: str | None) -> list[EmbeddingSpectra]:
-    if find_runs(source, step=step, revision=revision) is None and not is_weights_file(
-        locate(source)
-    ):
-        model = Pretrained(os.fspath(source), revision)
-        bare, spaced = model.tokenizer.number_ids, model.tokenizer.spaced_number_ids
-        embedding = model.embedding()
-        return [embedding_spectra(model.name, embedding[bare], embedding[spaced])]
+    if is_hugging_face(source, step, revision):
+        name = os.fspath(source)
+        return [embedding_spectra(name, *number_rows(name, revision))]
     models = each_model(source, None, None, step, revision, "float32")
     return analyse_each(models, lambda model: model_spectra(model.require_number_line()))

@@ -27,6 +27,7 @@ Limit = Annotated[int | None, _option("N", "Use only N prompts of the split.")]
 Head = Annotated[
     str | None, _option("NAME", "numbers or vocabulary. Default: the run's, or numbers.")
 ]
+Shots = Annotated[int, _option("N", "Put N solved training examples before each prompt.")]
 Unembedding = Annotated[str, _option("FORM", "raw, or folded with the final norm.")]
 Basis = Annotated[str, _option("NAME", "default or paper.")]
 Arm = Annotated[str | None, _option("NAME", "Only this arm of a run folder.")]
@@ -70,6 +71,7 @@ def analyze(
     split: Split = "test",
     limit: Limit = None,
     head: Head = None,
+    shots: Shots = 0,
     arm: Arm = None,
     seed: Seed = None,
     step: Step = None,
@@ -125,6 +127,7 @@ def ablate(
     split: Split = "test",
     limit: Limit = None,
     head: Head = None,
+    shots: Shots = 0,
     arm: Arm = None,
     seed: Seed = None,
     step: Step = None,
@@ -178,8 +181,26 @@ def circuit(
         typer.echo("Add --out DIR to save the figures and the numbers.", err=True)
 
 
+def export(
+    source: Source,
+    out: Annotated[str, _option("DIR", "A new or empty folder.")],
+    arm: Arm = None,
+    seed: Seed = None,
+    step: Step = None,
+    revision: Revision = None,
+    dtype: Annotated[str, _option("NAME", "float32, bfloat16 or float16.")] = "float32",
+    as_json: AsJson = False,
+) -> None:
+    """Write one model as a folder that transformers loads."""
+    with exit_statuses():
+        exported = jaxfourier.export(
+            source, out, arm=arm, seed=seed, step=step, revision=revision, dtype=dtype
+        )
+    show(exported, "{name} is in {out}".format_map, as_json)
+
+
 def _shared(arguments: dict[str, Any]) -> dict[str, Any]:
     """The options that `analyze` and `ablate` both pass on unchanged."""
-    prompts = ("unembedding", "basis", "task", "split", "limit", "head")
+    prompts = ("unembedding", "basis", "task", "split", "limit", "head", "shots")
     models = ("arm", "seed", "step", "revision", "dtype")
     return {name: arguments[name] for name in (*prompts, *models)}

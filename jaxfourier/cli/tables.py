@@ -139,10 +139,11 @@ def _heading(arm: dict[str, Any], runs: int) -> str:
     parts = {
         "step": "step {step}",
         "prompts": "{prompts:,} {split} prompts of {task}",
+        "shots": "{shots}-shot" if arm.get("shots") else "",
         "basis": "{unembedding} W_U, {basis} basis",
         "position": "position {position}",
     }
-    shown = [text.format(**arm) for key, text in parts.items() if arm.get(key) is not None]
+    shown = [text.format(**arm) for key, text in parts.items() if text and arm.get(key) is not None]
     return ", ".join([arm["name"] + f" ({runs} seeds)" * (runs > 1), *shown])
 
 

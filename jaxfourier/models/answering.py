@@ -2,13 +2,14 @@
 
 The first reads each prompt up to its last token, as a prefix tree, and keeps the keys and values.
 The second runs the last tokens alone. A filter at the answer position repeats only the second, and
-cannot leak into a longer prompt that starts with the same tokens.
+cannot leak into a longer prompt that starts with the same tokens. A few-shot preamble is read once,
+before both, and every row attends to it.
 
 Each of the model's devices takes an equal share of a batch, as a tree of its own.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.cluster import to_host
-from jaxfourier.models.attention import LastTokens
+from jaxfourier.models.attention import Earlier, LastTokens
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.model import PROMPT_AXIS, Model
 from jaxfourier.models.sites import MODULE_SITES, Edits, Site
@@ -30,6 +31,7 @@ from jaxfourier.tasks.packing import Rows
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 NOT_A_NUMBER = -1
+REMEMBERED = ("key", "value")
 MAX_BATCH_PROMPTS = 256
 _MAX_BATCH_TOKENS = 8_192
 
@@ -65,12 +67,12 @@ class Reply(NamedTuple):
         return [[self.states[Site(name, at)] for at in range(layers)] for name in names]
 
 
-def batches(model: Model, prompts: Prompts) -> Iterator[Batch]:
+def batches(model: Model, prompts: Prompts, most: int = MAX_BATCH_PROMPTS) -> Iterator[Batch]:
     """Similar prompts together, in one shape. Each batch is packed when it is asked for."""
     if not len(prompts):
         return
     devices = model.mesh.size
-    largest = devices * max(1, min(MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1]))
+    largest = devices * max(1, min(most, _MAX_BATCH_TOKENS // prompts.shape[1]))
     share = math.ceil(len(prompts) / math.ceil(len(prompts) / largest) / devices)
     order = packing.sorted_batches(prompts, devices * share).reshape(-1, devices, share)
     last = (prompts != PADDING).sum(axis=1, dtype=np.int32) - 1
@@ -86,15 +88,31 @@ def batches(model: Model, prompts: Prompts) -> Iterator[Batch]:
         yield Batch(at[: len(prompts) - number * len(at)], rows, prompts[at, last[at]], last[at])
 
 
-def read_context(model: Model, batch: Batch, projection: Projection | None = None) -> LastTokens:
-    context = model.shared_out(batch.context)
-    keys, values = _keys_and_values(model.config, model.mesh, model.weights, context, projection)
+def read_preamble(
+    model: Model, tokens: Sequence[int], projection: Projection | None = None
+) -> Earlier | None:
+    """Each device reads it for itself."""
+    if not tokens:
+        return None
+    trees = packing.pad(np.tile(np.array(tokens, np.int32), (model.mesh.size, 1, 1)))
+    rows = model.shared_out(Rows(*(np.concatenate(field) for field in trees)))
+    return _keys_and_values(model.config, model.mesh, model.weights, rows, None, projection)
+
+
+def read_context(
+    model: Model,
+    batch: Batch,
+    projection: Projection | None = None,
+    preamble: Earlier | None = None,
+) -> LastTokens:
+    context = model.shared_out(batch.context), preamble
+    earlier = _keys_and_values(model.config, model.mesh, model.weights, *context, projection)
     # Rows are numbered on each device, where its last tokens follow its context.
     paths, own = np.array(batch.context.paths), np.arange(len(batch.tokens))
     rows, share = len(batch.context.tokens) // model.mesh.size, len(own) // model.mesh.size
     paths[own, batch.positions] = rows + own % share
     tokens, positions, paths = model.shared_out((batch.tokens, batch.positions, paths))
-    return LastTokens(tokens, positions, paths, keys, values)
+    return LastTokens(tokens, positions, paths, earlier, preamble)
 
 
 def reply(
@@ -126,16 +144,20 @@ def _keys_and_values(
     mesh: Mesh,
     weights: dict[str, Array],
     rows: Rows,
+    preamble: Earlier | None,
     projection: Projection | None,
-) -> tuple[list[Array], list[Array]]:
-    def on_device(rows: Rows, weights: dict[str, Array], projection: Projection | None) -> Any:
+) -> Earlier:
+    def on_device(
+        own: tuple[Rows, Earlier | None], weights: dict[str, Array], projection: Projection | None
+    ) -> Earlier:
         decoder, edits = bind(config, weights), _edits(projection)
         # The compiler drops the rest of the last layer, which nothing here reads.
-        _, kept = decoder(rows, answers_only=False, capture=("key", "value"), edits=edits)
-        layers = range(config.layers)
-        return [kept[Site("key", at)] for at in layers], [kept[Site("value", at)] for at in layers]
+        _, kept = decoder(
+            own[0], answers_only=False, capture=REMEMBERED, edits=edits, preamble=own[1]
+        )
+        return remembered(kept, config.layers)
 
-    return _by_prompt(on_device, mesh, rows, weights, projection)
+    return by_prompt(on_device, mesh, (rows, preamble), weights, projection)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -165,10 +187,14 @@ def _reply(
         answers = jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), NOT_A_NUMBER)
         return Reply(logits[:, number_ids], jax.nn.logsumexp(logits, axis=-1), answers, states)
 
-    return _by_prompt(on_device, mesh, last_tokens, weights, number_ids, projection)
+    return by_prompt(on_device, mesh, last_tokens, weights, number_ids, projection)
 
 
-def _by_prompt(function: Callable[..., Any], mesh: Mesh, shared_out: Any, *common: Any) -> Any:
+def remembered(captured: dict[Site, Array], layers: int) -> Earlier:
+    return Earlier(*([captured[Site(name, at)] for at in range(layers)] for name in REMEMBERED))
+
+
+def by_prompt(function: Callable[..., Any], mesh: Mesh, shared_out: Any, *common: Any) -> Any:
     own = PartitionSpec(PROMPT_AXIS)
     specs = own, *(PartitionSpec() for _ in common)
     on_mesh = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)

@@ -11,8 +11,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.layers import Linear, Numerics
+from jaxfourier.models.rotary import rotated
 from jaxfourier.models.sites import Layer, Tap
 from jaxfourier.tasks.packing import NO_ROW, Rows
+
+_einsum = partial(jnp.einsum, precision="highest")
+
+
+class Earlier(NamedTuple):
+    """Tokens that have been read already. Each list runs over the layers."""
+
+    keys: list[Array]
+    values: list[Array]
+    """Each is (rows, key width)."""
 
 
 class LastTokens(NamedTuple):
@@ -22,16 +33,17 @@ class LastTokens(NamedTuple):
     positions: Int[np.ndarray | Array, " prompts"]
     paths: Int[np.ndarray | Array, "prompts length"]
     """As in Rows, where these rows follow the earlier ones."""
-    earlier_keys: list[Array]
-    earlier_values: list[Array]
-    """For each layer, (earlier rows, width)."""
+    earlier: Earlier
+    preamble: Earlier | None = None
+    """What stands before every prompt."""
 
 
 class Attention(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.query, self.key, self.value, self.output = (
-            Linear(config.width, config.width, config.attention_bias) for _ in range(4)
-        )
+        self.query = Linear(config.width, config.query_width, config.attention_bias)
+        self.key = Linear(config.width, config.key_width, config.attention_bias)
+        self.value = Linear(config.width, config.key_width, config.attention_bias)
+        self.output = Linear(config.query_width, config.width, config.attention_bias)
         self.config = config
 
     def __call__(
@@ -42,37 +54,57 @@ class Attention(nnx.Module):
         answers_only: bool,
         numerics: Numerics,
         tap: Tap,
+        preamble: Earlier | None,
     ) -> Float[Array, "queries width"]:
         """Attend from every row, block by block, or from each prompt's last row to its path."""
-        keys = tap("key", layer, self.key(state, numerics))
+        positions = jnp.asarray(rows.positions)
+        keys = tap("key", layer, self._turned(self.key(state, numerics), positions))
         values = tap("value", layer, self.value(state, numerics))
+        if answers_only:
+            state, positions = state[answer_rows(rows)], positions[answer_rows(rows)]
+        queries = self._turned(self.query(state, numerics), positions)
         if isinstance(rows, LastTokens):
-            keys = jnp.concatenate([rows.earlier_keys[layer], keys])
-            values = jnp.concatenate([rows.earlier_values[layer], values])
+            keys = jnp.concatenate([rows.earlier.keys[layer], keys])
+            values = jnp.concatenate([rows.earlier.values[layer], values])
         if answers_only or isinstance(rows, LastTokens):
-            asking = state[answer_rows(rows)] if answers_only else state
-            queries = self.query(asking, numerics)[:, None]
-            keys, values = keys[rows.paths], values[rows.paths]
+            queries, keys, values = queries[:, None], keys[rows.paths], values[rows.paths]
             visible = jnp.asarray(rows.paths != NO_ROW)[:, None]
             drop = partial(numerics.dropout.on_rows, per_prompt=True)
         else:
-            queries = _in_blocks(self.query(state, numerics), rows)
+            queries = _in_blocks(queries, rows)
             keys, values = _with_ancestors(keys, rows), _with_ancestors(values, rows)
             visible, key_rows = _block_mask(rows), _key_rows(rows)
             drop = partial(numerics.dropout.on_blocks, key_rows=key_rows, positions=rows.positions)
 
-        queries, keys, values = (
-            part.reshape(*part.shape[:2], self.config.heads, -1) for part in (queries, keys, values)
-        )
-        queries *= self.config.attention_scale(layer)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest")
-        pattern = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
+        queries = self._by_head(queries) * self.config.attention_scale(layer)
+        scores = _einsum("bqhd,bkhd->bhqk", queries, self._by_head(keys))
+        scores = jnp.where(visible[:, None], scores, -jnp.inf)
+        if preamble:
+            common = _einsum("bqhd,khd->bhqk", queries, self._by_head(preamble.keys[layer]))
+            scores = jnp.concatenate([common, scores], axis=-1)
+        pattern = jax.nn.softmax(scores)
         if (rate := self.config.attention_rate) != 1:
             pattern = rate * pattern + (1 - rate) * visible[:, None].astype(pattern.dtype)
         pattern = drop(tap("attn_pattern", layer, pattern))
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", pattern, values, precision="highest")
-        heads = tap("heads", layer, mixed.reshape(-1, state.shape[-1]))
+        own = keys.shape[1]
+        mixed = _einsum("bhqk,bkhd->bqhd", pattern[..., -own:], self._by_head(values))
+        if preamble:
+            common = self._by_head(preamble.values[layer])
+            mixed += _einsum("bhqk,khd->bqhd", pattern[..., :-own], common)
+        heads = tap("heads", layer, mixed.reshape(-1, self.config.query_width))
         return self.output(heads, numerics)
+
+    def _turned(self, flat: Array, positions: Array) -> Array:
+        if self.config.rotary is None:
+            return flat
+        heads = flat.reshape(len(flat), -1, self.config.head_width)
+        return rotated(self.config.rotary, heads, positions).reshape(flat.shape)
+
+    def _by_head(self, flat: Array) -> Array:
+        """A key or value that several heads share is repeated for each."""
+        heads = flat.reshape(*flat.shape[:-1], -1, self.config.head_width)
+        repeats = self.config.heads // heads.shape[-2]
+        return jnp.repeat(heads, repeats, axis=-2) if repeats > 1 else heads
 
 
 def answer_rows(rows: Rows | LastTokens) -> Int[Array, " prompts"]:

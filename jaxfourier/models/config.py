@@ -1,9 +1,24 @@
-"""The shape of a decoder."""
+"""The shape of a decoder. Run folders record it, so a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Positions as rotations of each head's queries and keys."""
+
+    width: int
+    """How many leading dimensions of a head turn."""
+    base: float = 10_000.0
+    pairs: Literal["halves", "adjacent"] = "halves"
+    stretch: float = 1.0
+    """Wavelengths are multiplied by this."""
+    stretch_from: float = 0.0
+    stretch_fully_from: float = 0.0
+    """If set, waves shorter than `stretch_from` stay as they are, and those between blend."""
 
 
 @dataclass(frozen=True)
@@ -18,15 +33,41 @@ class DecoderConfig:
     norm_epsilon: float = 1e-5
     scale_by_head_width: bool = True
     scale_by_layer: bool = False
-    norm: Literal["layer", "none"] = "layer"
+    norm: Literal["layer", "rms", "none"] = "layer"
     attention_bias: bool = True
     tied_head: bool = True
     attention_rate: float = 1.0
     """The share of the pattern that is the softmax's. The rest is 1 for every visible key."""
+    rotary: Rotary | None = None
+    """Without it, positions are learned."""
+    block: Literal["serial", "parallel", "parallel_one_norm"] = "serial"
+    """In a parallel block, the MLP does not see its own layer's attention."""
+    heads_per_key: int = 1
+    inner_width: int | None = None
+    """Of all attention heads together, where that is not the model's width."""
+    gated_mlp: bool = False
+    mlp_bias: bool = True
+    head_bias: bool = False
+    head_rows: int | None = None
+    """Where training gives the head other tokens than the embedding."""
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any]) -> "DecoderConfig":
+        """The inverse of `dataclasses.asdict`."""
+        rotary = Rotary(**table["rotary"]) if table.get("rotary") else None
+        return replace(cls(**table), rotary=rotary)
+
+    @property
+    def query_width(self) -> int:
+        return self.inner_width or self.width
+
+    @property
+    def key_width(self) -> int:
+        return self.query_width // self.heads_per_key
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.query_width // self.heads
 
     def attention_scale(self, layer: Any) -> Any:
         scale = self.head_width**-0.5 if self.scale_by_head_width else 1.0

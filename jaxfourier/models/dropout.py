@@ -36,7 +36,7 @@ class Dropout:
     def on_blocks(
         self,
         pattern: Float[Array, "blocks heads queries keys"],
-        key_rows: Int[Array, "blocks keys"],
+        key_rows: Int[Array, "blocks _own_keys"],
         positions: Int[np.ndarray | Array, " rows"],
     ) -> Float[Array, "blocks heads queries keys"]:
         if self.origins is None:

@@ -7,10 +7,10 @@ from jaxfourier.errors import InputError
 
 
 def random_embedding(
-    vocabulary: int, width: int, seed: int, std: float
+    vocabulary: int, width: int, seed: int, std: float, for_head: bool = False
 ) -> Float[np.ndarray, "vocabulary width"]:
     """Part of the run folder's format: rows that a run never trains are drawn again on load."""
-    stream = np.random.RandomState([seed, 0])
+    stream = np.random.RandomState([seed, 2 if for_head else 0])
     return (std * stream.standard_normal((vocabulary, width))).astype(np.float32)
 
 

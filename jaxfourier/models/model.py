@@ -1,7 +1,7 @@
 """A loaded model, as the analyses see it. Users hold it inside a `Subject`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.weights import EMBEDDING, Weights
+from jaxfourier.models.weights import EMBEDDING, HEAD, Weights, count_parameters
 from jaxfourier.settings import Head, TaskSettings
 from jaxfourier.tasks.tokenizer import Tokenizer
 
@@ -46,22 +46,28 @@ class Model:
         self,
         name: str,
         config: DecoderConfig,
-        weights: Weights,
+        weights: Weights | Iterable[tuple[str, np.ndarray]],
         read_tokenizer: Callable[[], Tokenizer],
         training: Training | None = None,
         devices: Sequence[Any] | None = None,
         modulus: int | None = None,
     ) -> None:
-        """Each of `devices`, by default this process's, takes a share of the prompts."""
+        """Each of `devices`, by default this process's, takes a share of the prompts.
+
+        Weights that come as a stream reach the devices one by one, so the host never holds all.
+        """
         self.name = name
         self.modulus = modulus
         self.config = config
         devices = devices or jax.local_devices()
-        copies = len(devices) * sum(weight.nbytes for weight in weights.values())
+        copies = len(devices) * 4 * count_parameters(config)
         if devices[0].platform == "cpu" and copies > _CPU_COPIES_BYTES:
             devices = list({device.process_index: device for device in devices[::-1]}.values())
         self.mesh = Mesh(np.array(devices), (PROMPT_AXIS,), axis_types=(AxisType.Auto,))
-        self.weights = self.on_every_device(weights)
+        self.weights: dict[str, jax.Array] = {
+            key: self.on_every_device(weight).block_until_ready()
+            for key, weight in (weights.items() if isinstance(weights, dict) else weights)
+        }
         self.training = training
         self._read_tokenizer = read_tokenizer
 
@@ -105,14 +111,19 @@ class Model:
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
         ids = self.tokenizer.spaced_number_ids if spaced else self.tokenizer.number_ids
-        rows = np.asarray(self.weights[EMBEDDING])[ids]
-        return rows if rows.itemsize >= 4 else rows.astype(np.float32)
+        return self._rows(EMBEDDING, ids)
 
     def unembedding(self, form: str) -> Float[np.ndarray, "numbers width"]:
         """W_U in float64. "folded" takes in the final norm's centring and gain, not its scale."""
         require_choice("unembedding", form, get_args(Unembedding))
-        matrix = self.number_embedding().astype(np.float64)
+        head = EMBEDDING if self.config.tied_head else HEAD
+        matrix = self._rows(head, self.tokenizer.number_ids).astype(np.float64)
         if form == "folded":
             matrix *= np.asarray(self.weights["final_norm.gain"]).astype(np.float64)
-            matrix -= matrix.mean(axis=1, keepdims=True)
+            if self.config.norm == "layer":
+                matrix -= matrix.mean(axis=1, keepdims=True)
         return matrix
+
+    def _rows(self, name: str, ids: Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows width"]:
+        rows = np.asarray(self.weights[name].addressable_data(0))[ids]
+        return rows if rows.itemsize >= 4 else rows.astype(np.float32)

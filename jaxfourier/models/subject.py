@@ -58,6 +58,7 @@ class Subject:
         ids = self._checked(token_ids)
         config = self._config
         widths = dict.fromkeys(("neuron_inputs", "neurons"), config.mlp_width)
+        widths["heads"] = config.query_width
         widths["attn_pattern"] = config.heads * ids.shape[1]
         _require_room(ids.size * config.layers * sum(widths.get(at, config.width) for at in names))
         captured = _capture(self._config, names, self._model.weights_on_one_device, _padded(ids))
@@ -94,12 +95,12 @@ class Subject:
         return ids.astype(np.int32)
 
 
-def encode_prompts(model: Model, prompts: Sequence[str]) -> Prompts:
+def encode_prompts(model: Model, prompts: Sequence[str], preamble: int = 0) -> Prompts:
     if isinstance(prompts, str):
         raise InputError("prompts is a list of strings: put a single prompt in a list.")
     if not all(isinstance(prompt, str) for prompt in prompts):
         raise InputError("Every prompt must be a string. For token ids, use `logits`.")
-    return model.tokenizer.encode(prompts, model.config.context)
+    return model.tokenizer.encode(prompts, model.config.context, preamble)
 
 
 def model_of(subject: object) -> Model:

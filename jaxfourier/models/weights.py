@@ -14,9 +14,11 @@ from jaxtyping import Array
 
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.decoder import Block, Decoder
+from jaxfourier.models.embeddings import random_embedding
 
 EMBEDDING = "embedding"
 HEAD = "head"
+HEAD_BIAS = "head_bias"
 
 Weights = dict[str, np.ndarray]
 
@@ -41,17 +43,16 @@ def bind_block(config: DecoderConfig, weights: Mapping[str, Array]) -> Block:
 
 def _bind(module: type, config: DecoderConfig, weights: Mapping[str, Array]) -> Any:
     graph, state = _abstract(module, config)
-    # Weights may be held in 16 bits, but the arithmetic never is.
-    wide = {name: jnp.astype(at, jnp.result_type(at, np.float32)) for name, at in weights.items()}
-    filled = [(path, slot.replace(wide[_name(path)])) for path, slot in nnx.to_flat_state(state)]
+    slots = nnx.to_flat_state(state)
+    filled = [(path, slot.replace(jnp.asarray(weights[_name(path)]))) for path, slot in slots]
     return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
 def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
     """Everything but the token embedding: as in GPT-2, or without norms as in Nanda et al."""
-    weights = {}
+    weights = {} if config.norm == "none" else random_head(config, seed, std)
     for name, shape in weight_shapes(config).items():
-        if name == EMBEDDING:
+        if name == EMBEDDING or name in weights:
             continue
         if name.endswith((".bias", ".gain")):
             weights[name] = np.full(shape, name.endswith(".gain"), np.float32)
@@ -64,6 +65,14 @@ def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
             scale /= math.sqrt(2 * config.layers)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
         weights[name] = np.asarray(jax.random.normal(key, shape, np.float32)) * np.float32(scale)
+    return weights
+
+
+def random_head(config: DecoderConfig, seed: int, std: float) -> Weights:
+    """What a language model's head has of its own. As the embedding, it is drawn again on load."""
+    weights = {HEAD_BIAS: np.zeros(config.vocabulary, np.float32)} if config.head_bias else {}
+    if not config.tied_head:
+        weights[HEAD] = random_embedding(config.vocabulary, config.width, seed, std, for_head=True)
     return weights
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from safetensors import SafetensorError
 
 from jaxfourier.models.embeddings import random_embedding
 from jaxfourier.models.model import Model, Training
-from jaxfourier.models.weights import EMBEDDING
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_head
 from jaxfourier.runs.files import damaged, read_bytes, write_file
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
@@ -19,6 +19,8 @@ from jaxfourier.tasks.tokenizer import Tokenizer
 
 _TOKENIZER = "tokenizer.json"
 _EMBEDDING = "embedding.safetensors"
+# The weights with a row for each token, and the keys of their initial values in that file.
+_STARTS = {EMBEDDING: "initial", HEAD: "initial_head", HEAD_BIAS: "initial_head_bias"}
 
 
 def write_arm_files(
@@ -26,12 +28,16 @@ def write_arm_files(
     arm: str,
     tokenizer: Tokenizer,
     trained_tokens: Int[np.ndarray, " rows"],
-    initial: Float[np.ndarray, "vocabulary width"] | None,
+    head_tokens: Int[np.ndarray, " head_rows"],
+    shared_start: Weights,
 ) -> None:
-    """`initial` is the embedding that all seeds start from, or None if each draws its own."""
+    """Each seed draws for itself what `shared_start` lacks."""
     tensors = {"trained_tokens": trained_tokens}
-    if initial is not None and len(trained_tokens) < len(initial):
-        tensors["initial"] = initial
+    if not np.array_equal(head_tokens, trained_tokens):
+        tensors["head_tokens"] = head_tokens
+    for name, initial in shared_start.items():
+        if len(trained_tokens if name == EMBEDDING else head_tokens) < len(initial):
+            tensors[_STARTS[name]] = initial
     write_file(folder.path / arm / _TOKENIZER, tokenizer.to_json())
     write_file(folder.path / arm / _EMBEDDING, safetensors.numpy.save(tensors))
 
@@ -58,17 +64,23 @@ def load_model(
     except SafetensorError as error:
         raise damaged(path, error) from error
     record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
-    config = record.decoder
-    trained = tensors["trained_tokens"]
-    if len(trained) == config.vocabulary:
-        embedding = np.empty_like(weights[EMBEDDING])
-    elif "initial" in tensors:
-        embedding = tensors["initial"] * np.float32(position.untrained_row_scale)
-    else:
-        embedding = random_embedding(config.vocabulary, config.width, run.seed, arm.model.init_std)
-        embedding *= np.float32(position.untrained_row_scale)
-    embedding[trained] = weights[EMBEDDING]
-    weights |= {EMBEDDING: embedding}
+    config, std = record.decoder, arm.model.init_std
+    drawn = {
+        EMBEDDING: lambda: random_embedding(config.vocabulary, config.width, run.seed, std),
+        HEAD: lambda: random_head(config, run.seed, std)[HEAD],
+        HEAD_BIAS: lambda: np.zeros(config.vocabulary, np.float32),
+    }
+    for name in weights.keys() & _STARTS:
+        trained = tensors["trained_tokens"]
+        trained = trained if name == EMBEDDING else tensors.get("head_tokens", trained)
+        if len(trained) == config.vocabulary:
+            whole = np.empty_like(weights[name])
+        else:
+            is_frozen = name == EMBEDDING and arm.embedding.frozen
+            scale = np.float32(1 if is_frozen else position.untrained_row_scale)
+            whole = scale * (tensors[_STARTS[name]] if _STARTS[name] in tensors else drawn[name]())
+        whole[trained] = weights[name]
+        weights[name] = whole
     status = run.standing().status if run.has_ended else "unfinished"
     stopped_early = status == "finished" and step == run.standing().step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash

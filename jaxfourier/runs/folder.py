@@ -84,8 +84,8 @@ class RunFolder:
     def _record(self, manifest: dict[str, Any], arm: str) -> ArmRecord:
         try:
             record = manifest["arms"][arm]
-            return ArmRecord(**{**record, "decoder": DecoderConfig(**record["decoder"])})
-        except (KeyError, TypeError) as error:
+            return ArmRecord(**{**record, "decoder": DecoderConfig.from_table(record["decoder"])})
+        except (AttributeError, KeyError, TypeError) as error:
             raise damaged(self._manifest, f"no valid record of arm {arm}") from error
 
     def run(self, arm: str, seed: int) -> Run:

@@ -72,10 +72,36 @@ class Task:
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Problems:
+    """A task as text, before any tokenizer."""
+
+    operands: Int[np.ndarray, "prompts 2"]
+    texts: list[str]
+    answers: Int[np.ndarray, " prompts"]
+    templates: Int[np.ndarray, " prompts"]
+    splits: dict[str, np.ndarray]
+
+
 def build_task(
     settings: TaskSettings, tokenizer: Tokenizer, context: int, split_as: TaskSettings | None = None
 ) -> Task:
-    """With `split_as`, a task that differs from that one in its wording alone gets its split."""
+    return encode_task(draw_problems(settings, tokenizer, split_as), tokenizer, context)
+
+
+def encode_task(problems: Problems, tokenizer: Tokenizer, context: int, preamble: int = 0) -> Task:
+    prompts = tokenizer.encode(problems.texts, context, preamble)
+    examples = Examples(problems.operands, prompts, problems.answers, problems.templates)
+    return Task(**{name: examples.take(at) for name, at in problems.splits.items()})
+
+
+def draw_problems(
+    settings: TaskSettings, tokenizer: Tokenizer | None, split_as: TaskSettings | None = None
+) -> Problems:
+    """With a `tokenizer`, every answer is one of its tokens.
+
+    With `split_as`, a task that differs from that one in its wording alone gets its split.
+    """
     pairs, answers = _solved_pairs(settings, tokenizer)
     templates = _templates(settings)
     if len(pairs) * (max(map(len, templates)) + len(settings.suffix)) > MAX_TASK_CHARACTERS:
@@ -93,9 +119,7 @@ def build_task(
         _text(settings, index, a, b)
         for index, (a, b) in zip(chosen.tolist(), pairs.tolist(), strict=True)
     ]
-    examples = Examples(pairs, tokenizer.encode(texts, context), answers, chosen)
-    splits = split_pairs(pairs, settings, random)
-    return Task(**{name: examples.take(at) for name, at in splits.items()})
+    return Problems(pairs, texts, answers, chosen, split_pairs(pairs, settings, random))
 
 
 def example_prompt(settings: TaskSettings, examples: Examples) -> str:
@@ -121,7 +145,7 @@ def _text(settings: TaskSettings, template: int, a: int, b: int) -> str:
 
 
 def _solved_pairs(
-    settings: TaskSettings, tokenizer: Tokenizer
+    settings: TaskSettings, tokenizer: Tokenizer | None
 ) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
     if settings.modulus:
         pairs = modular.all_pairs(np.array(settings.operands), np.array(settings.operands))
@@ -131,9 +155,9 @@ def _solved_pairs(
     return solve((upper + settings.min_operand).astype(np.int32), tokenizer)
 
 
-def _sums(pairs: Pairs, tokenizer: Tokenizer) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
-    count, largest = len(tokenizer.number_ids), int(pairs.max())
-    if 2 * largest >= count:
+def _sums(pairs: Pairs, tokenizer: Tokenizer | None) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
+    largest = int(pairs.max())
+    if tokenizer and 2 * largest >= (count := len(tokenizer.number_ids)):
         raise InputError(
             f"task.max_operand = {largest} gives sums up to {2 * largest}, beyond the number "
             f"space of {tokenizer.name}: only 0..{count - 1} are one token each. Set it to "
@@ -143,15 +167,16 @@ def _sums(pairs: Pairs, tokenizer: Tokenizer) -> tuple[Pairs, Int[np.ndarray, " 
 
 
 def _products(
-    pairs: Pairs, tokenizer: Tokenizer
+    pairs: Pairs, tokenizer: Tokenizer | None
 ) -> tuple[Int[np.ndarray, "kept 2"], Int[np.ndarray, " kept"]]:
     """A product of several tokens is left out, so that no first token passes for an answer."""
-    largest = min(len(tokenizer.number_ids) - 1, MAX_PRODUCT)
+    largest = min(len(tokenizer.number_ids) - 1, MAX_PRODUCT) if tokenizer else MAX_PRODUCT
     products = pairs.prod(axis=1, dtype=np.int32)
     kept = products <= largest
     if not kept.any():
+        space = f"the number space of {tokenizer.name}" if tokenizer else "the task's range"
         raise InputError(
-            f"task.min_operand = {pairs.min()} leaves no product in the number space of "
-            f"{tokenizer.name}, which ends at {largest}. Lower it."
+            f"task.min_operand = {pairs.min()} leaves no product in {space}, which ends at "
+            f"{largest}. Lower it."
         )
     return pairs[kept], products[kept]

@@ -30,8 +30,12 @@ class Tokenizer:
 
     @classmethod
     def from_files(cls, name: str, *paths: Path) -> "Tokenizer":
-        """Read a tokenizer.json, or GPT-2's older pair of vocab.json and merges.txt."""
+        """Read a tokenizer.json, or an older form: vocab.txt, or vocab.json with merges.txt."""
         try:
+            if paths[0].suffix == ".txt":
+                backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(paths[0])))
+                backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+                return cls(name, backend)
             if len(paths) == 1:
                 return cls(name, tokenizers.Tokenizer.from_file(str(paths[0])))
             return cls._byte_level(name, models.BPE.from_file(*map(str, paths)))
@@ -72,13 +76,16 @@ class Tokenizer:
     def to_json(self) -> str:
         return self._backend.to_str()
 
-    def encode(self, texts: Sequence[str], context: int) -> Prompts:
-        """Encode prompts verbatim. This is the one place where a tokenizer may add its BOS."""
+    def encode(self, texts: Sequence[str], context: int, preamble: int = 0) -> Prompts:
+        """Encode prompts verbatim. This is the one place where a tokenizer may add its BOS.
+
+        Prompts that follow `preamble` tokens get none.
+        """
         encoded: list[list[int]] = []
         for start in range(0, len(texts), _ENCODE_BATCH):
             batch = list(texts[start : start + _ENCODE_BATCH])
             try:
-                encodings = self._backend.encode_batch_fast(batch)
+                encodings = self._backend.encode_batch_fast(batch, add_special_tokens=not preamble)
             except TypeError as error:  # Python keeps undecodable bytes as lone surrogates.
                 raise InputError("A prompt holds bytes that are not UTF-8 text.") from error
             except Exception as error:  # The library raises nothing narrower.
@@ -89,10 +96,11 @@ class Tokenizer:
                     f'0..{self.size - 2} and =, as in "1 2 =".'
                 ) from error
             for text, encoding in zip(batch, encodings, strict=True):
-                if not 0 < len(encoding) <= context:
+                if not 0 < len(encoding) <= context - preamble:
+                    after = f" after {preamble:,} of examples" if preamble else ""
                     raise InputError(
-                        f"The prompt {text!r:.80} has {len(encoding)} tokens, and the model's "
-                        f"context takes 1 to {context}."
+                        f"The prompt {text!r:.80} has {len(encoding)} tokens{after}, and the "
+                        f"model's context takes 1 to {context}.{' Use fewer shots.' * bool(after)}"
                     )
                 encoded.append(encoding.ids)
         prompts = np.full((len(encoded), max(map(len, encoded), default=1)), PADDING, np.int32)
@@ -100,16 +108,37 @@ class Tokenizer:
             row[: len(ids)] = ids
         return prompts
 
+    def encode_piece(self, text: str) -> list[int]:
+        """For the middle of a prompt."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids))
+
     @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return {token.content: index for index, token in added if token.special}
+
+    @property
+    def has_number_space(self) -> bool:
+        return len(self._bare_run) > 10 or self._is_modular
+
+    @cached_property
+    def _bare_run(self) -> Int[np.ndarray, " run"]:
+        return self._unbroken_run("")
+
+    @property
     def number_ids(self) -> Int[np.ndarray, " numbers"]:
         """The number space: entry n is the bare token of n, as in "108"."""
-        ids = self._unbroken_run("")
-        if len(ids) <= 10 and not self._is_modular:
+        if not self.has_number_space:
             raise InputError(
-                f"The tokenizer of {self.name} has no number space: {len(ids)} is not one token, "
-                "so it splits digits or lacks them. Use a model such as openai-community/gpt2."
+                f"The tokenizer of {self.name} has no number space: {len(self._bare_run)} is not "
+                "one token, so it splits digits or lacks them. `jaxfourier ask` needs none. For "
+                "spectra, filters and training, use a model whose numbers are single tokens, such "
+                "as GPT-2, GPT-J, Phi-2, Pythia or Llama 3."
             )
-        return ids
+        return self._bare_run
 
     @cached_property
     def spaced_number_ids(self) -> Int[np.ndarray, " spaced"]:
@@ -129,7 +158,7 @@ class Tokenizer:
             return np.arange(self.size - 1, dtype=np.int32)
         run = []
         for number in itertools.count():
-            ids = self._backend.encode(f"{prefix}{number}", add_special_tokens=False).ids
+            ids = self.encode_piece(f"{prefix}{number}")
             # Decoding tells a number from the unknown token.
             if len(ids) != 1 or self._backend.decode(ids).strip() != str(number):
                 break

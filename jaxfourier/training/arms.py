@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from jaxfourier.models.embeddings import random_embedding, reduce_by_pca
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.models.weights import EMBEDDING, Weights, random_weights
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_weights
 from jaxfourier.runs.folder import ArmRecord
 from jaxfourier.settings import Arm
 from jaxfourier.tasks.tokenizer import Tokenizer
@@ -43,11 +43,16 @@ class PreparedArm:
         if embedding is None:
             embedding = random_embedding(config.vocabulary, config.width, seed, std)
         weights = self.body.body() if self.body else random_weights(config, seed, std)
+        for name in weights.keys() & {HEAD, HEAD_BIAS}:
+            weights[name] = weights[name][self.feed.head_tokens]
         return weights | {EMBEDDING: embedding[self.feed.trained_tokens]}
 
+    def shared_start(self) -> Weights:
+        """The weights with a row for each token that all seeds start from."""
+        embedding = {} if self.embedding is None else {EMBEDDING: self.embedding}
+        return embedding | (self.body.head() if self.body else {})
+
     def untrained_row_scale(self, step: int) -> float:
-        if self.settings.embedding.frozen:
-            return 1.0
         return decay_factor(self.settings.train, self.record.total_steps, step)
 
 

@@ -23,8 +23,9 @@ def step_flops(recipe: Recipe, feed: Feed, division: Division) -> float:
     rows, prompts = feed.rows(division.pieces), feed.prompts(division.pieces)
     if recipe.form:
         return 6.0 * division.pieces * tabled_products(config, recipe.form, prompts)
-    layer = config.width * (4 * config.width + 2 * config.mlp_width)
-    keys_and_values = 2 * config.width**2
+    keys_and_values = 2 * config.width * config.key_width
+    others = 2 * config.query_width + (2 + config.gated_mlp) * config.mlp_width
+    layer = keys_and_values + config.width * others
     early = (config.layers - 1) * layer * rows
     last = keys_and_values * rows + (layer - keys_and_values) * prompts
     head = recipe.classes * config.width * prompts
@@ -56,7 +57,7 @@ def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:
         gathered += 0 if held.axis is None else size // len(held.weights)
 
     keys = config.heads * (feed.prompt_length + max(BLOCK_ROWS, feed.prompt_length))
-    layer = 12 * config.width + 3 * config.mlp_width + 2 * keys
+    layer = 12 * config.width + (3 + 2 * config.gated_mlp) * config.mlp_width + 2 * keys
     kept = config.width if division.recompute else layer
     prompts = feed.prompts(division.pieces)
     at_answers = prompts * (3 * recipe.classes + 4 * feed.prompt_length * config.width)

@@ -21,11 +21,12 @@ class Feed:
         self,
         task: Task,
         trained_tokens: Int[np.ndarray, " rows"],
+        head_tokens: Int[np.ndarray, " head_rows"],
         batch_size: int | Literal["full"],
         pack: bool,
     ) -> None:
         self.task = task
-        self.trained_tokens = trained_tokens
+        self.trained_tokens, self.head_tokens = trained_tokens, head_tokens
         self.is_full_batch = batch_size == "full"
         self.batch_size = (
             len(task.train) if batch_size == "full" else min(batch_size, len(task.train))

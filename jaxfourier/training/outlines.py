@@ -1,5 +1,6 @@
 """What an arm's settings come to, short of any weights. It refuses what cannot work."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -83,18 +84,27 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
     pack = train.pack and not tabled  # Tables share all that a prefix tree would.
 
     def build_feed() -> Feed:
-        # Under a tied numbers head, no token outside the task has a gradient.
-        is_compact = train.head == "numbers" and config.tied_head
-        reached = task.token_ids() if is_compact else np.arange(config.vocabulary)
-        trained = np.concatenate([numbers, np.setdiff1d(reached, numbers)]).astype(np.int32)
-        return Feed(task, trained, train.batch_size, pack)
+        # Only the prompts' tokens and the head's classes have a gradient.
+        in_task, every = (
+            np.concatenate([numbers, np.setdiff1d(tokens, numbers)]).astype(np.int32)
+            for tokens in (task.token_ids(), np.arange(config.vocabulary))
+        )
+        if modulus:
+            trained = head = every
+        elif config.tied_head:
+            trained = head = in_task if train.head == "numbers" else every
+        else:
+            trained, head = in_task, numbers if train.head == "numbers" else every
+        return Feed(task, trained, head, train.batch_size, pack)
 
     feed = shared.once((*task_key, train.head, train.batch_size, pack), build_feed)
     total_steps = feed.steps_per_epoch * train.epochs
     _check_steps(total_steps, train.warmup_steps)
     recipe = Recipe(
-        config=replace(config, vocabulary=len(feed.trained_tokens)),
-        classes=len(numbers if train.head == "numbers" else feed.trained_tokens),
+        config=replace(
+            config, vocabulary=len(feed.trained_tokens), head_rows=len(feed.head_tokens)
+        ),
+        classes=len(numbers if train.head == "numbers" else feed.head_tokens),
         frozen=(EMBEDDING,) if settings.embedding.frozen else (),
         betas=tuple(train.betas),
         eps=train.eps,
@@ -141,6 +151,8 @@ def _resized(base: DecoderConfig, settings: Arm) -> DecoderConfig:
         raise InputError(
             f"model.heads = {config.heads} does not divide model.width = {config.width}."
         )
+    if changed.keys() & {"width", "heads"}:
+        config = _with_fitting_heads(config, base)
     if "width" not in changed:
         return config
     if settings.embedding_source == "pretrained":
@@ -149,6 +161,22 @@ def _resized(base: DecoderConfig, settings: Arm) -> DecoderConfig:
             f'{config.width}. Set embedding.source = "pca" to reduce it.'
         )
     return replace(config, mlp_width=4 * config.width)
+
+
+def _with_fitting_heads(config: DecoderConfig, base: DecoderConfig) -> DecoderConfig:
+    """The base's sharing of keys where that divides, and its share of turning dimensions."""
+    config = replace(
+        config, inner_width=None, heads_per_key=math.gcd(base.heads_per_key, config.heads)
+    )
+    if base.rotary is None:
+        return config
+    if config.head_width % 2:
+        raise InputError(
+            f"rotary positions turn pairs of dimensions, and model.width / model.heads is "
+            f"{config.head_width}. Make it even."
+        )
+    pairs = max(1, base.rotary.width * config.head_width // base.head_width // 2)
+    return replace(config, rotary=replace(base.rotary, width=2 * pairs))
 
 
 def _check_steps(total_steps: int, warmup_steps: int) -> None:

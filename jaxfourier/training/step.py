@@ -31,7 +31,7 @@ class Recipe:
 
     config: DecoderConfig
     classes: int
-    """The softmax runs over this many leading rows of the embedding."""
+    """The softmax runs over this many leading rows of the head."""
     frozen: tuple[str, ...]
     betas: tuple[float, ...]
     eps: float

@@ -50,7 +50,8 @@ def _record(folder: RunFolder, study: Study, arms: list[PreparedArm]) -> None:
     new = folder.claim(records)
     for arm in arms:
         if arm.name in new:
-            write_arm_files(folder, arm.name, arm.tokenizer, arm.feed.trained_tokens, arm.embedding)
+            tokens = arm.feed.trained_tokens, arm.feed.head_tokens
+            write_arm_files(folder, arm.name, arm.tokenizer, *tokens, arm.shared_start())
     folder.record_sweep(study, records, [device.device_kind for device in jax.devices()])
 
 

@@ -117,9 +117,8 @@ def peer_job(arm: PreparedArm, seed: int, steps: int, compact: bool) -> peer.Job
             "n_head": config.heads,
         },
         weights={
-            key: np.concatenate([weights[name] for name in names], axis=-1)
-            for key, names in gpt2.key_table(config).items()
-            if names
+            gpt2.FAMILY.short_key(key): stored.join(weights)
+            for key, stored in gpt2.FAMILY.key_table(config).items()
         },
         frozen=arm.settings.embedding.frozen,
         number_ids=renumbered[arm.tokenizer.number_ids],

@@ -87,8 +87,8 @@ def test_gradients_match_pytorch(tmp_path, lay_out):
         return -jax.nn.log_softmax(decoder.logits(final))[(0, 1, 2), (5, 6, 7)].mean()
 
     gradients = jax.jit(jax.grad(loss))(weights)
-    for key, weight in model.transformer.named_parameters():
-        ours = np.concatenate([gradients[name] for name in gpt2.key_table(config)[key]], axis=-1)
+    for key, weight in model.named_parameters():
+        ours = gpt2.FAMILY.key_table(config)[key].join(gradients)
         np.testing.assert_allclose(ours, weight.grad, atol=1e-5, rtol=0, err_msg=key)
 
 

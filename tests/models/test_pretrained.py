@@ -1,17 +1,19 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.models.hf import gpt2
-from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.models.hf import repository
+from jaxfourier.models.hf.pretrained import FAMILIES, Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.weights import count_parameters
 from tests.support import GPT2, save_tiny_gpt2
@@ -56,12 +58,23 @@ def test_reads_the_older_tokenizer_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("width", "layers", "heads", "parameters"),
-    [(1024, 24, 16, 354_823_168), (1280, 36, 20, 774_030_080), (1600, 48, 25, 1_557_611_200)],
+    ("family", "content", "parameters"),
+    [
+        ("gpt2", {"n_embd": 1024, "n_layer": 24, "n_head": 16}, 354_823_168),
+        ("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20}, 774_030_080),
+        ("gpt2", {"n_embd": 1600, "n_layer": 48, "n_head": 25}, 1_557_611_200),
+        ("gptj", {}, 6_050_882_784),
+        (
+            "phi",
+            {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 32},
+            2_779_683_840,
+        ),
+        ("llama", {}, 6_738_415_616),
+    ],
+    ids=str,
 )
-def test_the_larger_sizes_have_their_published_parameter_counts(width, layers, heads, parameters):
-    config = gpt2.decoder_config({"n_embd": width, "n_layer": layers, "n_head": heads})
-    assert count_parameters(config) == parameters
+def test_the_larger_sizes_have_their_published_parameter_counts(family, content, parameters):
+    assert count_parameters(FAMILIES[family].config(**content).decoder()) == parameters
 
 
 @pytest.mark.parametrize(
@@ -145,7 +158,7 @@ def test_refuses_unusable_values(folder, change, message):
     [
         ("activation_function", "mish"),
         ("add_cross_attention", True),
-        ("tie_word_embeddings", False),
+        ("n_layer", 10**9),
         ("n_head", 3),
         ("n_embd", "wide"),
         ("model_type", "mamba"),
@@ -168,8 +181,29 @@ def test_refuses_a_truncated_file(folder, kept):
 
 def test_never_reads_a_pickle(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match="Pickled weights"):
+    with pytest.raises(InputError, match=r"(?s)Pickled weights.*--revision.*save_pretrained"):
         jaxfourier.load(folder)
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    def gated(*_, **__):
+        raise GatedRepoError("401", response=Mock())
+
+    monkeypatch.setattr(repository, "hf_hub_download", gated)
+    with pytest.raises(InputError, match=r"is gated.*hf auth login"):
+        jaxfourier.load("someone/gated")
+
+
+def test_an_unsupported_family_says_what_works(folder):
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(InputError, match=r"'bert'. Supported: gpt2 .*llama.*jaxfourier embeddings"):
+        jaxfourier.load(folder)
+
+
+def test_refuses_a_dtype_that_the_weights_overflow(folder):
+    rewrite(folder, lambda tensors: tensors | {WTE: tensors[WTE] * 1e6})
+    with pytest.raises(InputError, match="beyond the range of float16"):
+        jaxfourier.load(folder, dtype="float16")
 
 
 def test_logits_need_no_tokenizer(folder):

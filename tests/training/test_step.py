@@ -3,8 +3,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from jaxfourier.models.hf import gpt2
 from jaxfourier.runs.run import Run
@@ -12,10 +10,9 @@ from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import evaluate_batch, fresh_state, train_stretch
 from jaxfourier.training.trainee import Trainee
-from tests.support import dot_products, prepare, save_tiny_gpt2
+from tests.support import dot_products, prepare, save_tiny_gpt2, train_in_pytorch
 
 WHOLE = Division()
-SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 
 
 def inputs(arm, tmp_path, dtype=np.float32, seed=0):
@@ -29,42 +26,6 @@ def inputs(arm, tmp_path, dtype=np.float32, seed=0):
 
 def train(arm, *arguments):
     return jax.jit(partial(train_stretch, arm.recipe, WHOLE))(*arguments)
-
-
-def train_in_pytorch(model, arm):
-    """The plain way: the whole embedding, and each prompt alone through every layer."""
-    settings, examples = arm.settings.train, arm.feed.task.train
-    model.transformer.wte.requires_grad_(not arm.settings.embedding.frozen)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), settings.lr, tuple(settings.betas), settings.eps, settings.weight_decay
-    )
-    schedule = transformers.get_scheduler(
-        SCHEDULES[settings.schedule], optimizer, settings.warmup_steps, arm.record.total_steps
-    )
-    number_ids = torch.from_numpy(arm.tokenizer.number_ids).long()
-    losses = []
-    for chosen in arm.feed.order(0, 0, arm.record.total_steps):
-        chosen = chosen[chosen >= 0]
-        prompts = [torch.from_numpy(row[row >= 0]).long() for row in examples.prompts[chosen]]
-        logits = torch.stack([model(prompt[None]).logits[0, -1] for prompt in prompts])
-        answers = torch.from_numpy(examples.answers[chosen]).long()
-        if settings.head == "numbers":
-            loss = torch.nn.functional.cross_entropy(logits[:, number_ids], answers)
-        else:
-            loss = torch.nn.functional.cross_entropy(logits, number_ids[answers])
-        loss.backward()
-        if settings.clip_norm:
-            # By hand: PyTorch's own clipping adds 1e-6 to the norm.
-            gradients = [each.grad for each in model.parameters() if each.grad is not None]
-            norm = torch.nn.utils.get_total_norm(gradients)
-            assert norm > settings.clip_norm
-            for gradient in gradients:
-                gradient *= settings.clip_norm / norm
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return losses
 
 
 @pytest.mark.parametrize(
@@ -86,13 +47,15 @@ def test_packed_compact_training_equals_pytorch_in_float64(tmp_path, float64, se
     state, losses = train(arm, *inputs(arm, tmp_path, np.float64))
     np.testing.assert_allclose(losses, train_in_pytorch(model, arm), atol=1e-10, rtol=0)
 
-    embedding = arm.embedding.astype(np.float64) * arm.untrained_row_scale(arm.record.total_steps)
+    scale = 1 if frozen else arm.untrained_row_scale(arm.record.total_steps)
+    embedding = arm.embedding.astype(np.float64) * scale
     embedding[arm.feed.trained_tokens] = state.weights["embedding"]
     weights = state.weights | {"embedding": embedding}
-    table = gpt2.key_table(arm.record.decoder)
-    for key, expected in model.transformer.state_dict().items():
-        ours = np.concatenate([weights[name] for name in table[key]], axis=-1)
-        np.testing.assert_allclose(ours, expected, atol=1e-9, rtol=0, err_msg=key)
+    table = gpt2.FAMILY.key_table(arm.record.decoder)
+    for key, expected in model.named_parameters():
+        np.testing.assert_allclose(
+            table[key].join(weights), expected.detach(), atol=1e-9, rtol=0, err_msg=key
+        )
     if frozen:
         np.testing.assert_array_equal(embedding, arm.embedding)
         assert "embedding" not in state.first_moment | state.second_moment

@@ -1,13 +1,11 @@
-"""GPT-2 of every size: its config, and where each tensor goes."""
+"""GPT-2 of every size."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
-
-from jaxfourier.models.config import Activation, DecoderConfig
-
-PREFIX = "transformer."
-TIED_HEAD = "lm_head.weight"
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.hf.configs import GptConfig, Layers, Size
+from jaxfourier.models.hf.family import FUSED_ATTENTION, Family
 
 # The larger GPT-2s share the smallest one's tokenizer, and all of its config but these.
 SMALLEST = "openai-community/gpt2"
@@ -17,88 +15,49 @@ LARGER_SIZES = {
     "gpt2-xl": {"width": 1600, "layers": 48, "heads": 25, "mlp_width": 6400},
 }
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
 
-# GPT-2's Conv1D is (in, out), as the decoder's Linear is, so nothing is transposed.
-_MODULES = {
-    "attn.c_attn": ("attention.query", "attention.key", "attention.value"),
-    "attn.c_proj": ("attention.output",),
-    "mlp.c_fc": ("mlp_input",),
-    "mlp.c_proj": ("mlp_output",),
-}
-_NORMS = {"ln_1": "attention_norm", "ln_2": "mlp_norm"}
-_MASK_BUFFERS = ("attn.bias", "attn.masked_bias")
-
-
-class _Config(BaseModel):
-    """The keys of config.json that affect the logits, with transformers' defaults."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    vocab_size: PositiveInt = 50257
-    n_positions: PositiveInt = 1024
-    n_embd: PositiveInt = 768
-    n_layer: PositiveInt = 12
-    n_head: PositiveInt = 12
-    n_inner: PositiveInt | None = None
-    activation_function: str = "gelu_new"
-    layer_norm_epsilon: PositiveFloat = 1e-5
+class _Config(GptConfig):
+    vocab_size: Size = 50_257
+    n_positions: Size = 1_024
+    n_embd: Size = 768
+    n_layer: Layers = 12
+    n_head: Size = 12
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     add_cross_attention: Literal[False] = False
-    tie_word_embeddings: Literal[True] = True
+    tie_word_embeddings: bool = True
 
-    @model_validator(mode="after")
-    def _check(self) -> "_Config":
-        if self.activation_function not in _ACTIVATIONS:
-            raise ValueError(
-                f"activation_function {self.activation_function!r} is not one of "
-                f"{', '.join(_ACTIVATIONS)}"
-            )
-        if self.n_embd % self.n_head:
-            raise ValueError("n_head does not divide n_embd")
-        return self
+    def decoder(self) -> DecoderConfig:
+        return replace(
+            super().decoder(),
+            scale_by_head_width=self.scale_attn_weights,
+            scale_by_layer=self.scale_attn_by_inverse_layer_idx,
+        )
 
-
-def decoder_config(content: dict[str, Any]) -> DecoderConfig:
-    config = _Config.model_validate(content)
-    return DecoderConfig(
-        vocabulary=config.vocab_size,
-        context=config.n_positions,
-        width=config.n_embd,
-        layers=config.n_layer,
-        heads=config.n_head,
-        mlp_width=config.n_inner or 4 * config.n_embd,
-        activation=_ACTIVATIONS[config.activation_function],
-        norm_epsilon=config.layer_norm_epsilon,
-        scale_by_head_width=config.scale_attn_weights,
-        scale_by_layer=config.scale_attn_by_inverse_layer_idx,
-    )
+    @classmethod
+    def written(cls, config: DecoderConfig) -> dict[str, Any]:
+        return super().written(config) | {
+            "scale_attn_weights": config.scale_by_head_width,
+            "scale_attn_by_inverse_layer_idx": config.scale_by_layer,
+        }
 
 
-def key_table(config: DecoderConfig) -> dict[str, tuple[str, ...]]:
-    """For each stored key, the weights that it holds side by side. Buffers hold none."""
-    table: dict[str, tuple[str, ...]] = {
-        "wte.weight": ("embedding",),
-        "wpe.weight": ("positions",),
-        "ln_f.weight": ("final_norm.gain",),
-        "ln_f.bias": ("final_norm.bias",),
-    }
-    for layer in range(config.layers):
-        stored, block = f"h.{layer}", f"blocks.{layer}"
-        for key, modules in _MODULES.items():
-            for part in ("weight", "bias"):
-                table[f"{stored}.{key}.{part}"] = tuple(f"{block}.{m}.{part}" for m in modules)
-        for key, norm in _NORMS.items():
-            table[f"{stored}.{key}.weight"] = (f"{block}.{norm}.gain",)
-            table[f"{stored}.{key}.bias"] = (f"{block}.{norm}.bias",)
-        table.update({f"{stored}.{key}": () for key in _MASK_BUFFERS})
-    return table
+FAMILY = Family(
+    model_type="gpt2",
+    architecture="GPT2LMHeadModel",
+    example=SMALLEST,
+    config=_Config,
+    prefix="transformer.",
+    outer={"wte": "embedding", "wpe": "positions", "ln_f": "final_norm"},
+    layers="h",
+    block={
+        "ln_1": "attention_norm",
+        "attn.c_attn": FUSED_ATTENTION,
+        "attn.c_proj": "attention.output",
+        "ln_2": "mlp_norm",
+        "mlp.c_fc": "mlp_input",
+        "mlp.c_proj": "mlp_output",
+    },
+    buffers=("attn.bias", "attn.masked_bias"),
+    is_transposed=False,  # Its Conv1D is (in, out).
+)

@@ -1,8 +1,10 @@
 """A Hugging Face model as the decoder's config, tokenizer and weights."""
 
 import hashlib
+import logging
+import math
+from collections.abc import Iterator
 from functools import cached_property
-from operator import itemgetter
 
 import numpy as np
 from jaxtyping import Float
@@ -10,13 +12,17 @@ from pydantic import ValidationError
 
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.hf import gpt2
+from jaxfourier.models.hf import gpt2, gptj, llama, neox, phi
+from jaxfourier.models.hf.family import HEAD_MODULE, Stored
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.tensors import Tensors, weight_files
-from jaxfourier.models.weights import EMBEDDING, Weights, weight_shapes
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
 from jaxfourier.tasks.tokenizer import Tokenizer
 
-FAMILIES = {"gpt2": gpt2}
+FAMILIES = {each.FAMILY.model_type: each.FAMILY for each in (gpt2, gptj, phi, neox, llama)}
+_LOG_EVERY_BYTES = 2**31
+
+logger = logging.getLogger(__name__)
 
 
 class Pretrained:
@@ -25,98 +31,109 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self._repository = Repository(name, revision)
-        content = self._repository.read_json("config.json")
-        if content is None:
-            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.")
+        content = self._repository.config()
         if (family := str(content.get("model_type"))) not in FAMILIES:
+            supported = ", ".join(f"{at} ({each.example})" for at, each in FAMILIES.items())
             raise InputError(
-                f"{name} has model_type {family!r}. Supported: {', '.join(FAMILIES)}, such as "
-                "openai-community/gpt2 and distilbert/distilgpt2."
+                f"{name} has model_type {family!r}. Supported: {supported}. For any other model, "
+                "`jaxfourier embeddings` works, and so does `jaxfourier ask` with --endpoint."
             )
         self._family = FAMILIES[family]
         try:
-            self.config: DecoderConfig = self._family.decoder_config(content)
-        except ValidationError as error:
-            problems = [" ".join([*map(str, at["loc"]), at["msg"]]) for at in error.errors()]
+            self.config: DecoderConfig = self._family.config.model_validate(content).decoder()
+        except ValueError as error:
+            problems = [str(error)]
+            if isinstance(error, ValidationError):
+                problems = [" ".join([*map(str, at["loc"]), at["msg"]]) for at in error.errors()]
             raise InputError(
                 f"The config.json of {name} is not supported: {'; '.join(problems)}."
             ) from error
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        for filenames in (["tokenizer.json"], ["vocab.json", "merges.txt"]):
-            paths = [path for name in filenames if (path := self._repository.find(name))]
-            if len(paths) < len(filenames):
-                continue
-            tokenizer = Tokenizer.from_files(self.name, *paths)
-            if tokenizer.size > self.config.vocabulary:
-                raise InputError(
-                    f"The tokenizer of {self.name} has {tokenizer.size:,} tokens, but the model "
-                    f"has only {self.config.vocabulary:,}. They do not belong together."
-                )
-            return tokenizer
-        raise InputError(
-            f"{self.name} has no tokenizer.json, nor vocab.json with merges.txt. "
-            "Save its tokenizer beside the weights."
-        )
+        return self._repository.tokenizer(self.config.vocabulary)
+
+    def stream(self, dtype: str = "float32") -> Iterator[tuple[str, np.ndarray]]:
+        """Every weight, with one stored tensor in memory at a time."""
+        keys = self._keys
+        self._check_tied_copy()
+        size = np.dtype(dtype).itemsize
+        total, done = size * sum(math.prod(each.shape) for each in keys.values()), 0
+        for key, stored in keys.items():
+            yield from stored.split(self._tensors.read(key, dtype)).items()
+            before, done = done, done + size * math.prod(stored.shape)
+            if before // _LOG_EVERY_BYTES < done // _LOG_EVERY_BYTES:
+                logger.info("Loading %s: %.1f of %.1f GB", self.name, done / 1e9, total / 1e9)
 
     def embedding(self) -> Float[np.ndarray, "vocabulary width"]:
-        key = next(key for key, names in self._keys.items() if names == (EMBEDDING,))
-        embedding = self._tensors.read(key)
-        head = self._family.TIED_HEAD
-        has_copy = key != head and head in self._tensors.shapes
-        if has_copy and not np.array_equal(self._tensors.read(head), embedding):
-            raise InputError(
-                f"{self.name} ties its head to the embedding, but its {head} differs from {key}."
-            )
-        return embedding
+        self._check_tied_copy()
+        return self._tensors.read(self._embedding_key)
 
     def body(self) -> Weights:
         """Every weight but the token embedding."""
-        weights: Weights = {}
-        for key, names in self._keys.items():
-            if names and names != (EMBEDDING,):
-                parts = np.split(self._tensors.read(key), len(names), axis=-1)
-                weights.update(zip(names, map(np.ascontiguousarray, parts), strict=True))
-        return weights
+        return self._read([key for key in self._keys if key != self._embedding_key])
+
+    def head(self) -> Weights:
+        """What the head has of its own."""
+        return self._read(
+            [key for key, at in self._keys.items() if at.names[0] in (HEAD, HEAD_BIAS)]
+        )
 
     def digest(self, with_body: bool) -> str:
         """A hash of the embedding or of all weights. Reading them also checks their values."""
         digest = hashlib.sha256()
-        for key, names in sorted(self._keys.items(), key=itemgetter(1)):
-            if names == (EMBEDDING,) or (names and with_body):
+        for key in sorted(self._keys, key=lambda key: self._keys[key].names):
+            if with_body or key == self._embedding_key:
                 digest.update(self._tensors.read(key).data)
         return digest.hexdigest()
+
+    def _read(self, keys: list[str]) -> Weights:
+        parts = (self._keys[key].split(self._tensors.read(key)) for key in keys)
+        return {name: weight for part in parts for name, weight in part.items()}
+
+    def _check_tied_copy(self) -> None:
+        key, head = self._embedding_key, self._tied_copy
+        if head and head != key:
+            copies = self._tensors.read(head, None), self._tensors.read(key, None)
+            if not np.array_equal(*copies):
+                raise InputError(
+                    f"{self.name} ties its head to the embedding, but {head} differs from {key}."
+                )
 
     @cached_property
     def _tensors(self) -> Tensors:
         return Tensors(self.name, weight_files(self._repository))
 
     @cached_property
-    def _keys(self) -> dict[str, tuple[str, ...]]:
-        """The weights in each stored tensor. Every mismatch is reported, and none skipped."""
-        table, shapes = self._family.key_table(self.config), weight_shapes(self.config)
-        stored = dict(self._tensors.shapes)
-        head_shape = stored.pop(self._family.TIED_HEAD, None)
-        keys: dict[str, tuple[str, ...]] = {}
-        problems = []
-        for key in stored:
+    def _embedding_key(self) -> str:
+        return next(key for key, stored in self._keys.items() if stored.names == (EMBEDDING,))
+
+    @cached_property
+    def _tied_copy(self) -> str | None:
+        keys = self._tensors.shapes if self.config.tied_head else ()
+        heads = (key for key in keys if self._family.short_key(key) == f"{HEAD_MODULE}.weight")
+        return next(heads, None)
+
+    @cached_property
+    def _keys(self) -> dict[str, Stored]:
+        """What each stored tensor holds. Every mismatch is reported, and none skipped."""
+        family, shapes = self._family, self._tensors.shapes
+        table = {family.short_key(key): at for key, at in family.key_table(self.config).items()}
+        buffers, keys, problems = family.buffer_keys(self.config), {}, []
+        for key in shapes:
             # Popping makes a second spelling of one key unknown.
-            if (names := table.pop(key.removeprefix(self._family.PREFIX), None)) is None:
+            if stored := table.pop(family.short_key(key), None):
+                keys[key] = stored
+            elif key != self._tied_copy and family.short_key(key) not in buffers:
                 problems.append(f"unknown key {key}")
+        for key, stored in table.items():
+            if stored.names == (EMBEDDING,) and self._tied_copy:  # Some writers keep only this.
+                keys[self._tied_copy] = stored
             else:
-                keys[key] = names
-        for key, names in table.items():
-            if names == (EMBEDDING,) and head_shape:  # Some writers keep only this copy.
-                keys[self._family.TIED_HEAD] = names
-            elif names:
                 problems.append(f"missing key {key}")
-        for key, names in keys.items():
-            if names:
-                *leading, last = shapes[names[0]]
-                expected, found = (*leading, last * len(names)), self._tensors.shapes[key]
-                if found != expected:
-                    problems.append(f"{key} has shape {found}, not {expected}")
+        for key, stored in keys.items():
+            if shapes[key] != stored.shape:
+                problems.append(f"{key} has shape {shapes[key]}, not {stored.shape}")
         if problems:
             heading = f"The weights of {self.name} do not match its config.json:"
             raise InputError("\n  ".join([heading, *problems]))

@@ -10,6 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from jaxfourier.errors import InputError
+from jaxfourier.tasks.tokenizer import Tokenizer
 
 _NAME_HINT = "Give a model folder, or a name such as openai-community/gpt2."
 
@@ -39,6 +40,29 @@ class Repository:
             raise InputError(f"{path} should hold a JSON object.")
         return content
 
+    def config(self) -> dict[str, Any]:
+        if (content := self.read_json("config.json")) is None:
+            raise InputError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+        return content
+
+    def tokenizer(self, vocabulary: int | None = None) -> Tokenizer:
+        for filenames in (["tokenizer.json"], ["vocab.json", "merges.txt"], ["vocab.txt"]):
+            paths = [path for name in filenames if (path := self.find(name))]
+            if len(paths) < len(filenames):
+                continue
+            tokenizer = Tokenizer.from_files(self.name, *paths)
+            if vocabulary and tokenizer.size > vocabulary:
+                raise InputError(
+                    f"The tokenizer of {self.name} has {tokenizer.size:,} tokens, but the model "
+                    f"has only {vocabulary:,}. They do not belong together."
+                )
+            return tokenizer
+        raise InputError(
+            f"{self.name} has no tokenizer.json, nor vocab.json with merges.txt, nor vocab.txt. "
+            "Save one beside the weights: "
+            "transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)"
+        )
+
     def _download(self, filename: str) -> Path | None:
         if os.path.isfile(os.path.expanduser(self.name)):
             raise InputError(f"{self.name} is a file. {_NAME_HINT}")
@@ -48,7 +72,8 @@ class Repository:
             return None
         except hub_errors.GatedRepoError as error:
             raise InputError(
-                f"{self.name} is gated. Accept its terms on Hugging Face, then run `hf auth login`."
+                f"{self.name} is gated. Accept its terms on Hugging Face, then run `hf auth login` "
+                "or set HF_TOKEN. Open models, such as EleutherAI/pythia-70m, need neither."
             ) from error
         except hub_errors.RevisionNotFoundError as error:
             raise InputError(f"{self.name} has no revision {self.revision!r}.") from error

@@ -1,0 +1,77 @@
+"""Write a model as a Hugging Face folder."""
+
+import logging
+import os
+from typing import Any
+
+from jaxfourier.api.loading import DTYPES, is_hugging_face, load
+from jaxfourier.errors import InputError, require_choice
+from jaxfourier.models.hf.exporting import exported_files
+from jaxfourier.models.hf.repository import Repository
+from jaxfourier.models.subject import model_of
+from jaxfourier.runs import files
+from jaxfourier.runs.files import PathLike
+
+# A Hugging Face source keeps these as they are.
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    source: PathLike,
+    out: PathLike,
+    *,
+    arm: str | None = None,
+    seed: int | None = None,
+    step: int | None = None,
+    revision: str | None = None,
+    dtype: str = "float32",
+) -> dict[str, Any]:
+    """Write one model into the new or empty folder `out`, with its weights in `dtype`."""
+    require_choice("dtype", dtype, DTYPES)
+    folder = files.locate(out)
+    if files.names_in(folder) or (not files.is_remote(folder) and folder.is_file()):
+        raise InputError(f"{out} is not empty. Choose a new or empty folder with --out.")
+    files.require_writable(folder)
+
+    companions, held_in = {}, "float32"
+    if is_hugging_face(source, step, revision):
+        repository, held_in = Repository(os.fspath(source), revision), dtype
+        repository.config()
+        found = {name: repository.find(name) for name in _COMPANIONS}
+        companions = {name: files.read_bytes(path) for name, path in found.items() if path}
+    model = model_of(load(source, arm, seed, step, revision=revision, dtype=held_in))
+    model.warn_unless_finished()
+
+    written: list[str] = []
+    try:
+        for name, content in exported_files(model, dtype, companions):
+            logger.info("Writing %s.", name)
+            written.append(name)
+            files.write_file(folder / name, content)
+    except BaseException:  # Or the same command would refuse the folder next time.
+        for name in written:
+            files.remove(folder / name)
+        raise
+    if model.config.attention_rate != 1:
+        logger.warning("With model.attention_rate, only the answer position's logits carry over.")
+    run = model.training
+    if run and run.head == "numbers" and not model.modulus:
+        logger.warning(
+            '%s was trained with train.head = "numbers", so other tokens may outrank its answers. '
+            "Take the largest logit among the number tokens.",
+            model.name,
+        )
+    return {
+        "name": model.name,
+        "step": run.step if run else None,
+        "head": run.head if run else None,
+        "out": str(folder),
+        "files": sorted(written),
+    }

@@ -1,0 +1,62 @@
+"""The grokking model as a GPT-2 with the same logits, since transformers has none without norms.
+
+A layer norm whose epsilon dwarfs every variance only centres its input. So the model is made twice
+as wide: the second half holds what makes every state's mean zero, and nothing reads it. The second
+half of the heads attend evenly, and give the constant part of an attention rate below 1.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.weights import HEAD, Weights, weight_shapes
+
+_GAIN = 2.0**30
+
+
+def with_idle_norms(
+    config: DecoderConfig, weights: Mapping[str, Any], prompt_length: int
+) -> tuple[DecoderConfig, Weights]:
+    """With an attention rate below 1, only the logits at the end of a prompt are the same."""
+    rate = config.attention_rate
+    if rate != 1 and config.layers > 1:
+        raise InputError("transformers cannot express model.attention_rate in several layers.")
+    wide = replace(
+        config,
+        width=2 * config.width,
+        heads=2 * config.heads,
+        norm="layer",
+        norm_epsilon=_GAIN**2,
+        attention_bias=True,
+        attention_rate=1.0,
+    )
+
+    def balanced(writer: np.ndarray) -> np.ndarray:
+        return np.concatenate([writer, -writer], axis=-1)
+
+    def deaf(reader: np.ndarray) -> np.ndarray:
+        return np.vstack([reader, 0 * reader])
+
+    changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "query.weight": lambda weight: deaf(np.hstack([weight, 0 * weight])),
+        "key.weight": lambda weight: deaf(np.hstack([weight, 0 * weight])),
+        "value.weight": lambda weight: deaf(np.hstack([weight, weight])),
+        "output.weight": lambda weight: balanced(
+            np.vstack([rate * weight, (1 - rate) * prompt_length * weight])
+        ),
+        "mlp_input.weight": deaf,
+        "mlp_input.bias": lambda bias: bias,
+        HEAD: lambda head: deaf(head.T).T,
+    }
+    changed = {}
+    for name, shape in weight_shapes(wide).items():
+        if name in weights:
+            change = changes.get(".".join(name.split(".")[-2:]), balanced)
+            changed[name] = change(np.asarray(weights[name]))
+        else:
+            changed[name] = np.full(shape, _GAIN if name.endswith(".gain") else 0, np.float32)
+    return wide, changed

@@ -1,0 +1,47 @@
+"""The token embedding of a Hugging Face model of any architecture."""
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfourier.errors import InputError
+from jaxfourier.models.hf.repository import Repository
+from jaxfourier.models.hf.tensors import Tensors, stored_keys, weight_files
+
+# What architectures call that module, the surest first. The last is a tied head's only copy.
+_MODULES = (
+    *("shared", "wte", "embed_in", "embed_tokens", "word_embeddings", "word_embedding"),
+    *("tok_embeddings", "token_embedding", "tokens_embed", "token_embeddings", "embeddings"),
+    *("embedding", "w", "lm_head"),
+)
+
+
+def number_rows(
+    name: str, revision: str | None
+) -> tuple[Float[np.ndarray, "numbers width"], Float[np.ndarray, "spaced width"]]:
+    """Of the bare and the spaced number tokens. Only the shard that holds them is downloaded."""
+    repository = Repository(name, revision)
+    is_tied = repository.config().get("tie_word_embeddings", True)
+    tokenizer = repository.tokenizer()
+    ids = tokenizer.number_ids, tokenizer.spaced_number_ids
+    key = _embedding_key(name, stored_keys(repository), _MODULES if is_tied else _MODULES[:-1])
+    tensors = Tensors(name, weight_files(repository, key))
+    shape = tensors.shapes.get(key, ())
+    if len(shape) != 2 or shape[0] <= np.concatenate(ids).max():
+        raise InputError(
+            f"{key} of {name} has shape {shape}, so it lacks rows for the tokenizer's numbers. "
+            "The two do not belong together."
+        )
+    embedding = tensors.read(key, None)
+    bare, spaced = (embedding[at].astype(np.float32) for at in ids)
+    return bare, spaced
+
+
+def _embedding_key(name: str, keys: list[str], modules: tuple[str, ...]) -> str:
+    for module in modules:
+        if found := [key for key in keys if key.split(".")[-2:] == [module, "weight"]]:
+            # An encoder and a decoder may each have one. The input's is the encoder's.
+            return min(found, key=lambda key: ("decoder" in key, len(key), key))
+    raise InputError(
+        f"{name} has no token embedding that can be told by its key. Known: "
+        f"{', '.join(f'{module}.weight' for module in modules)}."
+    )

@@ -1,0 +1,182 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import jaxfourier
+from jaxfourier import InputError
+from jaxfourier.models.hf.pretrained import FAMILIES, Pretrained
+from jaxfourier.models.subject import _all_logits
+from jaxfourier.models.weights import weight_shapes
+from jaxfourier.tasks import packing
+from tests.support import save_tiny
+
+IDS = np.random.default_rng(0).integers(0, 300, (2, 21))
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def layers_in_pytorch(model, ids):
+    """The logits, and each layer's values by site."""
+    seen = {name: [] for name in ("attn_out", "attn_pattern", "mlp_out", "resid")}
+
+    def record(module, name, index=0):
+        def hook(_module, _inputs, output):
+            seen[name].append((output[index] if isinstance(output, tuple) else output).numpy())
+
+        module.register_forward_hook(hook)
+
+    for block in getattr(model.base_model, FAMILIES[model.config.model_type].layers):
+        [attention] = (each for each in block.children() if "Attention" in type(each).__name__)
+        record(attention, "attn_out")
+        record(attention, "attn_pattern", 1)
+        record(block.mlp, "mlp_out")
+        record(block, "resid")
+    with torch.no_grad():
+        return model(torch.as_tensor(ids)).logits.numpy(), seen
+
+
+def change_config(folder, without=(), **changes):
+    content = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in content.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gpt2", {"tie_word_embeddings": False}),
+        ("gptj", {}),
+        ("gptj", {"rotary_dim": 8, "n_inner": 16, "tie_word_embeddings": True}),
+        ("phi", {"layer_norm_eps": 0.1}),
+        ("phi", {"num_key_value_heads": 1, "partial_rotary_factor": 0.8, "rope_theta": 50.0}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 30}),
+        (
+            "gpt_neox",
+            {
+                "use_parallel_residual": False,
+                "attention_bias": False,
+                "hidden_act": "gelu_fast",
+                "rotary_pct": 1.0,
+                "rope_scaling": {"type": "linear", "factor": 3.0},
+            },
+        ),
+        ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}),
+        (
+            "llama",
+            {
+                "head_dim": 12,
+                "attention_bias": True,
+                "mlp_bias": True,
+                "rope_theta": 100.0,
+                "rope_scaling": LLAMA3,
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_every_layer_matches_pytorch_and_so_does_the_export(tmp_path, family, config):
+    folder = tmp_path / "model"
+    model = save_tiny(folder, family, **config)
+    logits, expected = layers_in_pytorch(model, IDS)
+    subject = jaxfourier.load(folder)
+    np.testing.assert_allclose(subject.logits(IDS), logits, atol=1e-5, rtol=0)
+    for name, values in subject.activations(IDS, list(expected)).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-5, rtol=0, err_msg=name)
+
+    jaxfourier.export(folder, tmp_path / "out")
+    again, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+    np.testing.assert_allclose(layers_in_pytorch(again, IDS)[0], logits, atol=1e-5, rtol=0)
+
+    # As transformers 4 wrote it: the keys that were given, and no rope_parameters.
+    modern = Pretrained(str(folder)).config
+    change_config(folder, ["rope_parameters"], **config)
+    assert Pretrained(str(folder)).config == modern
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ("llama", {"rope_parameters": "long"}, "rope_parameters"),
+        ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 9}}, "low_freq_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("phi", {"hidden_act": "mish"}, "hidden_act"),
+        ("gpt_neox", {"rotary_pct": 0.01}, "rotary_pct"),
+        ("gptj", {"rotary_dim": 258}, "rotary_dim"),
+    ],
+    ids=str,
+)
+def test_refuses_a_config_flag_by_name(tmp_path, family, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | changes))
+    with pytest.raises(InputError, match=named):
+        jaxfourier.load(tmp_path)
+
+
+def test_scores_beyond_float16_stay_exact(tmp_path):
+    model = save_tiny(tmp_path, "phi")
+    attention = model.model.layers[0].self_attn
+    with torch.no_grad():
+        attention.q_proj.weight *= 400
+        attention.k_proj.weight *= 400
+    model.half().save_pretrained(tmp_path)
+    expected, _ = layers_in_pytorch(
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path, dtype="float32", attn_implementation="eager"
+        ),
+        IDS,
+    )
+    subject = jaxfourier.load(tmp_path, dtype="float16")
+    assert {str(weight.dtype) for weight in subject._model.weights.values()} == {"float16"}
+    np.testing.assert_allclose(subject.logits(IDS), expected, atol=1e-5, rtol=0)
+
+
+def test_a_16_bit_model_is_widened_one_matrix_at_a_time():
+    config = FAMILIES["gptj"].config(n_layer=4, n_embd=1024, vocab_size=512).decoder()
+    shapes = {
+        name: jax.ShapeDtypeStruct(at, "bfloat16") for name, at in weight_shapes(config).items()
+    }
+    rows = packing.only_batch(packing.pad(IDS[None]))
+    program = _all_logits.lower(config, shapes, rows).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1.5 * 4 * 1024 * 4096
+
+
+def test_reads_the_older_and_the_newer_keys_of_neox(tmp_path):
+    save_tiny(tmp_path, "gpt_neox")
+    expected = dict(Pretrained(str(tmp_path)).stream())
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("embed_out.weight")
+    for buffer in ("bias", "masked_bias", "rotary_emb.inv_freq"):
+        tensors[f"gpt_neox.layers.1.attention.{buffer}"] = torch.ones(2, dtype=torch.bool)
+    save_file(tensors, tmp_path / "model.safetensors")
+    np.testing.assert_equal(dict(Pretrained(str(tmp_path)).stream()), expected)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model_is_as_near_to_float64_as_pytorch_is(name):
+    prompt = "Put together 15 and 93. Answer: "
+    subject = jaxfourier.load(name)
+    ids = [subject.encode(prompt)]
+    assert ids == [AutoTokenizer.from_pretrained(name).encode(prompt)]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    with torch.no_grad():
+        single = model(torch.tensor(ids)).logits.numpy()
+        double = model.double()(torch.tensor(ids)).logits.numpy()
+    assert np.abs(subject.logits(ids) - double).max() < 3 * np.abs(single - double).max()
