@@ -1,33 +1,20 @@
 """How far off are the wrong answers?"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxfourier.analyses.error_counts import ErrorCounts, count_errors
 from jaxfourier.analyses.observing import Truth
 from jaxfourier.cluster import to_host
 from jaxfourier.models.answering import NOT_A_NUMBER, Reply
 
 
 @dataclass(frozen=True)
-class AnswerErrors:
-    total: int
-    wrong: int
-    """Wrong numbers. Answers that are no number count as `unparsed` alone."""
-    unparsed: int
-    multiple_of_10: int
-    within_2: int
-    within_5: int
-    """Wrong, but by no more than that."""
+class AnswerErrors(ErrorCounts):
     loss: float
-    accuracy: float
-    accuracy_mod_2: float
-    accuracy_mod_5: float
-    accuracy_mod_10: float
-    histogram: dict[int, int]
-    """Answer minus truth, to how often. Right answers are left out."""
 
 
 class ErrorObserver:
@@ -60,21 +47,4 @@ def pool_errors(seeds: Iterable[AnswerErrors]) -> AnswerErrors:
 
 
 def _summarise(total: int, unparsed: int, summed_loss: float, misses: Counter[int]) -> AnswerErrors:
-    def count(matches: Callable[[int], bool]) -> int:
-        return sum(often for miss, often in misses.items() if matches(miss))
-
-    right = total - unparsed - misses.total()
-    return AnswerErrors(
-        total=total,
-        wrong=misses.total(),
-        unparsed=unparsed,
-        multiple_of_10=count(lambda miss: miss % 10 == 0),
-        within_2=count(lambda miss: abs(miss) <= 2),
-        within_5=count(lambda miss: abs(miss) <= 5),
-        loss=summed_loss / total,
-        accuracy=right / total,
-        accuracy_mod_2=(right + count(lambda miss: miss % 2 == 0)) / total,
-        accuracy_mod_5=(right + count(lambda miss: miss % 5 == 0)) / total,
-        accuracy_mod_10=(right + count(lambda miss: miss % 10 == 0)) / total,
-        histogram=dict(sorted(misses.items())),
-    )
+    return AnswerErrors(**vars(count_errors(total, unparsed, misses)), loss=summed_loss / total)

@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxfourier.analyses.answer_errors import AnswerErrors
 from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.error_counts import ErrorCounts
+from jaxfourier.analyses.file_errors import FileErrors
 from jaxfourier.report import style
 
 _WINDOWS = (12, 25, 55, 110, 260, 520, 1_000, 4_000)
@@ -22,7 +23,25 @@ def draw_errors(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
     return figure
 
 
-def draw_histogram(axes: Axes, name: str, errors: AnswerErrors, colour: str) -> None:
+def draw_file_errors(name: str, errors: FileErrors) -> Figure:
+    """A few answers spread thinly over a histogram, so their last digits stand beside it."""
+    figure, (sizes, digits) = style.panel_list(2, 2, 3.0)
+    draw_histogram(sizes, style.short(name, 44), errors, style.colour(0))
+    share = errors.multiple_of_10_share
+    heading = "No wrong answers"
+    if share.value is not None and share.low is not None and share.high is not None:
+        digits.bar(range(10), np.divide(errors.by_last_digit, errors.wrong), color=style.colour(0))
+        digits.vlines(0, share.low, share.high, color="k", label="95% interval")
+        heading = f"{share.value:.1%} off by a multiple of 10"
+    digits.axhline(share.chance, color="0.3", linestyle="--", linewidth=1, label="chance")
+    style.title(digits, heading)
+    digits.set(xlabel="(Answer − truth) mod 10", xticks=range(10), xlim=(-0.6, 9.6))
+    style.share_axis(digits, "Wrong answers")
+    digits.legend(frameon=False, fontsize=8, loc="upper right")
+    return figure
+
+
+def draw_histogram(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> None:
     # A few wild answers would squeeze the rest into one bar.
     for window in _WINDOWS:
         counts = [errors.histogram.get(size, 0) for size in range(-window, window + 1)]

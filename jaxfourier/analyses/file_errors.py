@@ -1,0 +1,101 @@
+"""How far off are the answers in a file, and is that by tens more often than by chance?"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from jaxfourier.analyses.error_counts import ErrorCounts, count_errors
+from jaxfourier.answers.parsing import Unreadable, answer_in
+from jaxfourier.answers.reading import Row
+from jaxfourier.errors import InputError, require_choice
+
+TASKS = ("addition", "rpn", "multiplication")
+CONFIDENCE = 0.95
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of the wrong answers. Without any, only `chance` is known."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    chance: float = 0.1
+    """That of a wrong answer whose last digit is random."""
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    line: int
+    a: int | None
+    b: int | None
+    answer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FileErrors(ErrorCounts):
+    task: str
+    models: list[str]
+    truncated: int
+    multiple_of_10_share: Share
+    by_last_digit: list[int]
+    """Wrong answers by (answer − truth) mod 10."""
+    unparsed_answers: list[Unparsed]
+
+
+def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
+    task = _task_of(rows, task)
+    misses, unparsed, products = Counter[int](), [], 0
+    for row in rows:
+        try:
+            if row.a is None or row.b is None:
+                raise Unreadable(row.fault)
+            answer = answer_in(row.answer, row.a, row.b, row.truncated)
+        except Unreadable as reason:
+            unparsed.append(Unparsed(row.line, row.a, row.b, row.answer, str(reason)))
+            continue
+        if miss := answer - (row.a * row.b if task == "multiplication" else row.a + row.b):
+            misses[miss] += 1
+            products += answer == row.a * row.b
+    if products > len(rows) / 4:
+        logger.warning("%d answers are a times b. Is this --task multiplication?", products)
+    counts = count_errors(len(rows), len(unparsed), misses)
+    digits = Counter(miss % 10 for miss in misses.elements())
+    return FileErrors(
+        **vars(counts),
+        task=task,
+        models=sorted({row.model for row in rows} - {""}),
+        truncated=sum(row.truncated for row in rows),
+        multiple_of_10_share=wilson_share(counts.multiple_of_10, counts.wrong),
+        by_last_digit=[digits[digit] for digit in range(10)],
+        unparsed_answers=unparsed,
+    )
+
+
+def wilson_share(count: int, total: int) -> Share:
+    """Wilson's interval holds up at 0% and 100%. SciPy's takes a second to import."""
+    if not total:
+        return Share(None, None, None)
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre = (count + z**2 / 2) / (total + z**2)
+    radius = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
+    low, high = centre - radius if count else 0.0, centre + radius if count < total else 1.0
+    return Share(count / total, low, high)
+
+
+def _task_of(rows: Sequence[Row], given: str | None) -> str:
+    recorded = sorted({row.task for row in rows} & set(TASKS))
+    if len({name == "multiplication" for name in recorded}) > 1:
+        raise InputError(f"The file mixes the tasks {' and '.join(recorded)}. Give each its own.")
+    if given is None:
+        return recorded[0] if recorded else "addition"
+    require_choice("task", given, TASKS)
+    if recorded and (given == "multiplication") != (recorded[0] == "multiplication"):
+        raise InputError(f"The file's rows say that their task is {recorded[0]}. Leave out --task.")
+    return given

@@ -1,0 +1,1 @@
+"""Answers as text: collecting them into a file, and reading such files. None of it needs JAX."""

@@ -1,0 +1,161 @@
+"""Asks one question of an OpenAI-compatible endpoint. The official client does the back-off."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+from jaxfourier.answers.credentials import KEY_VARIABLE, Credentials
+from jaxfourier.errors import InputError
+
+RETRIES = 10
+"""With the client's waits they span most of a minute, which is a rate limit's usual window."""
+ATTEMPTS_TO_FIRST_CONNECT = 3
+TIMEOUT_SECONDS = 300
+_NOTICE_EVERY_SECONDS = 15
+_CHARACTERS_SHOWN = 300
+
+logger = logging.getLogger(__name__)
+
+
+class QuestionFailed(ConnectionError):
+    """This question got no answer, though others may."""
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    text: str
+    truncated: bool
+    temperature: int | None
+    """None if the model takes only its default."""
+
+
+class Endpoint:
+    """Any thread may ask. Errors are raised without their cause, which may hold the key."""
+
+    def __init__(self, credentials: Credentials, model: str, max_tokens: int) -> None:
+        try:
+            import openai
+        except ImportError:
+            raise InputError(
+                "--endpoint needs the OpenAI client. Install it: pip install 'jaxfourier[openai]'"
+            ) from None
+        self.url = credentials.public_url
+        self.stopping = threading.Event()
+        self._credentials, self._model = credentials, model
+        self._options: dict[str, Any] = {"temperature": 0, "max_tokens": max_tokens}
+        self._has_responded = False
+        self._next_notice = 0.0
+        try:
+            self._client = openai.OpenAI(
+                base_url=credentials.base_url,
+                api_key=credentials.key or "none",  # The client insists on one.
+                default_query=credentials.query,
+                max_retries=RETRIES,
+                timeout=openai.Timeout(TIMEOUT_SECONDS, connect=10),
+                on_retry=self._before_retry,
+            )
+        except Exception as error:  # Its HTTP library has errors of its own for a URL or a proxy.
+            raise InputError(
+                f"Cannot use {self.url}: {self._safe(error)}. Check --endpoint and any proxy."
+            ) from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    def ask(self, examples: Sequence[tuple[str, str]], question: str) -> ChatReply:
+        import openai
+
+        messages: list[Any] = []
+        for asked, answer in examples:
+            messages += [
+                {"role": "user", "content": asked},
+                {"role": "assistant", "content": answer},
+            ]
+        messages.append({"role": "user", "content": question})
+        while True:
+            options = self._options
+            try:
+                response = self._client.chat.completions.with_raw_response.create(
+                    model=self._model, messages=messages, **options
+                )
+            except openai.APIStatusError as error:
+                self._has_responded = True
+                said = _message_in(error.body)
+                if not (error.status_code in (400, 422) and self._adapt(options, said)):
+                    raise self._refusal(error.status_code, self._safe(said)) from None
+            except (openai.OpenAIError, CancelledError) as error:
+                cause = "" if isinstance(error, CancelledError) else f" ({self._safe(error)})"
+                raise ConnectionError(
+                    f"Cannot reach {self.url}{cause}. Check --endpoint, and that the server runs."
+                ) from None
+            else:
+                self._has_responded = True
+                return self._reply_in(response.http_response, options.get("temperature"))
+
+    def _before_retry(self, event: Any) -> None:
+        self._has_responded |= event.status_code is not None
+        is_absent = not self._has_responded and event.attempt >= ATTEMPTS_TO_FIRST_CONNECT
+        if is_absent or self.stopping.is_set():
+            raise CancelledError  # The one error that the client lets out of this call.
+        if time.monotonic() >= self._next_notice:
+            self._next_notice = time.monotonic() + _NOTICE_EVERY_SECONDS
+            cause = f"Status {event.status_code}" if event.status_code else "No response"
+            logger.info("%s from %s. Retrying in %.1f s.", cause, self.url, event.planned_delay)
+
+    def _adapt(self, sent: dict[str, Any], said: str) -> bool:
+        """Reasoning models name the parameter that they reject."""
+        options = dict(sent)
+        if "max_tokens" in sent and "max_completion_tokens" in said:
+            options["max_completion_tokens"] = options.pop("max_tokens")
+        elif "temperature" in sent and "temperature" in said.lower():
+            del options["temperature"]
+            logger.warning("%s rejects temperature 0, so its answers are sampled.", self._model)
+        elif "max_tokens" in sent and "max_tokens" in said and "support" in said.lower():
+            options["max_completion_tokens"] = options.pop("max_tokens")
+        else:
+            return False
+        self._options = options
+        return True
+
+    def _refusal(self, status: int, said: str) -> Exception:
+        told = f"{self.url} answered with status {status}: {said}."
+        if status in (401, 403):
+            verb = "Check" if self._credentials.key else "Set"
+            return InputError(f"{told} {verb} the key in {KEY_VARIABLE}.")
+        if status in (404, 405):
+            return InputError(f"{told} Check the model's name, and the URL: most end in /v1.")
+        if status == 429:
+            return ConnectionError(f"{told} Check the quota, or lower --concurrency.")
+        return QuestionFailed(told)
+
+    def _reply_in(self, response: Any, temperature: int | None) -> ChatReply:
+        try:
+            choice = response.json()["choices"][0]
+            text = choice["message"].get("content") or choice["message"].get("refusal") or ""
+            if isinstance(text, list):
+                text = "".join(part["text"] for part in text if part["type"] == "text")
+            ending = choice.get("finish_reason")
+            is_valid = isinstance(text, str) and ending != "error"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            is_valid = False
+        if not is_valid:
+            raise QuestionFailed(
+                f"{self.url} sent no chat completion: {self._safe(response.text)}."
+            )
+        is_cut = ending in ("length", "content_filter")
+        return ChatReply(self._credentials.hidden_in(text), is_cut, temperature)
+
+    def _safe(self, said: object) -> str:
+        # Hidden first, or else the cut could leave the start of a key.
+        text = " ".join(self._credentials.hidden_in(str(said)).split())[:_CHARACTERS_SHOWN]
+        return "".join(filter(str.isprintable, text)).rstrip(".") or "no message"
+
+
+def _message_in(body: object) -> str:
+    if isinstance(body, dict):
+        body = body.get("message") or body.get("detail") or body
+    return str(body or "")

@@ -1,0 +1,40 @@
+"""Analyse a file of answers."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jaxfourier.analyses.file_errors import FileErrors, score_rows
+from jaxfourier.answers.reading import read_rows
+from jaxfourier.errors import InputError
+from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
+
+
+def file_errors(
+    file: PathLike, out: PathLike | None = None, *, task: str | None = None
+) -> dict[str, Any]:
+    """The error analysis of a CSV or JSON Lines file with the columns a, b and answer.
+
+    `task` defaults to the one that the rows name, or else addition. With `out`, that folder also
+    gets errors.json, errors.png and errors.svg.
+    """
+    path = locate(file)
+    if out is not None:
+        require_writable(locate(out))
+        if locate(out) / "errors.json" == path:
+            raise InputError(f"The results would overwrite {file}. Choose another --out.")
+    errors = score_rows(read_rows(path), task)
+    document = asdict(errors)
+    document["histogram"] = {str(miss): often for miss, often in errors.histogram.items()}
+    if out is not None:
+        write_json(locate(out) / "errors.json", document)
+        _draw(errors.models[0] if len(errors.models) == 1 else path.name, errors, locate(out))
+    return document
+
+
+def _draw(name: str, errors: FileErrors, folder: Path) -> None:
+    # These bring in Matplotlib and JAX, which the counts alone should not wait for.
+    from jaxfourier.report.errors_figure import draw_file_errors
+    from jaxfourier.report.style import save_figure
+
+    save_figure(draw_file_errors(name, errors), folder, "errors")

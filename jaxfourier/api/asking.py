@@ -1,0 +1,202 @@
+"""Collect the answers of a local model or an endpoint in a file."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxfourier.analyses.progress import Progress
+from jaxfourier.analyses.questions import Asking, TaskChoice
+from jaxfourier.answers.credentials import Credentials
+from jaxfourier.answers.dispatch import dispatch
+from jaxfourier.answers.endpoint import Endpoint
+from jaxfourier.answers.journal import Journal, journal_path, open_journal
+from jaxfourier.api.answer_files import file_errors
+from jaxfourier.api.loading import each_model, load
+from jaxfourier.errors import InputError, require_count
+from jaxfourier.models.generating import complete
+from jaxfourier.models.model import Model
+from jaxfourier.models.subject import Subject, model_of
+from jaxfourier.models.weights import EMBEDDING
+from jaxfourier.runs.files import PathLike, exists, locate
+from jaxfourier.runs.sources import find_runs
+from jaxfourier.tasks.quiz import Question, Quiz
+
+LOCAL_MAX_TOKENS = 16
+ENDPOINT_MAX_TOKENS = 256
+CONCURRENCY = 8
+MAX_CONCURRENCY = 256
+
+logger = logging.getLogger(__name__)
+
+
+def ask(
+    model: PathLike | Subject,
+    out: PathLike,
+    *,
+    shots: int = 0,
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    max_tokens: int | None = None,
+    endpoint: str | None = None,
+    concurrency: int | None = None,
+    arm: str | None = None,
+    seed: int | None = None,
+    step: int | None = None,
+    revision: str | None = None,
+    dtype: str = "float32",
+) -> dict[str, Any]:
+    """Append the answers that the JSON Lines file `out` lacks, and return its error analysis.
+
+    `model` is anything that `load` takes, or with `endpoint`, a model's name there. An endpoint
+    that fails raises `ConnectionError`, and the same call resumes.
+    """
+    asking = Asking(task, split, limit, shots=shots)
+    if max_tokens is None:
+        max_tokens = LOCAL_MAX_TOKENS if endpoint is None else ENDPOINT_MAX_TOKENS
+    require_count("max_tokens", max_tokens, 1)
+    setup = {"split": split, "shots": int(shots), "max_tokens": int(max_tokens)}
+    choice = arm, seed, step, revision, dtype
+    collect: Callable[[Journal], None]
+    if endpoint is None:
+        if concurrency is not None:
+            raise InputError("--concurrency is for --endpoint. Leave it out for a local model.")
+        collect = partial(_ask_local, model, *choice, asking, setup)
+    else:
+        if not isinstance(model, str) or not model.strip():
+            raise InputError("With an endpoint, give the model's name there.")
+        if choice != (None, None, None, None, "float32"):
+            raise InputError("An endpoint takes no arm, seed, step, revision or dtype. Drop them.")
+        concurrency = CONCURRENCY if concurrency is None else concurrency
+        require_count("concurrency", concurrency, 1, MAX_CONCURRENCY)
+        collect = partial(_ask_endpoint, model, Credentials(endpoint), concurrency, asking, setup)
+    with open_journal(journal_path(out)) as journal:
+        collect(journal)
+        journal.drop_torn_line()
+        document = file_errors(journal.path)
+    if cut := document["truncated"]:
+        logger.warning("%d replies were cut off at --max-tokens %d.", cut, max_tokens)
+    return document
+
+
+def _ask_local(
+    source: PathLike | Subject,
+    arm: str | None,
+    seed: int | None,
+    step: int | None,
+    revision: str | None,
+    dtype: str,
+    asking: Asking,
+    setup: dict[str, Any],
+    journal: Journal,
+) -> None:
+    model = None
+    if isinstance(source, Subject):
+        [model] = each_model(source, arm, seed, step, revision, dtype)
+        dtype = str(model.weights[EMBEDDING].dtype)
+    elif find_runs(source, arm, seed, step, revision):  # Its questions are those of its training.
+        model = model_of(load(source, arm, seed, step, dtype=dtype))
+    name = source.name if isinstance(source, Subject) else os.fspath(source)
+    if model and model.training:
+        name, step = model.name, model.training.step
+    elif exists(locate(name)):
+        name = str(locate(name).resolve())
+    quiz = asking.quiz(model)
+    setup = _described(name, "local", quiz, setup | {"step": step, "revision": revision})
+    setup["dtype"] = dtype
+    if model:
+        setup["weights"] = _weights_digest(model)
+    if not (left := _unanswered(journal, quiz, setup)):
+        return
+    if model is None:
+        model = _load_pretrained(name, revision, dtype)
+        setup["weights"] = _weights_digest(model)
+        journal.require_same(setup)
+    model.warn_unless_finished()
+    progress = Progress(model.name, len(left))
+    for batch in complete(model, quiz.shots, left, setup["max_tokens"]):
+        for reply in batch:
+            _save(journal, left[reply.index], reply.text, reply.truncated, setup)
+        progress.advance(len(batch))
+
+
+def _load_pretrained(name: str, revision: str | None, dtype: str) -> Model:
+    try:
+        return model_of(load(name, revision=revision, dtype=dtype))
+    except InputError as error:
+        if exists(locate(name)):
+            raise
+        raise InputError(f"{error} For a model behind an API, add --endpoint URL.") from error
+
+
+def _ask_endpoint(
+    name: str,
+    credentials: Credentials,
+    concurrency: int,
+    asking: Asking,
+    setup: dict[str, Any],
+    journal: Journal,
+) -> None:
+    quiz = asking.quiz(None)
+    setup = _described(name, "endpoint", quiz, setup)
+    if not (left := _unanswered(journal, quiz, setup)):
+        return
+    # No reason to refuse: a server often comes back on another port.
+    if journal.records and (last := journal.records[-1].get("endpoint")) != credentials.public_url:
+        logger.warning("The earlier answers came from another address, %s.", last)
+    endpoint = Endpoint(credentials, name, setup["max_tokens"])
+    examples = [(shot.text, str(shot.answer)) for shot in quiz.shots]
+    progress, had = Progress(name, len(left)), len(journal.records)
+
+    def answer(question: Question) -> None:
+        reply = endpoint.ask(examples, question.text)
+        details = setup | {"endpoint": endpoint.url, "temperature": reply.temperature}
+        _save(journal, question, reply.text, reply.truncated, details)
+        progress.advance(1)
+
+    try:
+        with closing(endpoint):
+            dispatch(left, answer, concurrency, endpoint.stopping)
+    except ConnectionError as error:
+        missing = len(left) - (len(journal.records) - had)
+        raise ConnectionError(
+            f"{error} {missing:,} of {len(quiz.questions):,} questions have no answer yet; "
+            "the same command asks only those."
+        ) from None
+
+
+def _described(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
+    """All that must be the same for a file to be resumed. The limit is not part of it."""
+    asked = quiz.task.model_dump_json(exclude_defaults=True) + "".join(s.text for s in quiz.shots)
+    digest = _digest(asked.encode())
+    return {"model": name, "via": via, "task": quiz.task.name, **setup, "questions": digest}
+
+
+def _weights_digest(model: Model) -> str:
+    """Gains and biases tell two models of one name apart, and are quick to read."""
+    vectors = (weight for _, weight in sorted(model.weights.items()) if weight.ndim == 1)
+    return _digest(b"".join(np.asarray(vector).tobytes() for vector in vectors))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _unanswered(journal: Journal, quiz: Quiz, setup: Mapping[str, Any]) -> list[Question]:
+    journal.require_same(setup)
+    answered = {(record["a"], record["b"]) for record in journal.records}
+    left = [each for each in quiz.questions if (each.a, each.b) not in answered]
+    logger.info("Questions to ask: %d of %d.", len(left), len(quiz.questions))
+    return left
+
+
+def _save(
+    journal: Journal, question: Question, text: str, truncated: bool, details: Mapping[str, Any]
+) -> None:
+    journal.append(question.a, question.b, text, truncated, {"prompt": question.text, **details})

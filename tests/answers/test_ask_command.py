@@ -1,0 +1,254 @@
+import _thread
+import json
+import logging
+import socket
+import sys
+import threading
+
+import pytest
+from typer.testing import CliRunner
+
+import jaxfourier
+from jaxfourier.answers.journal import open_journal
+from jaxfourier.api import asking
+from jaxfourier.cli.commands import app
+from tests.answers.stand_in_endpoint import StandInEndpoint, completion, refusal
+
+KEY = "sk-made-up-for-this-test"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with StandInEndpoint() as server:
+        yield server
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "answers.jsonl"
+
+
+@pytest.fixture
+def ask(server, out, tmp_path):
+    (study := tmp_path / "small.toml").write_text("[task]\nmax_operand = 30\n")
+
+    def run(*options, model="adder"):
+        usual = ["--out", out, "--endpoint", server.url, "--task", study, "--limit", 8, "--json"]
+        result = CliRunner().invoke(app, ["ask", model, *map(str, [*usual, *options])])
+        assert isinstance(result.exception, SystemExit | None), result.exception
+        return result
+
+    return run
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def pairs(path):
+    return sorted((record["a"], record["b"]) for record in records(path))
+
+
+def test_answers_are_saved_and_analysed(ask, server, out):
+    replies = {1: completion("1000"), 2: completion(None), 3: completion("1", "length")}
+    server.respond = lambda request: replies.get(request.number)
+    document = json.loads(ask("--shots", 2, "--max-tokens", 9).stdout)
+    assert [document[key] for key in ("total", "wrong", "unparsed", "truncated")] == [8, 1, 2, 1]
+    body, first = server.requests[0].body, records(out)[0]
+    assert (body["model"], body["temperature"], body["max_tokens"]) == ("adder", 0, 9)
+    assert [turn["role"] for turn in body["messages"]] == ["user", "assistant"] * 2 + ["user"]
+    assert first["prompt"] == body["messages"][-1]["content"]
+    assert first["answer"] == str(first["a"] + first["b"])
+
+
+def test_requests_overlap_up_to_the_concurrency(ask, server):
+    together, under_way, seen = threading.Barrier(3, timeout=30), set(), []
+
+    def respond(request):
+        under_way.add(request.number)
+        seen.append(len(under_way))
+        if request.number:
+            together.wait()
+        under_way.remove(request.number)
+
+    server.respond = respond
+    assert ask("--limit", 7, "--concurrency", 3).exit_code == 0
+    assert max(seen) == 3
+
+
+def test_busy_servers_are_retried_after_the_wait_that_they_name(ask, server, out, caplog):
+    caplog.set_level(logging.INFO, "jaxfourier")
+    busy = {0: refusal(429, retry_after="0.1"), 1: refusal(500), 4: refusal(503)}
+    server.respond = lambda request: busy.get(request.number)
+    assert json.loads(ask().stdout)["accuracy"] == 1
+    assert (len(server.requests), len(records(out))) == (11, 8)
+    assert "Retrying in 0.1 s" in caplog.text
+
+
+@pytest.mark.parametrize("failure", [refusal(500), refusal(429), (200, b"<html>"), (200, {})])
+def test_a_failed_run_resumes_without_asking_twice(ask, server, out, failure):
+    server.respond = lambda request: failure if request.number >= 3 else None
+    result = ask("--limit", 20, "--concurrency", 1)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "17 of 20 questions" in result.stderr
+    assert len({request.pair for request in server.requests}) <= 3 + 5
+    saved, server.respond, server.requests = pairs(out), lambda request: None, []
+    assert ask("--limit", 20).exit_code == 0
+    assert sorted(saved + [request.pair for request in server.requests]) == pairs(out)
+    assert len(set(pairs(out))) == len(pairs(out)) == 20
+
+
+def test_one_bad_question_does_not_block_the_others(ask, server, out):
+    server.respond = lambda request: refusal(400, "Filtered") if request.number == 0 else None
+    result = ask()
+    assert (result.exit_code, len(records(out))) == (1, 7)
+    assert "Filtered" in result.stderr
+
+
+def test_ctrl_c_keeps_the_replies_under_way(ask, server, out, monkeypatch):
+    endpoints, real = [], asking.Endpoint
+    monkeypatch.setattr(
+        asking, "Endpoint", lambda *given: endpoints.append(real(*given)) or endpoints[0]
+    )
+
+    def respond(request):
+        if request.number == 2:
+            _thread.interrupt_main()
+            endpoints[0].stopping.wait(30)
+
+    server.respond = respond
+    assert ask("--concurrency", 1).exit_code == 75
+    assert len(records(out)) == len(server.requests) == 3
+
+
+@pytest.mark.parametrize(("cut", "asked"), [(1, 2), (30, 3)])
+def test_a_torn_line_is_mended_and_a_larger_limit_extends(ask, server, out, cut, asked):
+    ask()
+    out.write_bytes(out.read_bytes()[:-cut])
+    server.requests.clear()
+    assert json.loads(ask("--limit", 10).stdout)["total"] == len(set(pairs(out))) == 10
+    assert len(server.requests) == asked
+
+
+def test_another_setup_is_refused(ask, server, out):
+    ask()
+    before = out.read_bytes()
+    for options, message in [
+        (["--shots", 1], "shots 0, not 1"),
+        (["--task", "multiplication"], "task addition, not multiplication"),
+        (["--task", "addition"], "other questions"),
+        (["--split", "validation"], "split test"),
+        (["--max-tokens", 5], "max_tokens 256"),
+    ]:
+        result = ask(*options)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert "model adder, not other" in ask(model="other").stderr
+    assert ask().exit_code == 0
+    assert (out.read_bytes(), len(server.requests)) == (before, 8)
+
+
+@pytest.mark.parametrize("content", ["notes", '{"a": 1, "b": 2, "answer": 3}', "a,b,answer\n"])
+def test_a_foreign_file_is_left_alone(ask, server, out, content):
+    out.write_text(content)
+    assert "did not write it" in ask().stderr
+    assert (out.read_text(), server.requests) == (content, [])
+
+
+def test_two_commands_cannot_share_a_file(ask, server, out):
+    with open_journal(out.resolve()):
+        assert "Another command" in ask().stderr
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(("status", "way_out"), [(401, "OPENAI_API_KEY"), (404, "/v1")])
+def test_a_wrong_key_or_model_costs_one_request(ask, server, out, status, way_out):
+    server.respond = lambda request: refusal(status)
+    result = ask()
+    assert (result.exit_code, len(server.requests), out.exists()) == (2, 1, False)
+    assert way_out in result.stderr.partition("No.")[2]
+
+
+def test_a_dead_server(ask):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = ask("--endpoint", f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+    assert result.exit_code == 1
+    assert "Cannot reach" in result.stderr
+
+
+def test_rejected_parameters_are_replaced_once(ask, server, out):
+    def respond(request):
+        if "max_tokens" in request.body:
+            return refusal(400, "'max_tokens' is not supported. Use 'max_completion_tokens'.")
+        if "temperature" in request.body:
+            return refusal(400, "'temperature' does not support 0 with this model.")
+
+    server.respond = respond
+    assert ask().exit_code == 0
+    assert len(server.requests) == 8 + 2
+    assert server.requests[-1].body["max_completion_tokens"] == 256
+    assert {record["temperature"] for record in records(out)} == {None}
+
+
+@pytest.mark.parametrize("place", ["environment", "password", "query"])
+def test_an_echoed_secret_goes_nowhere(ask, server, out, monkeypatch, caplog, place):
+    url = {"password": server.url.replace("//", f"//me:{KEY}@"), "query": f"{server.url}?key={KEY}"}
+    if place == "environment":
+        monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+    caplog.set_level(logging.INFO, "jaxfourier")
+
+    def respond(request):
+        echo = f"You sent {request.authorization} to {request.path} with {KEY}"
+        return [refusal(500, echo), completion(echo), refusal(401, echo)][request.number]
+
+    server.respond = respond
+    result = ask("--endpoint", url.get(place, server.url), "--concurrency", 1)
+    sent = KEY if place == "query" else server.requests[0].authorization.split()[1]
+    assert (KEY in server.requests[0].path) == (place == "query")
+    assert (sent == KEY) == (place != "password")
+    for text in (result.output + caplog.text, out.read_text()):
+        assert "You sent" in text and KEY not in text and sent not in text
+
+
+def test_a_placeholder_key_spoils_no_answer(ask, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "3")
+    assert json.loads(ask("--limit", 20).stdout)["accuracy"] == 1
+
+
+def test_bad_options(ask, server, out, monkeypatch):
+    for options, message in [
+        (["--out", out.with_suffix(".csv")], "answers.jsonl"),
+        (["--out", out.parent], "not a file"),
+        (["--endpoint", "127.0.0.1"], "must be a URL"),
+        (["--concurrency", 0], "concurrency"),
+        (["--max-tokens", 0], "max_tokens"),
+        (["--shots", -1], "shots"),
+        (["--seed", 1], "takes no"),
+    ]:
+        result = ask(*options)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    monkeypatch.setitem(sys.modules, "openai", None)
+    assert "jaxfourier[openai]" in ask().stderr
+    assert (server.requests, out.exists()) == ([], False)
+
+
+def test_a_local_model(tiny_gpt2, out, monkeypatch):
+    options = {"task": {"max_operand": 12, "templates": ["{a} + {b}"]}, "max_tokens": 2}
+    assert jaxfourier.ask(tiny_gpt2, out, limit=3, **options)["total"] == 3
+    subject = jaxfourier.load(tiny_gpt2)
+    assert jaxfourier.ask(subject, out, limit=5, **options)["total"] == len(set(pairs(out))) == 5
+
+    weights = subject._model.weights
+    weights["final_norm.gain"] = weights["final_norm.gain"] + 1
+    with pytest.raises(jaxfourier.InputError, match="other weights"):
+        jaxfourier.ask(subject, out, limit=6, **options)
+
+    def missing(*_, **__):
+        raise jaxfourier.InputError("There is no such model.")
+
+    monkeypatch.setattr(asking, "load", missing)
+    assert jaxfourier.ask(tiny_gpt2, out, limit=5, **options)["total"] == 5
+    with pytest.raises(jaxfourier.InputError, match="--endpoint"):
+        jaxfourier.ask("gpt-4o", out.with_name("other.jsonl"), **options)

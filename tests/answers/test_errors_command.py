@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from scipy.stats import binomtest
+from typer.testing import CliRunner
+
+import jaxfourier
+from jaxfourier.analyses.file_errors import wilson_share
+from jaxfourier.answers import reading
+from jaxfourier.cli.commands import app
+
+ROWS = [(15, 93, "108"), (20, 31, "61"), (7, 8, "16"), (100, 200, "280"), (1, 2, "no idea")]
+CSV = "a,b,answer\n" + "".join(f"{a},{b},{answer}\n" for a, b, answer in ROWS)
+JSONL = "".join(json.dumps({"a": a, "b": b, "answer": answer}) + "\n" for a, b, answer in ROWS)
+COUNTS = {"total": 5, "wrong": 3, "unparsed": 1, "multiple_of_10": 2}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        path = tmp_path / "answers.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def errors(*arguments):
+    return CliRunner().invoke(app, ["errors", *map(str, arguments)])
+
+
+SAVED_AS = {
+    "clean": CSV,
+    "semicolons": CSV.replace(",", ";").replace("108", "108,0"),
+    "tabs in UTF-16": CSV.replace(",", "\t").encode("utf-16"),
+    "byte-order mark": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Windows-1252": ("Réponses\n" + CSV).encode("cp1252"),
+    "case and spaces": CSV.replace("a,b,answer", 'A, "B" ,Answer').replace(",6", ", 6"),
+    "blank rows": CSV.replace("\n", "\n\n,,\n"),
+    "title": 'Answers of "our, model; 2026\n\n' + CSV,
+    "floats": CSV.replace("15,93,108", "15.0,93.0,108.0"),
+    "sentence": CSV.replace("108", '"Well,\n15 + 93 = 108."'),
+    "other columns": "".join(f"x,{line},\n" for line in CSV.splitlines()),
+    "joined files": CSV.replace("7,8", "a,b,answer\n7,8"),
+    "fenced": f"```csv\n{CSV}# The end\n```\n",
+    "lines": JSONL,
+    "fenced lines": f"```json\n{JSONL}```\n",
+    "loose lines": "\ufeffTitle\n\n" + JSONL.replace('"108"', "108.0").replace('"a"', '"A"'),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_files_as_people_save_them_give_the_same_result(saved, name):
+    document = json.loads(errors(saved(SAVED_AS[name]), "--json").stdout)
+    assert {key: document[key] for key in COUNTS} == COUNTS
+    assert document["histogram"] == {"-20": 1, "1": 1, "10": 1}
+    assert document["by_last_digit"] == [2, 1, 0, 0, 0, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ('Title\na,b,answer\n1,2,"x\ny"\n\n30,36,1,080\nx,2,3\n4,5\n1,2,3\n', [3, 6, 7, 8]),
+        (JSONL + '[1]\n{"a": 1, "b": 2, "answer": null}\n{"a": 1, "b": 2, "an', [5, 6, 7, 8]),
+        ("a,b,answer,truncated\n15,93,10,TRUE\n15,93,108,FALSE\n", [2]),
+    ],
+)
+def test_unreadable_rows_are_counted_and_listed(saved, content, lines):
+    document = jaxfourier.file_errors(saved(content))
+    assert [row["line"] for row in document["unparsed_answers"]] == lines
+    assert document["unparsed"] == len(lines)
+    assert all(f"line {line}, " in errors(saved(content)).stdout for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", [], "It is empty"),
+        ("x,y,answer\n1,2,3\n", [], "no columns a, b and answer"),
+        (b"PK\x03\x04\x00\xff", [], "no columns a, b and answer"),
+        ("a,b,answer\n", [], "no answers"),
+        ("a,b,answer\nx,y,3\n", [], "Line 2"),
+        ("a,b,answer,Answer\n1,2,3,4\n", [], "more than one column answer"),
+        ('a,b,answer\n1,2,"3\n4,5,9\n', [], "Line 2"),
+        (CSV, ["--task", "division"], "multiplication"),
+        ("a,b,answer,task\n2,3,6,multiplication\n", ["--task", "addition"], "Leave out --task"),
+        ("a,b,answer,task\n2,3,6,multiplication\n2,3,5,rpn\n", [], "mixes"),
+        (CSV + " " * 1000, [], "limit"),
+    ],
+)
+def test_bad_input_is_named(saved, tmp_path, monkeypatch, content, options, message):
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 1000)
+    result = errors(saved(content), "--out", tmp_path / "out", *options)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_paths_that_cannot_be_used(tmp_path):
+    (own := tmp_path / "errors.json").write_text(JSONL)
+    for arguments in ([tmp_path], [tmp_path / "missing.csv"], [own, "--out", tmp_path]):
+        assert errors(*arguments).exit_code == 2
+    assert own.read_text() == JSONL
+
+
+def test_multiplication(saved):
+    products = saved("a,b,answer\n6,7,42\n6,8,58\n")
+    assert jaxfourier.file_errors(products, task="multiplication")["histogram"] == {"10": 1}
+    recorded = saved('{"a": 6, "b": 8, "answer": "58", "task": "multiplication"}')
+    assert jaxfourier.file_errors(recorded)["histogram"] == {"10": 1}
+
+
+@pytest.mark.parametrize(("count", "total"), [(0, 7), (7, 7), (2, 3), (93, 1000)])
+def test_the_interval_is_wilsons(count, total):
+    share = wilson_share(count, total)
+    assert (share.low, share.high) == pytest.approx(
+        binomtest(count, total).proportion_ci(0.95, "wilson")
+    )
+
+
+def test_without_wrong_answers_the_share_is_null(saved):
+    share = jaxfourier.file_errors(saved("a,b,answer\n1,2,3\n"))["multiple_of_10_share"]
+    assert share == {"value": None, "low": None, "high": None, "chance": 0.1}
+
+
+def test_text_and_figure(saved, tmp_path):
+    result = errors(saved(CSV), "--out", tmp_path / "out")
+    assert "2 of 3, or 66.7% (95% interval 20.8% to 93.9%; chance 10%)" in result.stdout
+    written = json.loads((tmp_path / "out/errors.json").read_text())
+    assert written == jaxfourier.file_errors(saved(CSV))
+    assert "66.7% off by a multiple of 10" in (tmp_path / "out/errors.svg").read_text("utf-8")
+
+
+def test_the_counts_wait_for_no_large_library(saved):
+    script = (
+        "import sys, jaxfourier.cli; jaxfourier.file_errors(sys.argv[1]); "
+        "print({'jax', 'openai', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, saved(CSV)]).strip() == b"set()"

@@ -1,0 +1,104 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxfourier.answers.parsing import Unreadable, answer_in
+
+
+def read(reply, a=15, b=93, truncated=False):
+    try:
+        return answer_in(reply, a, b, truncated)
+    except Unreadable:
+        return None
+
+
+# 118 is wrong, so that nothing passes by looking for the sum.
+STATED = [
+    *("118", " 118\n", "118.", "118.0", "118,00", "+118", "1.18E+02", "１１８", "'118", '="118"'),
+    *("**118**", "*118*", "`118`", "$118$", r"\boxed{118}", r"\(15 + 93 = 118\)", "= 118"),
+    "15 + 93 = 118.",
+    "15+93=118",
+    "93 + 15 = **118**",
+    "**15** + **93** = **118**",
+    "15,93+ 118",
+    "15,93+ = 118",
+    "118 = 15 + 93",
+    "118 (15 + 93)",
+    "118 is the sum of 15 and 93.",
+    "The sum of 15 and 93 is 118.",
+    "The total of 15 and 93 is:\n\n118",
+    "15 plus 93 is equal to 118!",
+    "If you add 15 to 93, you get 118.",
+    "Putting 15 and 93 together gives you 118 apples.",
+    "Total of 15 and 93. Answer: 118",
+    "Sure! 118",
+    "A: 118",
+    "It's 118, I think.",
+    "15 + 93 = 110 + 8 = 118",
+    "5 + 3 = 8 and 10 + 90 = 110.\nSo the answer is 118.",
+    "1. Add 5 and 3.\n2. Add the tens.\n" + r"\[ \boxed{118} \]",
+    "<think>Maybe 108? The answer is 98.</think>118",
+]
+IN_DOUBT = [
+    *("", "  ", "no idea", "NaN", "True", "one hundred and eight", "9" * 5000),
+    *("108 or 118", "108, 118", "108 118", "108/118", "108-118", "108\n118"),
+    *("1.080", "108.000", "108.5", "10,8", ".108", "1.1E+02", "108%", "108k", "10²", "\ufffd108"),
+    *("15 + 93", "15 + 93 =", "Total of 15 and 93.", "15,93+", "15 + 93 = 15 + 93", "15 + 93 = ?"),
+    "The answer is 108 or 118.",
+    "The answer is 108. Or the answer is 118.",
+    "15 + 93 = 108. No wait, 118.",
+    "15 + 93 = 100 + 8",
+    "15 + 93 = 100 +",
+    "15 + 94 = 109",
+    "115 + 93 = 208",
+    "The answer is not 108.",
+    "It is more than 100.",
+    "The answer is 1 hundred.",
+    "The sum is 3 digits long.",
+    "The first number is 15.",
+    "Step 1: add 15 and 93.",
+    "1. Add 15 and 93.",
+    "I am GPT-4.",
+    "Error: 429",
+    "<think>The answer is 108.",
+]
+
+
+def test_an_answer_is_read_however_it_is_stated():
+    assert [reply for reply in STATED if read(reply) != 118] == []
+
+
+def test_nothing_is_guessed():
+    assert {reply: read(reply) for reply in IN_DOUBT if read(reply) is not None} == {}
+
+
+@pytest.mark.parametrize(
+    ("reply", "a", "b", "answer"),
+    [
+        ("15 + 0 = 15", 15, 0, 15),
+        ("15.", 15, 0, 15),
+        ("7 + 7 = 7", 7, 7, 7),
+        ("The sum is −8.", 15, 93, -8),
+        ("15 × 93 = 1,395", 15, 93, 1395),
+        ("15 * 93 = 1395", 15, 93, 1395),
+        ("15*93=1395", 15, 93, 1395),
+        (r"$15 \times 93 = 1{,}395$", 15, 93, 1395),
+        ("2,200+", 2, 200, None),
+        ("15,193", 15, 193, None),
+    ],
+)
+def test_operands_signs_and_thousands(reply, a, b, answer):
+    assert read(reply, a, b) == answer
+
+
+def test_no_cut_of_a_reply_gives_another_number():
+    for reply in (*STATED, "The answer is 1,118.", "The answer is 11.8e1"):
+        cuts = {read(reply[:end], truncated=True) for end in range(len(reply) + 1)}
+        assert cuts <= {None, read(reply)}, reply
+    assert read("118", truncated=True) is None
+    assert read("15 + 93 = 118. Let me know if", truncated=True) == 118
+
+
+@given(st.text("0159 3+-=.,e*\n\\{}is"), st.booleans())
+def test_any_text_is_a_number_or_unreadable(reply, truncated):
+    assert isinstance(read(reply, truncated=truncated), int | None)
