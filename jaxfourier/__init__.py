@@ -12,6 +12,7 @@ from jaxfourier.version import __version__
 if TYPE_CHECKING:
     from jaxfourier import fourier
     from jaxfourier.api.analysing import ablate, analyze, circuit
+    from jaxfourier.api.answer_files import file_errors
     from jaxfourier.api.arrays import (
         answer_errors,
         filtered_logits,
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
         number_clusters,
         reconstruct_logits,
     )
+    from jaxfourier.api.asking import ask
+    from jaxfourier.api.exporting import export
     from jaxfourier.api.launching import launch
     from jaxfourier.api.loading import load
     from jaxfourier.api.monitoring import status
@@ -40,8 +43,11 @@ __all__ = [
     "ablate",
     "analyze",
     "answer_errors",
+    "ask",
     "circuit",
     "embeddings",
+    "export",
+    "file_errors",
     "filtered_logits",
     "fourier",
     "head_spectra",
@@ -64,8 +70,11 @@ _LAZY_HOMES = {
     "ablate": "api.analysing",
     "analyze": "api.analysing",
     "answer_errors": "api.arrays",
+    "ask": "api.asking",
     "circuit": "api.analysing",
     "embeddings": "api.spectra",
+    "export": "api.exporting",
+    "file_errors": "api.answer_files",
     "filtered_logits": "api.arrays",
     "head_spectra": "api.arrays",
     "launch": "api.launching",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import jaxfourier
-from jaxfourier.cli import analyses, launch, tables
+from jaxfourier.cli import analyses, asking, launch, tables
 from jaxfourier.cli.options import Arms, Assignments, NoReport, Study, Trackers, overrides_of
 from jaxfourier.cli.output import (
     EXIT_FAILED,
@@ -154,6 +154,9 @@ for command in (
     analyses.analyze,
     analyses.ablate,
     analyses.circuit,
+    analyses.export,
+    asking.ask,
+    asking.errors,
     launch.launch,
 ):
     app.command()(command)
