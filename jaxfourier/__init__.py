@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.spectra import embeddings
     from jaxfourier.api.sweeping import rebuild_report, sweep
     from jaxfourier.models.subject import Subject
+    from jaxfourier.tasks.custom import custom_task
 
 __all__ = [
     "InputError",
@@ -45,6 +46,7 @@ __all__ = [
     "answer_errors",
     "ask",
     "circuit",
+    "custom_task",
     "embeddings",
     "export",
     "file_errors",
@@ -72,6 +74,7 @@ _LAZY_HOMES = {
     "answer_errors": "api.arrays",
     "ask": "api.asking",
     "circuit": "api.analysing",
+    "custom_task": "tasks.custom",
     "embeddings": "api.spectra",
     "export": "api.exporting",
     "file_errors": "api.answer_files",

@@ -1,8 +1,16 @@
 """The keys of an arm, with their defaults and limits. docs/study.md explains each."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 BUILTIN_BASE = "builtin"
 GROKKING_BASE = "grokking"
@@ -10,6 +18,7 @@ OWN_BASES = {BUILTIN_BASE, GROKKING_BASE}
 GROKKING_WIDTH = 128
 PAPER_MAX_OPERAND = 260
 MAX_MODULUS = 1_000
+MAX_CUSTOM_OPERAND = 1_000
 MAX_BATCH_SIZE = 65_536
 MAX_DEVICES = 16_384
 MODULAR_TEMPLATE = "{a} {b} ="
@@ -19,8 +28,10 @@ Operand = Annotated[int, Field(ge=0, le=2_000)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
-TaskName = Literal["addition", "rpn", "subtraction", "multiplication"]
+TaskName = Literal["addition", "rpn", "subtraction", "multiplication", "custom"]
 Head = Literal["vocabulary", "numbers"]
+Periods = Annotated[list[Annotated[float, Field(ge=2)]], Field(min_length=1, max_length=1_000)]
+Band = str | Periods
 
 
 class _Table(BaseModel):
@@ -66,6 +77,7 @@ class TaskSettings(_Table):
     suffix: Text = ""
     min_operand: Operand = 0
     max_operand: Operand = PAPER_MAX_OPERAND
+    answers: str | None = Field(default=None, max_length=3_000_000)
     data_seed: Seed = 0
     split: SplitSettings = SplitSettings()
 
@@ -93,6 +105,11 @@ class TaskSettings(_Table):
                     f"split.held_out has {operand}, outside the operands "
                     f"{self.operands[0]}..{self.operands[-1]}"
                 )
+        if (self.name == "custom") != bool(self.answers) or (self.answers and not self.templates):
+            raise ValueError(
+                'name = "custom", templates and answers go together. In Python, '
+                "jaxfourier.custom_task makes them from your function"
+            )
         if self.modulus:
             self._check_modular()
         elif self.name == "subtraction":
@@ -100,7 +117,7 @@ class TaskSettings(_Table):
         return self
 
     def _check_modular(self) -> None:
-        if self.name == "rpn":
+        if self.name in ("rpn", "custom"):
             raise ValueError("with a modulus, name is addition, subtraction or multiplication")
         if others := self._changed("min_operand", "max_operand", "suffix"):
             raise ValueError(f"{others[0]} does not apply with a modulus. Leave it out")
@@ -133,9 +150,52 @@ class ModelSettings(_Table):
         return table
 
 
+class EmbeddingEdit(_Table):
+    remove: Band | None = None
+    keep: Band | None = None
+    shuffle: Literal[True] | None = None
+    match_norms: Literal["start", "equal"] | None = None
+    sinusoids: Periods | None = None
+    array: str | None = Field(default=None, min_length=1)
+    sparing: Band | None = None
+    tokens: Literal["both", "bare", "spaced"] = "both"
+    restore_norm: bool = True
+
+    @field_validator("remove", "keep", "sparing", mode="before")
+    @classmethod
+    def _check_band(cls, band: Any) -> Any:
+        # Pydantic would give one error for each half of the union.
+        band = [band] if type(band) in (int, float) else band
+        is_list = isinstance(band, list) and all(
+            type(at) in (int, float) and at >= 2 for at in band
+        )
+        if band is not None and not (band and (is_list or isinstance(band, str))):
+            raise ValueError(
+                f'should be "low", "high", "modular" or a list of periods from 2 up; got {band!r:.80}'
+            )
+        return band
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        actions = "remove", "keep", "shuffle", "match_norms", "sinusoids", "array"
+        if len(self._changed(*actions)) != 1:
+            raise ValueError(f"each edit has exactly one of {', '.join(actions)}")
+        if self.sparing and not self.remove:
+            raise ValueError("sparing goes with remove")
+        return self
+
+    @model_serializer
+    def _brief(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self._changed(*type(self).model_fields)}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key} = {json.dumps(value)}" for key, value in self._brief().items())
+
+
 class EmbeddingSettings(_Table):
     source: Literal["random", "pretrained", "pca"] | None = None
     frozen: bool = False
+    edits: list[EmbeddingEdit] = Field(default=[], max_length=100)
 
 
 class TrainSettings(_Table):
@@ -204,6 +264,18 @@ class Arm(_Table):
         return self.embedding.source or self.model.weights
 
     @property
+    def start(self) -> str:
+        """What the arm starts from, in the terms of the paper's comparisons."""
+        if self.embedding.edits:
+            return "edited"
+        has_embedding = self.embedding_source != "random"
+        if self.model.weights == "pretrained":
+            return "pretrained" if has_embedding else "other"
+        if self.embedding.frozen:
+            return "frozen" if has_embedding else "other"
+        return "other" if has_embedding else "scratch"
+
+    @property
     def needs_pretrained(self) -> bool:
         return self.model.weights == "pretrained" or self.embedding_source != "random"
 
@@ -221,6 +293,8 @@ class Arm(_Table):
             raise ValueError(
                 f'task.modulus and model.base = "{GROKKING_BASE}" go together: set both or neither'
             )
+        if self.embedding.edits and self.task.modulus:
+            raise ValueError("embedding.edits does not apply with a modulus. Leave it out")
         if base != GROKKING_BASE and self.model.attention_rate != 1:
             raise ValueError(f'model.attention_rate is for model.base = "{GROKKING_BASE}" alone')
         return self

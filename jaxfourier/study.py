@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from jaxfourier.errors import InputError, suggestion
 from jaxfourier.grid import GridPoint, combinations, grid_size
-from jaxfourier.settings import Arm
+from jaxfourier.settings import Arm, EmbeddingEdit
 
 STUDY_FORMAT = 1
 DEFAULT_ARM = "main"
@@ -191,6 +191,8 @@ _OTHER_NAMES = {"learning_rate": "lr", "seed": "seeds", "dtype": "precision", "w
 
 def _suggest_key(key: str) -> str:
     table, _, name = key.rpartition(".")
+    if table == "embedding.edits":
+        return suggestion(name, EmbeddingEdit.model_fields)
     name = _OTHER_NAMES.get(name.lower(), name.lower())
     known = [*_keys(Arm), "arms", "grid", "description", "format"]
     if misplaced := [other for other in known if other.rpartition(".")[2] == name]:

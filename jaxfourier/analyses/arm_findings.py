@@ -10,9 +10,10 @@ from jaxfourier.analyses.ablation import AblationRow
 from jaxfourier.analyses.answer_errors import AnswerErrors, pool_errors
 from jaxfourier.analyses.embedding_spectra import mean_spectra
 from jaxfourier.analyses.findings import ABLATION, RunFindings
-from jaxfourier.analyses.module_spectra import MEASURES, Spectra, over_layers
+from jaxfourier.analyses.module_spectra import MEASURES
 from jaxfourier.analyses.peaks import Peak, find_peaks, strongest_heads
 from jaxfourier.analyses.seed_statistics import Spread, Spreads, spread, spreads
+from jaxfourier.fourier.moments import Spectra, over_layers
 
 logger = logging.getLogger(__name__)
 

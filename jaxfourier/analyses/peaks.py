@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfourier.analyses.module_spectra import Spectra, over_layers
 from jaxfourier.analyses.seed_statistics import Spread, spread
 from jaxfourier.fourier.bands import OUTLIERS, largest_high_components
 from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.moments import Spectra, over_layers
 from jaxfourier.models.sites import MODULE_SITES
 
 # A fixed rule of thumb, and no significance test.

@@ -13,6 +13,7 @@ from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskSettings
 from jaxfourier.study import merged, parse_study
 from jaxfourier.study_file import preset_names, read_study
 from jaxfourier.tasks.arithmetic import (
+    SUMS,
     TEMPLATES,
     Examples,
     Problems,
@@ -86,6 +87,8 @@ class Asking:
             model.require_number_line()
             settings = self._settings(training.task.model_dump())
             problems = draw_problems(settings, model.tokenizer, training.task)
+        if settings.answers:
+            raise InputError("`ask` scores sums and products alone. Use `analyze --only errors`.")
         asked = problems.splits[self._split][self._asked()]
         return Quiz(settings, self._shots_of(problems), questions_at(problems, asked))
 
@@ -130,7 +133,7 @@ class Asking:
 
     def _settings(self, own: dict[str, Any]) -> TaskSettings:
         if (name := self._changes.get("name", own["name"])) != own["name"]:
-            own["templates"] = None  # They word another task.
+            own |= {"templates": None, "answers": None}  # They belong to another task.
             if name == "multiplication":  # As in the preset: 0 and 1 need no multiplying.
                 own["min_operand"] = max(own.get("min_operand", 0), 2)
         [arm] = parse_study({"task": merged(own, self._changes)}).arms.values()
@@ -140,7 +143,7 @@ class Asking:
 def _warn_of_overlap(
     model: Model, trained: TaskSettings, asked: TaskSettings, examples: Examples
 ) -> None:
-    if (trained.name == "multiplication") != (asked.name == "multiplication"):
+    if trained.name != asked.name and not {trained.name, asked.name} <= set(SUMS):
         return
     seen = build_task(trained, model.tokenizer, model.config.context).train.operands
     if shared := set(map(tuple, seen.tolist())) & set(map(tuple, examples.operands.tolist())):

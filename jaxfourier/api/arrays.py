@@ -11,12 +11,13 @@ from jaxfourier.analyses.answer_errors import AnswerErrors, ErrorObserver
 from jaxfourier.analyses.filters import FilterSettings, Layers, choose_places, choose_subspaces
 from jaxfourier.analyses.lens import Lens, LensObserver
 from jaxfourier.analyses.module_logits import ModuleLogits
-from jaxfourier.analyses.module_spectra import HeadObserver, ModuleObserver, Spectra
+from jaxfourier.analyses.module_spectra import HeadObserver, ModuleObserver
 from jaxfourier.analyses.number_clusters import NumberClusters, cluster_numbers
 from jaxfourier.analyses.observing import Observer, Result, observe
 from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.analyses.reconstruction import LARGEST, Reconstruction, reconstruct
 from jaxfourier.errors import require_count
+from jaxfourier.fourier.moments import Spectra
 from jaxfourier.models import answering
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, encode_prompts, model_of

@@ -76,6 +76,11 @@ def plan_job(
                 f"model.base = {base!r} is a folder on this machine, which a TPU cannot read. "
                 "Name a Hugging Face model; a private one is read with HF_TOKEN."
             )
+    for array in (edit.array for arm in chosen.values() for edit in arm.embedding.edits):
+        if array:
+            raise InputError(
+                f"The array {array} is a file on this machine, which a TPU cannot read."
+            )
     variables = ["HF_TOKEN"] if bases else []
     if "wandb" in trackers:
         if not os.environ.get("WANDB_API_KEY"):

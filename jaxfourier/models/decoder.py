@@ -105,11 +105,14 @@ class Decoder(nnx.Module):
             state += self.positions[...][rows.positions]
         return numerics.dropout.on_rows(state, per_prompt=False)
 
+    @property
+    def head_rows(self) -> Float[Array, "tokens width"]:
+        return (self.embedding if self.head is None else self.head)[...]
+
     def logits(
         self,
         final: Float[Array, "rows width"],
         tokens: Int[Array, " classes"] | slice = slice(None),
     ) -> Float[Array, "rows classes"]:
-        head = self.embedding if self.head is None else self.head
-        logits = exact_product(final, head[...][tokens], transposed=True)
+        logits = exact_product(final, self.head_rows[tokens], transposed=True)
         return logits if self.head_bias is None else logits + self.head_bias[...][tokens]

@@ -4,6 +4,7 @@ It is the second stage of `answering.py` over and over, with room kept for each 
 values.
 """
 
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,7 +39,10 @@ class Completion:
 def complete(
     model: Model, shots: Sequence[Question], questions: Sequence[Question], max_tokens: int
 ) -> Iterator[list[Completion]]:
-    """Batch by batch. An answer ends at a special token, or with its first line that has text."""
+    """Batch by batch. An answer ends at a special token, or with its line.
+
+    Without examples that may be a later line, since nothing tells the model to stay on this one.
+    """
     if not questions:
         return
     config = model.config
@@ -56,7 +60,7 @@ def complete(
         if model.training:
             answers = _one_token(model, last_tokens, model.training.head)
         else:
-            answers = _decode(model, last_tokens, max_tokens)
+            answers = _decode(model, last_tokens, max_tokens, "" if shots else string.whitespace)
         yield [Completion(int(at), *answers[row]) for row, at in enumerate(batch.indices)]
 
 
@@ -83,7 +87,9 @@ def _one_token(model: Model, last_tokens: LastTokens, head: str) -> list[tuple[s
     return [(model.tokenizer.decode([token]), False) for token in chosen]
 
 
-def _decode(model: Model, last_tokens: LastTokens, max_tokens: int) -> list[tuple[str, bool]]:
+def _decode(
+    model: Model, last_tokens: LastTokens, max_tokens: int, skipped: str
+) -> list[tuple[str, bool]]:
     tokenizer, last_tokens = model.tokenizer, _with_room(model.mesh, max_tokens, last_tokens)
     ends = set(tokenizer.special_tokens.values())
     written: list[list[int]] = [[] for _ in range(len(last_tokens.tokens))]
@@ -92,7 +98,7 @@ def _decode(model: Model, last_tokens: LastTokens, max_tokens: int) -> list[tupl
         last_tokens, chosen = _next_tokens(model, last_tokens, step, max_tokens, None)
         for row in list(going):
             written[row].append(chosen[row])
-            texts[row], line_end, _ = tokenizer.decode(written[row]).lstrip().partition("\n")
+            texts[row], line_end, _ = tokenizer.decode(written[row]).lstrip(skipped).partition("\n")
             if line_end or chosen[row] in ends:
                 going.remove(row)
         if not going:

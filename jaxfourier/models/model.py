@@ -39,6 +39,8 @@ class Training:
     data_hash: str
     stopped_early: bool
     """Whether the run finished at this step, ahead of its last."""
+    start: str
+    """As `Arm.start`."""
 
 
 class Model:

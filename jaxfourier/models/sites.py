@@ -14,7 +14,7 @@ SITES = ("embed", *LAYER_SITES)
 MODULE_SITES = {"attn": "attn_out", "mlp": "mlp_out"}
 
 Layer = int | Int[Array, ""]
-"""An array where the layers run in a loop. Nothing can be read or edited there."""
+"""An array where the layers run in a loop. Each turn of it then has a tap of its own."""
 
 
 class Site(NamedTuple):
@@ -40,7 +40,7 @@ class Tap:
     ) -> Float[Array, "*shape"]:
         if not self._capture and not self._edits:
             return value
-        site = Site(name, int(layer))
+        site = Site(name, layer if isinstance(layer, int) else 0)
         if site in self._edits:
             value = self._edits[site](value)
         if site.name in self._capture:

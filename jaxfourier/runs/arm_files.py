@@ -1,6 +1,7 @@
 """What an arm's checkpoints need to become whole models: the tokenizer and the untrained rows."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,18 @@ import safetensors.numpy
 from jaxtyping import Int
 from safetensors import SafetensorError
 
+from jaxfourier.models.embedding_edits import EditEffect
 from jaxfourier.models.embeddings import random_embedding
 from jaxfourier.models.model import Model, Training
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_head
-from jaxfourier.runs.files import damaged, read_bytes, write_file
+from jaxfourier.runs.files import damaged, read_bytes, read_json, write_file, write_json
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.logs import parse
 from jaxfourier.runs.run import Run
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 _TOKENIZER = "tokenizer.json"
+_EDITS = "edits.json"
 _EMBEDDING = "embedding.safetensors"
 # The weights with a row for each token, and the keys of their initial values in that file.
 _STARTS = {EMBEDDING: "initial", HEAD: "initial_head", HEAD_BIAS: "initial_head_bias"}
@@ -40,6 +44,16 @@ def write_arm_files(
             tensors[_STARTS[name]] = initial
     write_file(folder.path / arm / _TOKENIZER, tokenizer.to_json())
     write_file(folder.path / arm / _EMBEDDING, safetensors.numpy.save(tensors))
+
+
+def write_edit_effects(folder: RunFolder, arm: str, effects: Sequence[EditEffect]) -> None:
+    if effects:
+        write_json(folder.path / arm / _EDITS, list(map(asdict, effects)))
+
+
+def read_edit_effects(folder: RunFolder, arm: str) -> list[EditEffect]:
+    path = folder.path / arm / _EDITS
+    return [parse(EditEffect, effect, path) for effect in read_json(path)]
 
 
 def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
@@ -84,6 +98,6 @@ def load_model(
     status = run.standing().status if run.has_ended else "unfinished"
     stopped_early = status == "finished" and step == run.standing().step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(run.arm, run.seed, step, status, *trained_on, stopped_early)
+    training = Training(run.arm, run.seed, step, status, *trained_on, stopped_early, arm.start)
     tokenizer = partial(read_tokenizer, folder, run.arm)
     return Model(run.name, config, weights, tokenizer, training, devices, arm.task.modulus)

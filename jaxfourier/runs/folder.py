@@ -2,6 +2,7 @@
 
 import json
 import platform
+import textwrap
 import time
 import uuid
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ class ArmRecord:
     decoder: DecoderConfig
     data_hash: str
     base_hash: str | None
-    """Of the pre-trained weights that the arm starts from, if any."""
+    """Of the pre-trained weights and the arrays that the arm starts from, if any."""
     steps_per_epoch: int
     total_steps: int
 
@@ -175,8 +176,8 @@ class RunFolder:
             if name in started and self._record(manifest, name) != record:
                 raise InputError(
                     f"Arm {name} of {self.path} was started from another tokenizer, config or "
-                    "weights than model.base has now. Restore the base model, or choose another "
-                    "folder with --out."
+                    "weights than model.base has now, or from another array in its edits. Restore "
+                    "them, or choose another folder with --out."
                 )
         return [name for name in records if name not in started]
 
@@ -218,4 +219,4 @@ def _differences(held: Study, given: Study) -> list[str]:
 
 
 def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value)
+    return "unset" if value is None else textwrap.shorten(json.dumps(value), 300, placeholder="...")

@@ -1,19 +1,18 @@
 """One ARM/seed-N folder: its metrics, its checkpoints and how it ended."""
 
-import json
-import time
 import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from jaxfourier.errors import InputError
 from jaxfourier.runs import files
 from jaxfourier.runs.checkpoints import Checkpoints
-from jaxfourier.runs.files import damaged, read_json, write_file, write_json, writing
+from jaxfourier.runs.files import read_json, write_file, write_json
+from jaxfourier.runs.logs import Log, parse
 
-# A bucket cannot append to a file, and refuses to rewrite one more than once a second.
-_UPLOAD_EVERY_SECONDS = 10
+DIGIT_MODULI = (2, 5, 10)
+_DYNAMICS = "dynamics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,19 @@ class Metrics:
     train_loss: float | None
     val_loss: float
     val_accuracy: float
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """On the validation split. Spectra are means over layers, for attention and then the MLPs."""
+
+    step: int
+    accuracy_modulo: list[float]
+    """In the order of DIGIT_MODULI."""
+    magnitude: list[list[float]]
+    baseline: list[list[float]]
+    following: list[list[float]]
+    """The size of the part that the cosine and sine of ω · answer explain."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +56,9 @@ class Run:
         self.name = f"{arm}/seed-{seed}"
         self.path = root / self.name
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self._metrics = self.path / "metrics.jsonl"
+        self._metrics = Log(self.path / "metrics.jsonl", Metrics)
+        self._dynamics = Log(self.path / _DYNAMICS, Glimpse)
         self._outcome = self.path / "outcome.json"
-        self._written = self._unwritten = ""
-        self._written_at = time.monotonic()
 
     @property
     def has_ended(self) -> bool:
@@ -70,7 +81,7 @@ class Run:
 
     def standing(self) -> Standing:
         if self.has_ended:
-            return _parse(Standing, read_json(self._outcome), self._outcome)
+            return parse(Standing, read_json(self._outcome), self._outcome)
         if metrics := self.metrics():
             return Standing("unfinished", metrics[-1].step, metrics[-1].val_accuracy)
         return Standing("pending", 0)
@@ -80,49 +91,24 @@ class Run:
         write_json(self._outcome, asdict(standing))
 
     def metrics(self) -> list[Metrics]:
-        if not files.exists(self._metrics):
-            return []
-        content = files.read_bytes(self._metrics)
-        try:
-            # A last line without its newline is still being written, or was cut by a kill.
-            lines = [json.loads(line) for line in content.split(b"\n")[:-1]]
-        except ValueError as error:
-            raise damaged(self._metrics, error) from error
-        return [_parse(Metrics, line, self._metrics) for line in lines]
+        return self._metrics.read()
 
-    def append_metrics(self, metrics: Metrics) -> None:
-        self._unwritten += _line(metrics)
-        is_due = time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECONDS
-        if is_due or not files.is_remote(self.path):
-            self.flush_metrics()
+    def dynamics(self) -> list[Glimpse]:
+        return self._dynamics.read()
+
+    def append_metrics(self, metrics: Metrics, glimpse: Glimpse | None = None) -> None:
+        self._metrics.append(metrics)
+        if glimpse:
+            self._dynamics.append(glimpse)
 
     def flush_metrics(self) -> None:
-        if not self._unwritten:
-            return
-        if files.is_remote(self.path):
-            write_file(self._metrics, self._written + self._unwritten)
-            self._written += self._unwritten
-        else:
-            with writing(self._metrics), self._metrics.open("ab") as file:
-                file.write(self._unwritten.encode())
-        self._unwritten, self._written_at = "", time.monotonic()
+        self._metrics.flush()
+        self._dynamics.flush()
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run writes again. Appending comes after."""
-        kept = (metrics for metrics in self.metrics() if metrics.step <= step)
-        self._written = "".join(map(_line, kept))
-        write_file(self._metrics, self._written)
+        self._metrics.rewind(step)
         for name in files.names_in(self.path):
-            if name.endswith(files.PARTIAL_SUFFIX):
+            if name == _DYNAMICS:
+                self._dynamics.rewind(step)
+            elif name.endswith(files.PARTIAL_SUFFIX):
                 files.remove(self.path / name)
-
-
-def _line(metrics: Metrics) -> str:
-    return json.dumps(asdict(metrics), allow_nan=False) + "\n"
-
-
-def _parse(record: type, content: Any, path: Path) -> Any:
-    try:
-        return record(**content)
-    except TypeError as error:
-        raise damaged(path, error) from error

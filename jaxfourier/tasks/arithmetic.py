@@ -9,6 +9,7 @@ from jaxtyping import Int
 from jaxfourier.errors import InputError
 from jaxfourier.settings import TaskSettings
 from jaxfourier.tasks import modular
+from jaxfourier.tasks.custom import tabled_pairs
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer
 
@@ -29,6 +30,7 @@ TEMPLATES = {
         "Multiplication of {a} with {b}.",
     ],
 }
+SUMS = ("addition", "rpn")
 MAX_PRODUCT = 10_000
 MAX_TASK_CHARACTERS = 500_000_000
 
@@ -102,7 +104,7 @@ def draw_problems(
 
     With `split_as`, a task that differs from that one in its wording alone gets its split.
     """
-    pairs, answers = _solved_pairs(settings, tokenizer)
+    pairs, answers = solved_pairs(settings, tokenizer)
     templates = _templates(settings)
     if len(pairs) * (max(map(len, templates)) + len(settings.suffix)) > MAX_TASK_CHARACTERS:
         raise InputError(
@@ -116,7 +118,7 @@ def draw_problems(
     # The split is drawn after the templates, so it depends on how many there are.
     random.randint(len(_templates(split_as or settings)), size=len(pairs), dtype=np.int32)
     texts = [
-        _text(settings, index, a, b)
+        prompt_text(settings, index, a, b)
         for index, (a, b) in zip(chosen.tolist(), pairs.tolist(), strict=True)
     ]
     return Problems(pairs, texts, answers, chosen, split_pairs(pairs, settings, random))
@@ -124,13 +126,9 @@ def draw_problems(
 
 def example_prompt(settings: TaskSettings, examples: Examples) -> str:
     """The paper's 15 + 93 in the last template if the task has it, or else the first prompt."""
-    if (
-        settings.min_operand <= 15
-        and settings.max_operand >= 93
-        and settings.name != "multiplication"
-    ):
-        return _text(settings, -1, 15, 93)
-    return _text(settings, int(examples.templates[0]), *examples.operands[0].tolist())
+    if settings.min_operand <= 15 and settings.max_operand >= 93 and settings.name in SUMS:
+        return prompt_text(settings, -1, 15, 93)
+    return prompt_text(settings, int(examples.templates[0]), *examples.operands[0].tolist())
 
 
 def _templates(settings: TaskSettings) -> list[str]:
@@ -139,20 +137,36 @@ def _templates(settings: TaskSettings) -> list[str]:
     return settings.templates or TEMPLATES[settings.name]
 
 
-def _text(settings: TaskSettings, template: int, a: int, b: int) -> str:
+def prompt_text(settings: TaskSettings, template: int, a: int, b: int) -> str:
     filled = _templates(settings)[template].replace("{a}", str(a)).replace("{b}", str(b))
     return filled + settings.suffix
 
 
-def _solved_pairs(
+def solved_pairs(
     settings: TaskSettings, tokenizer: Tokenizer | None
 ) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
     if settings.modulus:
         pairs = modular.all_pairs(np.array(settings.operands), np.array(settings.operands))
         return pairs, modular.solve(settings.name, pairs, settings.modulus)
+    if settings.answers:
+        return _custom(settings, tokenizer)
     upper = np.stack(np.triu_indices(len(settings.operands)), axis=1)
     solve = _products if settings.name == "multiplication" else _sums
     return solve((upper + settings.min_operand).astype(np.int32), tokenizer)
+
+
+def _custom(
+    settings: TaskSettings, tokenizer: Tokenizer | None
+) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:
+    pairs, answers = tabled_pairs(settings)
+    if tokenizer and answers.max() >= (count := len(tokenizer.number_ids)):
+        a, b = pairs[answers.argmax()]
+        raise InputError(
+            f"The task's answer for a = {a} and b = {b} is {answers.max()}, beyond the number "
+            f"space of {tokenizer.name}: only 0..{count - 1} are one token each. Narrow the "
+            "operands, or have the function give None for such pairs."
+        )
+    return pairs, answers
 
 
 def _sums(pairs: Pairs, tokenizer: Tokenizer | None) -> tuple[Pairs, Int[np.ndarray, " pairs"]]:

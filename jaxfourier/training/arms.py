@@ -1,10 +1,14 @@
 """An arm that is ready to train: its outline, and the weights that it starts from."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfourier.fourier.basis import basis_for
+from jaxfourier.models.embedding_edits import EditEffect, apply_edits, edited_tokens, read_array
 from jaxfourier.models.embeddings import random_embedding, reduce_by_pca
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_weights
@@ -28,6 +32,8 @@ class PreparedArm:
     embedding: Float[np.ndarray, "vocabulary width"] | None
     """None where each seed draws its own."""
     body: Pretrained | None
+    arrays: dict[str, np.ndarray]
+    """Those that the edits name."""
 
     @property
     def feed(self) -> Feed:
@@ -39,13 +45,32 @@ class PreparedArm:
 
     def initial_weights(self, seed: int) -> Weights:
         config, std = self.record.decoder, self.settings.model.init_std
-        embedding = self.embedding
-        if embedding is None:
-            embedding = random_embedding(config.vocabulary, config.width, seed, std)
+        embedding, _ = self.edited_embedding(seed)
         weights = self.body.body() if self.body else random_weights(config, seed, std)
         for name in weights.keys() & {HEAD, HEAD_BIAS}:
             weights[name] = weights[name][self.feed.head_tokens]
         return weights | {EMBEDDING: embedding[self.feed.trained_tokens]}
+
+    def edited_embedding(
+        self, seed: int
+    ) -> tuple[Float[np.ndarray, "vocabulary width"], list[EditEffect]]:
+        config, std = self.record.decoder, self.settings.model.init_std
+        embedding = self.embedding
+        if embedding is None:
+            embedding = random_embedding(config.vocabulary, config.width, seed, std)
+        if not (edits := self.settings.embedding.edits):
+            return embedding, []
+        tokens = edited_tokens(self.tokenizer, self.settings.task.max_operand)
+        return apply_edits(embedding, tokens, edits, self.arrays, seed)
+
+    @cached_property
+    def edit_effects(self) -> list[EditEffect]:
+        """For the first seed."""
+        return (
+            self.edited_embedding(self.settings.seeds[0])[1]
+            if self.settings.embedding.edits
+            else []
+        )
 
     def shared_start(self) -> Weights:
         """The weights with a row for each token that all seeds start from."""
@@ -82,6 +107,15 @@ def _prepare(outline: Outline, shared: Shared) -> PreparedArm:
                 (base, tokens.tobytes(), config.width),
                 lambda: reduce_by_pca(full, tokens, config.width),
             )
+    count = basis_for(len(tokenizer.number_ids)).size if settings.embedding.edits else 0
+    names = [edit.array for edit in settings.embedding.edits if edit.array]
+    if arrays := {name: read_array(name, count, config.width) for name in names}:
+        content = [(base_hash or "").encode(), *(array.tobytes() for array in arrays.values())]
+        base_hash = hashlib.sha256(b"".join(content)).hexdigest()
     steps = feed.steps_per_epoch, outline.total_steps
     record = ArmRecord(config, feed.task.digest(), base_hash, *steps)
-    return PreparedArm(outline.name, settings, record, tokenizer, outline.work, embedding, body)
+    arm = PreparedArm(
+        outline.name, settings, record, tokenizer, outline.work, embedding, body, arrays
+    )
+    _ = arm.edit_effects  # An edit that cannot work is refused before anything is written.
+    return arm

@@ -66,5 +66,7 @@ def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:
     training = gradients * min(division.accumulate, 2) + 2 * gathered + activations
 
     per_prompt = 2 * recipe.classes + feed.prompt_length * (4 * config.width + config.mlp_width)
+    if recipe.watched_numbers:
+        per_prompt += 2 * config.layers * (config.width + 3 * recipe.watched_numbers)
     evaluation = gathered + feed.evaluation_prompts(division.data) * per_prompt
     return _FLOAT * (state + max(training, evaluation))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Float
 
 from jaxfourier.cluster import to_host, together
+from jaxfourier.training.dynamics import Sample
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.placement import Placement
 from jaxfourier.training.programs import BATCH_SPEC, STRETCH_SPECS, compiled_programs
@@ -18,6 +20,12 @@ from jaxfourier.training.step import Batch, Recipe, State, Stretch
 
 Opener = Callable[[Any], Callable[[], State]]
 """Every process calls it for a new run. Those that hold a part of the run call its result."""
+
+
+class Scores(NamedTuple):
+    loss: float
+    accuracy: float
+    samples: list[Sample]
 
 
 class Ensemble:
@@ -68,14 +76,22 @@ class Ensemble:
         by_run = dict(zip(self._seated, to_host(losses), strict=False))
         return {run: by_run[run][: stretch.length] for run, stretch in stretches.items()}
 
-    def evaluate(self, batches: Sequence[Batch]) -> dict[Any, tuple[float, float]]:
-        """The mean loss and the accuracy of each seated run."""
+    def evaluate(self, batches: Sequence[Batch]) -> dict[Any, Scores]:
+        """Of each seated run."""
         evaluate = partial(self._call, self._programs.evaluate, self._state.weights)
-        sums = [to_host(evaluate(self._spread(batch, BATCH_SPEC))) for batch in batches]
+        results = (jax.tree.map(to_host, evaluate(self._spread(at, BATCH_SPEC))) for at in batches)
+        sums, samples = zip(*results, strict=True)
         count = sum(int(batch.counted.sum()) for batch in batches)
         means = np.stack(sums).sum(axis=0, dtype=np.float64) / count
-        by_run = zip(self._seated, means.tolist(), strict=False)
-        return {run: (loss, accuracy) for run, (loss, accuracy) in by_run}
+
+        def samples_of(slot: int) -> list[Sample]:
+            pieces = [itemgetter((slot, piece)) for piece in range(self.layout.division.data)]
+            return [jax.tree.map(piece, at) for at in samples if at is not None for piece in pieces]
+
+        return {
+            run: Scores(float(means[slot, 0]), float(means[slot, 1]), samples_of(slot))
+            for slot, run in enumerate(self._seated)
+        }
 
     def _call(self, program: Any, *arguments: Any) -> Any:
         if jax.process_count() == 1:

@@ -17,6 +17,7 @@ from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.hardware import Hardware
 from jaxfourier.training.layout import Work, choose_layout
 from jaxfourier.training.trainee import Diverged, Trainee
+from jaxfourier.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ class _Wave:
         self._ensemble = ensemble
         self._around = around
         self._batches = trainees[0].arm.feed.evaluation_batches(ensemble.layout.division.data)
+        recipe = trainees[0].arm.recipe
+        self._watch = Watch(recipe, self._batches["validation"]) if recipe.watched_numbers else None
 
     def train(self) -> None:
         layout = self._ensemble.layout
@@ -89,7 +92,7 @@ class _Wave:
             scores = self._ensemble.evaluate(self._batches["validation"])
             for trainee in due:
                 with self._failing_alone(trainee):
-                    metrics = trainee.record_validation(*scores[trainee])
+                    metrics = trainee.record_validation(scores[trainee], self._watch)
                     for observer in self._around.observers:
                         observer.evaluated(trainee, metrics)
         is_due = cluster.by_writer(lambda: [trainee.save_is_due for trainee in unsaved])
@@ -98,7 +101,7 @@ class _Wave:
             scores = self._ensemble.evaluate(self._batches["test"])
             for trainee in done:
                 with self._failing_alone(trainee):
-                    self._release(trainee, trainee.finish(*scores[trainee]))
+                    self._release(trainee, trainee.finish(scores[trainee]))
 
     def _save(self, trainees: list[Trainee]) -> None:
         for trainee in _active(trainees):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxfourier.errors import InputError
 from jaxfourier.models import grokking
 from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.embedding_edits import edited_tokens
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING
@@ -83,11 +84,18 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
     tabled = form if train.pack and config.layers == 1 and is_plain else None
     pack = train.pack and not tabled  # Tables share all that a prefix tree would.
 
+    # An edited row must be in the checkpoints, even if no prompt has it.
+    edited = (
+        edited_tokens(base.tokenizer, settings.task.max_operand) if settings.embedding.edits else {}
+    )
+    reached = shared.once((*task_key, "tokens"), task.token_ids)
+    reached = np.union1d(reached, np.concatenate([numbers, *edited.values()]))
+
     def build_feed() -> Feed:
         # Only the prompts' tokens and the head's classes have a gradient.
         in_task, every = (
             np.concatenate([numbers, np.setdiff1d(tokens, numbers)]).astype(np.int32)
-            for tokens in (task.token_ids(), np.arange(config.vocabulary))
+            for tokens in (reached, np.arange(config.vocabulary))
         )
         if modulus:
             trained = head = every
@@ -97,7 +105,9 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
             trained, head = in_task, numbers if train.head == "numbers" else every
         return Feed(task, trained, head, train.batch_size, pack)
 
-    feed = shared.once((*task_key, train.head, train.batch_size, pack), build_feed)
+    feed = shared.once(
+        (*task_key, reached.tobytes(), train.head, train.batch_size, pack), build_feed
+    )
     total_steps = feed.steps_per_epoch * train.epochs
     _check_steps(total_steps, train.warmup_steps)
     recipe = Recipe(
@@ -105,6 +115,7 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
             config, vocabulary=len(feed.trained_tokens), head_rows=len(feed.head_tokens)
         ),
         classes=len(numbers if train.head == "numbers" else feed.head_tokens),
+        watched_numbers=0 if modulus else len(numbers),
         frozen=(EMBEDDING,) if settings.embedding.frozen else (),
         betas=tuple(train.betas),
         eps=train.eps,

@@ -23,6 +23,7 @@ _BY_RUN: Any = PartitionSpec(RUN_AXIS)
 _BY_RUN_AND_PIECE: Any = PartitionSpec(RUN_AXIS, None, DATA_AXIS)
 STRETCH_SPECS = Stretch(_BY_RUN_AND_PIECE, _BY_RUN, _BY_RUN, _BY_RUN, _BY_RUN, _BY_RUN)
 BATCH_SPEC = PartitionSpec(DATA_AXIS)
+_SAMPLE_SPEC = PartitionSpec(RUN_AXIS, DATA_AXIS)
 
 _BEYOND_CACHE_BYTES = 64 * 2**20
 # Update each weight while its gradient is still in the cache, and leave all but products to XLA.
@@ -36,7 +37,7 @@ class Programs(NamedTuple):
     train: Any
     """(state, stretches, the longest one's length) to (state, losses)."""
     evaluate: Any
-    """(weights, batch) to sums."""
+    """(weights, batch) to (sums, samples)."""
 
 
 def state_specs(recipe: Recipe, layout: Layout) -> State:
@@ -71,7 +72,11 @@ def compiled_programs(recipe: Recipe, layout: Layout, mesh: Mesh) -> Programs:
             donate_argnums=0,
             compiler_options=cpu_options(recipe) if is_lone_cpu else {},
         ),
-        jax.jit(on_mesh(evaluate, in_specs=(specs.weights, BATCH_SPEC), out_specs=_BY_RUN)),
+        jax.jit(
+            on_mesh(
+                evaluate, in_specs=(specs.weights, BATCH_SPEC), out_specs=(_BY_RUN, _SAMPLE_SPEC)
+            )
+        ),
     )
 
 

@@ -19,7 +19,8 @@ from jaxfourier.models.layers import Numerics
 from jaxfourier.models.loss import cross_entropy
 from jaxfourier.tasks.modular import Form
 from jaxfourier.tasks.packing import Origins, Rows
-from jaxfourier.training.forward import answer_logits
+from jaxfourier.training.dynamics import Sample, take_sample
+from jaxfourier.training.forward import Answers, answer
 from jaxfourier.training.sharding import Division, held_arrays
 
 AnyArray = np.ndarray | Array
@@ -32,6 +33,8 @@ class Recipe:
     config: DecoderConfig
     classes: int
     """The softmax runs over this many leading rows of the head."""
+    watched_numbers: int
+    """The size of the number space whose dynamics are recorded, or 0."""
     frozen: tuple[str, ...]
     betas: tuple[float, ...]
     eps: float
@@ -125,12 +128,22 @@ def train_stretch(
 
 def evaluate_batch(
     recipe: Recipe, division: Division, weights: dict[str, Array], batch: Batch
-) -> Float[Array, " 2"]:
-    """The summed loss and the count of right answers, at full precision and without dropout."""
-    piece = jax.tree.map(itemgetter(0), batch)
-    losses, logits = _score(recipe, division, weights, piece, Numerics())
-    right = logits.argmax(axis=-1) == piece.answers
-    return division.summed((jnp.stack([losses, right]) * piece.counted).sum(axis=-1))
+) -> tuple[Float[Array, " 2"], Sample | None]:
+    """The summed loss and the count of right answers, at full precision and without dropout.
+
+    The sample is of this device's piece, along a first axis of its own.
+    """
+    piece, numbers = jax.tree.map(itemgetter(0), batch), recipe.watched_numbers
+    losses, (logits, head, outputs) = _score(
+        recipe, division, weights, piece, Numerics(), numbers > 0
+    )
+    guesses = logits.argmax(axis=-1)
+    scores = jnp.stack([losses, guesses == piece.answers]) * piece.counted
+    sums = division.summed(scores.sum(axis=-1))
+    if head is None or outputs is None:
+        return sums, None
+    sample = take_sample(head[:numbers], outputs, guesses, piece.answers, piece.counted > 0)
+    return sums, jax.tree.map(itemgetter(None), sample)
 
 
 def _loss_and_gradients(
@@ -177,8 +190,13 @@ def _squares(arrays: dict[str, Array]) -> Any:
 
 
 def _score(
-    recipe: Recipe, division: Division, weights: dict, piece: Batch, numerics: Numerics
-) -> tuple[Float[Array, " prompts"], Float[Array, "prompts classes"]]:
+    recipe: Recipe,
+    division: Division,
+    weights: dict,
+    piece: Batch,
+    numerics: Numerics,
+    with_outputs: bool = False,
+) -> tuple[Float[Array, " prompts"], Answers]:
     model = recipe.config, recipe.form, recipe.classes
-    logits = answer_logits(*model, division, weights, piece.rows, numerics)
-    return cross_entropy(logits, piece.answers), logits
+    answers = answer(*model, division, weights, piece.rows, numerics, with_outputs)
+    return cross_entropy(answers.logits, piece.answers), answers

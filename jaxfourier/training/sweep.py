@@ -7,7 +7,7 @@ import jax
 
 from jaxfourier import cluster
 from jaxfourier.errors import InputError
-from jaxfourier.runs.arm_files import write_arm_files
+from jaxfourier.runs.arm_files import write_arm_files, write_edit_effects
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.study import Study
 from jaxfourier.training import loop
@@ -52,6 +52,7 @@ def _record(folder: RunFolder, study: Study, arms: list[PreparedArm]) -> None:
         if arm.name in new:
             tokens = arm.feed.trained_tokens, arm.feed.head_tokens
             write_arm_files(folder, arm.name, arm.tokenizer, *tokens, arm.shared_start())
+            write_edit_effects(folder, arm.name, arm.edit_effects)
     folder.record_sweep(study, records, [device.device_kind for device in jax.devices()])
 
 

@@ -18,9 +18,11 @@ from jaxfourier.errors import InputError
 from jaxfourier.runs.checkpoints import Position
 from jaxfourier.runs.run import Metrics, Run, Standing
 from jaxfourier.training.arms import PreparedArm
+from jaxfourier.training.ensemble import Scores
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.schedule import learning_rates
 from jaxfourier.training.step import State, Stretch, fresh_state
+from jaxfourier.training.watch import Watch
 
 # The one before the newest is the way back from a damaged checkpoint.
 ROLLING_CHECKPOINTS = 2
@@ -128,7 +130,8 @@ class Trainee:
             loss_steps=self.position.loss_steps + len(losses),
         )
 
-    def record_validation(self, loss: float, accuracy: float) -> Metrics:
+    def record_validation(self, scores: Scores, watch: Watch | None) -> Metrics:
+        loss, accuracy, samples = scores
         self._require_finite(math.isfinite(loss), "the validation loss")
         position = self.position
         metrics = Metrics(
@@ -138,7 +141,11 @@ class Trainee:
             val_loss=loss,
             val_accuracy=accuracy,
         )
-        cluster.by_writer(lambda: self.run.append_metrics(metrics))
+        cluster.by_writer(
+            lambda: self.run.append_metrics(
+                metrics, watch.glimpse(self.step, samples) if watch else None
+            )
+        )
         self.position = Position(self.step)
         if accuracy >= (self.arm.settings.train.stop_at_accuracy or math.inf):
             since = position.accurate_since
@@ -160,11 +167,11 @@ class Trainee:
         self._require_finite(cluster.by_writer(write_if_finite), "the weights or their moments")
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
-    def finish(self, test_loss: float, test_accuracy: float) -> Standing:
-        self._require_finite(math.isfinite(test_loss), "the test loss")
+    def finish(self, test: Scores) -> Standing:
+        self._require_finite(math.isfinite(test.loss), "the test loss")
         cluster.by_writer(lambda: self._prune(rolling=0))
         validation = cluster.by_writer(lambda: self.run.standing().val_accuracy)
-        return self._end(Standing("finished", self.step, validation, test_accuracy, test_loss))
+        return self._end(Standing("finished", self.step, validation, test.accuracy, test.loss))
 
     def fail(self, reason: str) -> Standing:
         return self._end(Standing("failed", self._saved_step or 0, error=reason))

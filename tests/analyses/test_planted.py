@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.module_spectra import Spectra, over_layers
 from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.peaks import find_peaks, strongest_heads
 from jaxfourier.fourier.basis import basis_for
+from jaxfourier.fourier.moments import Spectra, over_layers
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model

@@ -8,7 +8,7 @@ import torch
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.analyses.questions import Asking
-from jaxfourier.models import answering
+from jaxfourier.models import answering, generating
 from jaxfourier.models.generating import complete
 from jaxfourier.models.subject import model_of
 from jaxfourier.tasks.quiz import shots_as_text
@@ -121,7 +121,7 @@ def test_refuses_shots_that_cannot_work(tiny_gpt2, shots, message):
         jaxfourier.analyze(tiny_gpt2, only=["errors"], task={"max_operand": 12}, shots=shots)
 
 
-def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path):
+def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkeypatch):
     tokenizer = splitting_digits()
     model = save_tiny(tmp_path, "gpt_neox", tokenizer, max_position_embeddings=128)
     end, newline = tokenizer.token_to_id("<s>"), tokenizer.token_to_id("Ċ")
@@ -142,13 +142,19 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path):
             with torch.no_grad():
                 ids = torch.cat([prompt[0], torch.tensor(written, dtype=int)])
                 written.append(int(model(ids[None]).logits[0, -1].argmax()))
-            text = tokenizer.decode(written).lstrip()
+            text = tokenizer.decode(written)
             if has_ended := written[-1] == end or "\n" in text:
                 break
         expected[index] = text.split("\n")[0].strip(), not has_ended
         endings.add(written[-1] if has_ended else None)
     assert found == expected
     assert endings == {end, newline, None}
+
+    # Without examples, a line break before any text does not end the answer.
+    script = iter([newline, tokenizer.token_to_id("7"), newline])
+    monkeypatch.setattr(generating, "_next_tokens", lambda _, last, *__: (last, [next(script)] * 2))
+    [[only]] = complete(loaded, [], quiz.questions[:1], 6)
+    assert (only.text, only.truncated) == ("7", False)
 
     with pytest.raises(InputError, match="Lower --shots or --max-tokens"):
         next(complete(loaded, quiz.shots, quiz.questions, 120))

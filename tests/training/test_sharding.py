@@ -12,6 +12,7 @@ from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import fresh_state
 from jaxfourier.training.trainee import Trainee
+from jaxfourier.training.watch import Watch
 from tests.support import prepare, save_tiny_gpt2
 
 TRAIN = {"dropout": 0.2, "clip_norm": 0.1, "eval_every_steps": 99, "batch_size": 23}
@@ -44,8 +45,10 @@ def test_a_divided_run_equals_the_whole(tmp_path, float64, division, changes):
     for each in (Division(), division):
         ensemble, trainee = seated(arm, each, tmp_path)
         losses = ensemble.train({trainee: trainee.next_stretch(ensemble.layout)})[trainee]
-        scores = ensemble.evaluate(arm.feed.evaluation_batches(each.data)["validation"])[trainee]
-        results.append((losses, scores, ensemble.state_of(trainee)))
+        batches = arm.feed.evaluation_batches(each.data)["validation"]
+        loss, accuracy, samples = ensemble.evaluate(batches)[trainee]
+        glimpse = vars(Watch(arm.recipe, batches).glimpse(0, samples))
+        results.append((losses, loss, accuracy, glimpse, ensemble.state_of(trainee)))
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, rtol=0, atol=1e-9), *results)
 
 

@@ -100,4 +100,4 @@ def test_dropout_follows_the_seed_and_the_step(tiny_gpt2, tmp_path):
         jax.jit(partial(evaluate_batch, r, WHOLE))(state.weights, batch)
         for r in (arm.recipe, plain)
     ]
-    np.testing.assert_array_equal(*scores)
+    jax.tree.map(np.testing.assert_array_equal, *scores)

@@ -1,0 +1,146 @@
+"""Spectra over many prompts: each batch is reduced on its device, and summed on the host."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from scipy import special
+
+from jaxfourier.fourier.basis import Basis
+
+# A variance this far below the mean square is float32 rounding, and nothing can explain it.
+CONSTANT_BELOW = 1e-11
+
+
+@dataclass(frozen=True)
+class Spectra:
+    """The leading axes are (attention or MLP, layer) for modules, and (layer, head) for heads."""
+
+    periods: Float[np.ndarray, " components"]
+    magnitude: Float[np.ndarray, "*units components"]
+    """The mean over prompts. Signed coefficients would cancel, since phases follow the answer."""
+    baseline: Float[np.ndarray, "*units components"]
+    """The same mean for states of the same norms that point in random directions."""
+    variance: Float[np.ndarray, "*units components"]
+    """Of the cosine and the sine coefficient over prompts, summed."""
+    explained: Float[np.ndarray, "*units components"]
+    """The share of that variance which the cosine and sine of ω · answer explain."""
+
+
+def over_layers(modules: Spectra) -> Spectra:
+    """Attention and the MLPs, each as the mean of its layers."""
+    variance = modules.variance.mean(axis=1)
+    explained = share((modules.explained * modules.variance).mean(axis=1), variance)
+    magnitude, baseline = modules.magnitude.mean(axis=1), modules.baseline.mean(axis=1)
+    return Spectra(modules.periods, magnitude, baseline, variance, explained)
+
+
+class Moments(NamedTuple):
+    """Of one batch. They are centred on its own mean, which keeps float32 accurate."""
+
+    norm: Float[np.ndarray | Array, "*units"]
+    magnitude: Float[np.ndarray | Array, "*units components"]
+    mean: Float[np.ndarray | Array, "*units 2 components"]
+    scatter: Float[np.ndarray | Array, "*units components"]
+    with_waves: Float[np.ndarray | Array, "*units 2 2 components"]
+
+
+def answer_waves(
+    basis: Basis, answers: Int[np.ndarray, " prompts"], counted: np.ndarray
+) -> Float[np.ndarray, "prompts 2 components"]:
+    """The cosine and sine of ω · answer, and zero for a prompt that does not count."""
+    turn = basis.angles(np.ones(1, int), np.arange(basis.size))[0]
+    steps = np.outer(answers, basis.components) % basis.size
+    return np.stack([np.cos(turn)[steps], np.sin(turn)[steps]], axis=1) * counted[:, None, None]
+
+
+def batch_moments(
+    flat: Float[Array, "*units prompts coefficients"],
+    norms: Float[Array, "*units prompts"],
+    waves: Float[Array, "prompts 2 components"],
+    counted: Bool[Array, " prompts"],
+) -> Moments:
+    """`flat` holds the cosine coefficients, and then the sine's."""
+    weights = counted.astype(flat.dtype)
+
+    def total(values: Array) -> Array:
+        return jnp.einsum("p,...pk->...k", weights, values, precision="highest")
+
+    mean = total(flat) / jnp.maximum(weights.sum(), 1)
+    cosine, sine = jnp.split(flat, 2, axis=-1)
+    centred = jnp.split(flat - mean[..., None, :], 2, axis=-1)
+    with_waves = [[total(part * waves[:, wave]) for wave in (0, 1)] for part in centred]
+    return Moments(
+        norm=(norms * weights).sum(axis=-1),
+        magnitude=total(jnp.sqrt(cosine**2 + sine**2)),
+        mean=mean.reshape(*mean.shape[:-1], 2, -1),
+        scatter=total(centred[0] ** 2 + centred[1] ** 2),
+        with_waves=jnp.stack([jnp.stack(each, axis=-2) for each in with_waves], axis=-3),
+    )
+
+
+def wave_sums(waves: Float[np.ndarray, "prompts 2 components"]) -> dict[str, np.ndarray]:
+    count = np.array(waves[:, 0, 0].sum())  # The constant's cosine is 1 for each counted prompt.
+    return {"count": count, "w": waves.sum(axis=0), "ww": np.einsum("pvk,pwk->kvw", waves, waves)}
+
+
+class MomentSums:
+    def __init__(self) -> None:
+        self._sums: dict[str, np.ndarray] = {}
+
+    def add(self, moments: Moments, waves: dict[str, np.ndarray]) -> None:
+        """`waves` are the batch's `wave_sums`."""
+        norm, magnitude, mean, scatter, with_waves = (np.asarray(at, float) for at in moments)
+        batch = waves | {
+            "norm": norm,
+            "magnitude": magnitude,
+            "x": waves["count"] * mean,
+            "xx": scatter + waves["count"] * np.square(mean).sum(axis=-2),
+            "xw": with_waves + mean[..., None, :] * waves["w"],
+        }
+        for name, value in batch.items():
+            self._sums[name] = self._sums.get(name, 0) + value
+
+    def spectra(
+        self, basis: Basis, gram: Float[np.ndarray, "components 2 2"], width: int
+    ) -> Spectra:
+        """Regresses each coefficient x on its component's two waves w, with an intercept.
+
+        `gram` is of the two rows that read each component's coefficients from a state.
+        """
+        mean = {name: value / self._sums["count"] for name, value in self._sums.items()}
+        x, w = mean["x"], mean["w"]
+        variance = mean["xx"] - np.square(x).sum(axis=-2)
+        variance[variance <= CONSTANT_BELOW * mean["xx"]] = 0
+        covariance = mean["xw"] - x[..., None, :] * w
+        strengths, axes = np.linalg.eigh(mean["ww"] - np.einsum("vk,wk->kvw", w, w))
+        # A wave may not vary: the sine at k = N/2, or both if every answer has the same phase.
+        along = np.square(np.einsum("...cvk,kvw->...ckw", covariance, axes)).sum(axis=-3)
+        fitted = share(along, np.where(strengths > CONSTANT_BELOW, strengths, 0)).sum(axis=-1)
+        return Spectra(
+            periods=basis.periods,
+            magnitude=mean["magnitude"],
+            baseline=mean["norm"][..., None] * _random_state_magnitudes(gram, width),
+            variance=variance,
+            explained=np.minimum(share(fitted, variance), 1),
+        )
+
+
+def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Zero where the whole is."""
+    return np.where(whole > 0, part / np.where(whole > 0, whole, 1), 0)
+
+
+def _random_state_magnitudes(
+    gram: Float[np.ndarray, "components 2 2"], width: int
+) -> Float[np.ndarray, " components"]:
+    """The exact mean magnitude of each component over all states of norm 1.
+
+    A Gaussian state's two coefficients fill an ellipse, so their mean length is an elliptic
+    integral. Its norm is independent of its direction, so the mean norm divides out.
+    """
+    minor, major = np.linalg.eigvalsh(gram).clip(0).T
+    gaussian = np.sqrt(2 * major / np.pi) * special.ellipe(1 - share(minor, major))
+    return gaussian / (np.sqrt(2) * special.poch(width / 2, 0.5))

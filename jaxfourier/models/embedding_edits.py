@@ -1,0 +1,136 @@
+"""Edits of the number tokens' embedding rows, before training starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfourier.errors import InputError
+from jaxfourier.fourier.bands import parse_band
+from jaxfourier.fourier.basis import MIN_COUNT, Basis, basis_for, high_band_start
+from jaxfourier.settings import Band, EmbeddingEdit
+from jaxfourier.tasks.tokenizer import Tokenizer
+
+Rows = Float[np.ndarray, "numbers width"]
+Tokens = Mapping[str, Int[np.ndarray, " _numbers"]]
+
+MAX_ARRAY_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class EditEffect:
+    edit: str
+    tokens: str
+    energy_removed: float
+    """The share of the rows' squared distance from their mean, before the norm is restored."""
+
+
+def edited_tokens(tokenizer: Tokenizer, max_operand: int) -> dict[str, np.ndarray]:
+    """The first N of each form, as in a transform. Spaced tokens stop at the last operand."""
+    forms = {"bare": tokenizer.number_ids, "spaced": tokenizer.spaced_number_ids[: max_operand + 1]}
+    if len(forms["spaced"]) < MIN_COUNT or forms["spaced"][0] == forms["bare"][0]:
+        del forms["spaced"]
+    return {form: ids[: basis_for(len(ids)).size] for form, ids in forms.items()}
+
+
+def read_array(name: str, count: int, width: int) -> Float[np.ndarray, "_count width"]:
+    path = os.path.expanduser(name)
+    try:
+        if os.path.getsize(path) > MAX_ARRAY_BYTES:
+            raise ValueError(f"it is over {MAX_ARRAY_BYTES:,} bytes")
+        array = np.lib.format.open_memmap(path, mode="r")  # It refuses pickled objects.
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"cannot read the array {name} ({reason}). Save it with numpy.save, as floats."
+        ) from error
+    if array.ndim != 2 or len(array) < count or array.shape[1] != width:
+        raise InputError(
+            f"the array {name} has shape {array.shape}. It needs a row of width {width} for each "
+            f"number from 0 to at least {count - 1}."
+        )
+    if array.dtype.kind not in "fiub" or not np.isfinite(array[:count]).all():
+        raise InputError(f"the array {name} must hold finite real numbers.")
+    return np.array(array[:count], np.float64)
+
+
+def apply_edits(
+    embedding: Float[np.ndarray, "vocabulary width"],
+    tokens: Tokens,
+    edits: Sequence[EmbeddingEdit],
+    arrays: Mapping[str, np.ndarray],
+    seed: int,
+) -> tuple[Float[np.ndarray, "vocabulary width"], list[EditEffect]]:
+    start = {form: embedding[ids].astype(np.float64) for form, ids in tokens.items()}
+    current, effects = dict(start), []
+    for number, edit in enumerate(edits):
+        if edit.tokens not in ("both", *tokens):
+            raise InputError(f"embedding.edits: there are no {edit.tokens} number tokens to edit.")
+        for form in (form for form in tokens if edit.tokens in ("both", form)):
+            # Both forms draw the same, so that they share the directions of their sinusoids.
+            random = np.random.RandomState([seed, 3, number])
+            try:
+                rows, removed = _edited(edit, current[form], start[form], arrays, random)
+                if edit.restore_norm and not edit.match_norms:
+                    rows = _as_spread_as(current[form], rows)
+            except InputError as error:
+                raise InputError(
+                    f"embedding.edits, {edit} on the {form} tokens: {error}"
+                ) from error
+            current[form] = rows
+            effects.append(EditEffect(str(edit), form, removed))
+    edited = embedding.copy()
+    for form, rows in current.items():
+        edited[tokens[form]] = rows
+    return edited, effects
+
+
+def _edited(
+    edit: EmbeddingEdit,
+    rows: Rows,
+    start: Rows,
+    arrays: Mapping[str, np.ndarray],
+    random: np.random.RandomState,
+) -> tuple[Rows, float]:
+    size = len(rows)
+    if edit.shuffle:
+        return rows[random.permutation(size)], 0.0
+    if edit.match_norms:
+        norms, wanted = (np.linalg.norm(each, axis=1, keepdims=True) for each in (rows, start))
+        wanted = np.sqrt(np.square(norms).mean()) if edit.match_norms == "equal" else wanted
+        return rows * wanted / np.where(norms > 0, norms, 1), 0.0
+    if edit.array:
+        return arrays[edit.array][:size], 1.0
+    if edit.sinusoids:
+        angles = 2 * np.pi * np.arange(size)[:, None] / edit.sinusoids
+        waves = np.hstack([np.cos(angles), np.sin(angles)])
+        mixing = random.standard_normal((waves.shape[1], rows.shape[1]))
+        return rows.mean(axis=0) + (waves - waves.mean(axis=0)) @ mixing, 1.0
+    if edit.keep:
+        gone = set(range(1, size // 2 + 1)) - _components(edit.keep, size)
+    else:
+        gone = _components(edit.remove, size) - _components(edit.sparing, size)
+    waves = Basis(size, size).rows(np.array(sorted(gone), int)).reshape(-1, size)
+    part = waves.T @ (waves @ rows)
+    return rows - part, float(np.square(part).sum() / (_energy(rows) or 1))
+
+
+def _components(band: Band | None, size: int) -> set[int]:
+    if band is None:
+        return set()
+    text = band if isinstance(band, str) else ",".join(map(str, band))
+    return set(parse_band(text, size, high_band_start(size)).removed)
+
+
+def _as_spread_as(before: Rows, rows: Rows) -> Rows:
+    """With the same mean row and energy, the rows have the same norm together."""
+    if _energy(rows) <= 1e-20 * np.square(rows).sum():
+        raise InputError("it leaves all numbers alike, so no norm can be restored.")
+    centred = rows - rows.mean(axis=0)
+    return before.mean(axis=0) + centred * np.sqrt(_energy(before) / _energy(rows))
+
+
+def _energy(rows: Rows) -> float:
+    return float(np.square(rows - rows.mean(axis=0)).sum())

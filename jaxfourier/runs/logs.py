@@ -1,0 +1,66 @@
+"""A JSON Lines file with a record for each validation of a run."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from jaxfourier.runs import files
+from jaxfourier.runs.files import damaged, write_file, writing
+
+# A bucket cannot append to a file, and refuses to rewrite one more than once a second.
+_UPLOAD_EVERY_SECONDS = 10
+
+Record = TypeVar("Record", bound=Any)
+
+
+class Log(Generic[Record]):
+    def __init__(self, path: Path, record: type[Record]) -> None:
+        self._path, self._record = path, record
+        self._written = self._unwritten = ""
+        self._written_at = time.monotonic()
+
+    def read(self) -> list[Record]:
+        if not files.exists(self._path):
+            return []
+        content = files.read_bytes(self._path)
+        try:
+            # A last line without its newline is still being written, or was cut by a kill.
+            lines = [json.loads(line) for line in content.split(b"\n")[:-1]]
+        except ValueError as error:
+            raise damaged(self._path, error) from error
+        return [parse(self._record, line, self._path) for line in lines]
+
+    def append(self, record: Record) -> None:
+        self._unwritten += _line(record)
+        is_due = time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECONDS
+        if is_due or not files.is_remote(self._path):
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._unwritten:
+            return
+        if files.is_remote(self._path):
+            write_file(self._path, self._written + self._unwritten)
+            self._written += self._unwritten
+        else:
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(self._unwritten.encode())
+        self._unwritten, self._written_at = "", time.monotonic()
+
+    def rewind(self, step: int) -> None:
+        """Drop the lines after `step`, which a resumed run writes again. Appending comes after."""
+        self._written = "".join(_line(record) for record in self.read() if record.step <= step)
+        write_file(self._path, self._written)
+
+
+def parse(record: type, content: Any, path: Path) -> Any:
+    try:
+        return record(**content)
+    except TypeError as error:
+        raise damaged(path, error) from error
+
+
+def _line(record: Any) -> str:
+    return json.dumps(asdict(record), allow_nan=False) + "\n"

@@ -1,0 +1,76 @@
+"""A user's function of two numbers, as a table of its answers: a run folder holds no code."""
+
+import base64
+import zlib
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxfourier.errors import InputError, require_count
+from jaxfourier.settings import MAX_CUSTOM_OPERAND, PAPER_MAX_OPERAND, TaskSettings
+
+_LEFT_OUT = -1
+_STORED = "<i2"
+_MAX_ANSWER = np.iinfo(_STORED).max
+
+
+def custom_task(
+    function: Callable[[int, int], Any],
+    templates: Sequence[str] | str,
+    *,
+    min_operand: int = 0,
+    max_operand: int = PAPER_MAX_OPERAND,
+) -> dict[str, Any]:
+    """The study's `task` table for every ordered pair. `function` gives None to leave one out."""
+    require_count("min_operand", min_operand, 0, MAX_CUSTOM_OPERAND - 1)
+    require_count("max_operand", max_operand, min_operand + 1, MAX_CUSTOM_OPERAND)
+    operands = range(min_operand, max_operand + 1)
+    table = np.array([_answer(function, a, b) for a in operands for b in operands], _STORED)
+    return {
+        "name": "custom",
+        "templates": [templates] if isinstance(templates, str) else list(templates),
+        "min_operand": int(min_operand),
+        "max_operand": int(max_operand),
+        "answers": base64.b64encode(zlib.compress(table.tobytes())).decode(),
+    }
+
+
+def tabled_pairs(
+    settings: TaskSettings,
+) -> tuple[Int[np.ndarray, "pairs 2"], Int[np.ndarray, " pairs"]]:
+    count = len(settings.operands)
+    size = count**2 * np.dtype(_STORED).itemsize
+    try:
+        content = zlib.decompressobj().decompress(
+            base64.b64decode(settings.answers or ""), size + 1
+        )
+    except (ValueError, zlib.error):
+        content = b""
+    if len(content) != size:
+        raise InputError(
+            f"task.answers is no table for the operands {settings.min_operand}.."
+            f"{settings.max_operand}. Make it again with jaxfourier.custom_task."
+        )
+    table = np.frombuffer(content, _STORED).reshape(count, count).astype(np.int32)
+    if not (table >= 0).any():
+        raise InputError("The task's function leaves out every pair.")
+    return (np.argwhere(table >= 0) + settings.min_operand).astype(np.int32), table[table >= 0]
+
+
+def _answer(function: Callable[[int, int], Any], a: int, b: int) -> int:
+    try:
+        answer = function(a, b)
+    except Exception as error:
+        error.add_note(f"The task's function was given a = {a} and b = {b}.")
+        raise
+    if answer is None:
+        return _LEFT_OUT
+    if not isinstance(answer, Integral) or not 0 <= int(answer) <= _MAX_ANSWER:
+        raise InputError(
+            f"The function gives {answer!r:.80} for a = {a} and b = {b}. An answer is an integer "
+            f"from 0 to {_MAX_ANSWER:,}, or None to leave the pair out."
+        )
+    return int(answer)
