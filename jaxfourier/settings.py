@@ -171,7 +171,7 @@ class EmbeddingEdit(_Table):
         )
         if band is not None and not (band and (is_list or isinstance(band, str))):
             raise ValueError(
-                f'should be "low", "high", "modular" or a list of periods from 2 up; got {band!r:.80}'
+                f'should be "low", "high", "modular" or periods from 2 up; got {band!r:.80}'
             )
         return band
 

@@ -3,6 +3,7 @@ import tomllib
 from pathlib import Path
 
 import jaxfourier
+from jaxfourier.analyses.claims import addition, grokking
 from jaxfourier.settings import Arm
 from jaxfourier.study import flatten, parse_study
 from jaxfourier.study_file import preset_names
@@ -32,6 +33,12 @@ def test_every_preset_and_public_name_is_documented():
     methods = [name for name in vars(jaxfourier.Subject) if not name.startswith("_")]
     names = [*jaxfourier.__all__, *jaxfourier.fourier.__all__, *methods]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page("python.md"))] == []
+
+
+def test_every_claim_is_documented_with_its_bar():
+    rows = {line.split(" | ")[0].strip("| `"): line for line in page("claims.md").splitlines()}
+    for rule in (*addition.RULES, *grokking.RULES):
+        assert f"| {rule.claim} | {rule.measure} | {rule.paper} | {rule.bar} |" in rows[rule.key]
 
 
 def test_links_lead_somewhere():

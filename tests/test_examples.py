@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxfourier
+from tests.support import write_study
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted([*ROOT.glob("train/*.py"), *ROOT.glob("analysis/*.py")])
@@ -54,6 +55,8 @@ def test_fine_tune(run, tiny_gpt2, tmp_path):
         ("one_prompt", 1 + 2 * 2 + 1, r"Periods .* a peak at \d+"),
         ("clusters", 10, r" *\d+ numbers: [\d. ]+"),
         ("errors", 2, r"Commonest errors:( [+-]\d+ \(\d+\))+"),
+        ("probes", 1 + 2, r"1( +(nan|-?[\d.]+)){3}"),
+        ("helix", 1 + 3, r"layer 1( +-?[\d.]+){3}( +[\d.]+%){2}"),
         ("ablation_table", 1 + 10, r"modular +both +9( +[\d.]+%){2}"),
     ],
 )
@@ -61,6 +64,20 @@ def test_analysis_scripts(run, finished, script, lines, pattern):
     printed = run(f"analysis/{script}.py", finished[1] / "tuned/seed-0")
     assert len(printed) == lines
     assert re.fullmatch(pattern, printed[-1])
+
+
+def test_own_task(run, tiny_gpt2, tmp_path):
+    study = write_study(tmp_path / "study.toml", tiny_gpt2)
+    [line] = run("train/own_task.py", tmp_path / "out", "--study", study, "--max-operand", 12)
+    assert re.fullmatch(r"main 0 [\d.]+%", line)
+    subject = jaxfourier.load(tmp_path / "out")
+    assert jaxfourier.answer_errors(subject, split="train").total == 72  # Of the pairs a >= b.
+    assert jaxfourier.answer_errors(subject, task="addition", split="train").total == 72
+
+
+def test_own_intervention(run, finished):
+    *_, last = run("analysis/own_intervention.py", finished[1] / "tuned/seed-0")
+    assert re.fullmatch(r"mlp_out of layer 1: +[\d.]+%", last)
 
 
 def test_grokking(run, tmp_path):

@@ -23,6 +23,10 @@ _AVERAGED = {
     "errors": _SCORES,
     "lens": ("exact", "within_2", "within_10"),
     "spectra": MEASURES,
+    "probes": ("kappa",),
+    "patching": ("rise", "whole_rise"),
+    "helix": ("explained", "full", "helix", "pca"),
+    "steering": ("predicted", "other"),
     "prompt": ("logits", "magnitude"),
     "clusters": ("size_agreement", "digit_agreement"),
 }

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxfourier.analyses.seed_statistics import MeanCurve, Spread, mean_curve, spread
+from jaxfourier.models.embedding_edits import EditEffect
+from jaxfourier.runs.arm_files import read_edit_effects
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Standing
 from jaxfourier.settings import Arm
@@ -29,6 +31,8 @@ class ArmResults:
     val_accuracy: Spread
     test_accuracy: Spread
     test_loss: Spread
+    start: str
+    edits: list[EditEffect]
 
 
 def arm_results(folder: RunFolder, name: str, arm: Arm) -> ArmResults:
@@ -44,4 +48,6 @@ def arm_results(folder: RunFolder, name: str, arm: Arm) -> ArmResults:
         val_accuracy=spread([seed.standing.val_accuracy for seed in finished]),
         test_accuracy=spread([seed.standing.test_accuracy for seed in finished]),
         test_loss=spread([seed.standing.test_loss for seed in finished]),
+        start=arm.start,
+        edits=read_edit_effects(folder, name) if arm.embedding.edits else [],
     )

@@ -1,14 +1,18 @@
 """Which periods stand out in the embeddings of the number tokens?"""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfourier.analyses.readability import kappas, modulus_of
+from jaxfourier.analyses.seed_statistics import spread
 from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.bands import largest_high_components
 from jaxfourier.fourier.basis import MIN_COUNT, basis_for, high_band_start
+from jaxfourier.fourier.significance import LEVEL, p_values, shuffled_maxima
 from jaxfourier.models.model import Model
 from jaxfourier.settings import PAPER_MAX_OPERAND
 
@@ -17,6 +21,12 @@ from jaxfourier.settings import PAPER_MAX_OPERAND
 class Component:
     period: float
     magnitude: float
+    p_value: float
+    """How often shuffled numbers give as large a component anywhere in the high band."""
+    is_outlier: bool
+    modulus: int
+    kappa: float | None
+    """Of a probe for the number modulo that."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Spectrum:
     """How many numbers there are. The first `size` of them are transformed."""
     size: int
     outliers: list[Component]
-    """The largest components of the high band, largest first."""
+    """The largest components of the high band, largest first, whether they beat chance or not."""
     high_band_median: float
     magnitudes: list[float]
 
@@ -58,7 +68,15 @@ def model_spectra(model: Model) -> EmbeddingSpectra:
 
 def mean_spectra(name: str, seeds: Sequence[EmbeddingSpectra]) -> EmbeddingSpectra:
     def mean(spectra: list[Spectrum]) -> Spectrum:
-        return _summarise(np.mean([each.magnitudes for each in spectra], axis=0), spectra[0].count)
+        def judged(k: int) -> tuple[float, float | None]:
+            """The median seed's p-value. A seed in which it is no peak at all counts as 1."""
+            period = spectra[0].size / k
+            own = [at for each in spectra for at in each.outliers if at.period == period]
+            chances = [at.p_value for at in own] + [1.0] * (len(spectra) - len(own))
+            return statistics.median_high(chances), spread([at.kappa for at in own]).mean
+
+        magnitudes = np.mean([each.magnitudes for each in spectra], axis=0)
+        return _summarise(magnitudes, spectra[0].count, judged)
 
     spaced = [seed.spaced for seed in seeds if seed.spaced]
     return EmbeddingSpectra(
@@ -66,16 +84,28 @@ def mean_spectra(name: str, seeds: Sequence[EmbeddingSpectra]) -> EmbeddingSpect
     )
 
 
-def _summarise(magnitudes: Float[np.ndarray, " components"], count: int) -> Spectrum:
-    size, largest = basis_for(count).size, largest_high_components(magnitudes)
+def _summarise(
+    magnitudes: Float[np.ndarray, " components"],
+    count: int,
+    judged: Callable[[int], tuple[float, float | None]],
+) -> Spectrum:
+    size, largest = basis_for(count).size, []
+    for k in largest_high_components(magnitudes):
+        chance, kappa = judged(k)
+        peak = size / k, float(magnitudes[k]), chance, chance <= LEVEL
+        largest.append(Component(*peak, modulus_of(size, k), kappa))
     return Spectrum(
         count=count,
         size=size,
-        outliers=[Component(size / k, float(magnitudes[k])) for k in largest],
+        outliers=largest,
         high_band_median=float(np.median(magnitudes[high_band_start(size) :])),
         magnitudes=magnitudes.tolist(),
     )
 
 
 def _spectrum_of(rows: Float[np.ndarray, "numbers width"]) -> Spectrum:
-    return _summarise(np.linalg.norm(spectrum(rows, axis=0), axis=1), len(rows))
+    size, magnitudes = basis_for(len(rows)).size, np.linalg.norm(spectrum(rows, axis=0), axis=1)
+    chances = p_values(magnitudes, shuffled_maxima(rows[:size]))
+    moduli = {k: modulus_of(size, k) for k in largest_high_components(magnitudes)}
+    kappa = kappas(rows[:size], np.arange(size), moduli.values())
+    return _summarise(magnitudes, len(rows), lambda k: (float(chances[k]), kappa[moduli[k]]))

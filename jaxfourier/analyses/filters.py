@@ -42,6 +42,15 @@ class FilterSettings:
         require_count("The number of bands", len(self.bands), 1, MAX_BANDS)
         require_count("controls", self.controls, 1, MAX_CONTROLS)
 
+    @property
+    def has_default_places(self) -> bool:
+        return (self.layers, self.by_layer, self.position, self.tau) == (
+            None,
+            False,
+            "answer",
+            None,
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Subspace:

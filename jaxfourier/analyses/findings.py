@@ -8,21 +8,27 @@ from typing import Any, get_args
 
 from jaxfourier.analyses.ablation import ablation_table
 from jaxfourier.analyses.answer_errors import ErrorObserver
+from jaxfourier.analyses.counterfactuals import Counterfactuals
 from jaxfourier.analyses.embedding_spectra import model_spectra
 from jaxfourier.analyses.filters import FilterSettings
+from jaxfourier.analyses.helix import fit_helix
 from jaxfourier.analyses.lens import LensObserver
 from jaxfourier.analyses.module_logits import module_logits, reply_to
 from jaxfourier.analyses.module_spectra import HeadObserver, ModuleObserver
 from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.observing import observe
-from jaxfourier.analyses.questions import Asking
+from jaxfourier.analyses.patching_map import patching_map
+from jaxfourier.analyses.probes import ProbeObserver
+from jaxfourier.analyses.questions import Asking, Questions
 from jaxfourier.analyses.reconstruction import reconstruct
-from jaxfourier.errors import require_choice
+from jaxfourier.analyses.steering import steer
+from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.fourier.basis import BasisName
 from jaxfourier.models.model import Model, Unembedding
 
 ABLATION = "ablation"
 _PROMPTS = ("task", "split", "prompts", "shots")
+_PAIRS = ("task", "split", "shots")
 _READING = ("unembedding", "basis")
 # A result names the settings that it depends on, and no others.
 _DEPENDS_ON = {
@@ -32,11 +38,18 @@ _DEPENDS_ON = {
     "lens": _PROMPTS,
     "spectra": (*_PROMPTS, *_READING),
     "heads": (*_PROMPTS, *_READING),
+    "probes": (*_PROMPTS, *_READING),
+    "patching": _PAIRS,
+    "helix": _PAIRS,
+    "steering": _PAIRS,
     "prompt": ("shots", *_READING),
     "reconstruction": ("shots",),
     ABLATION: (*_PROMPTS, "head", *_READING, "position", "controls"),
 }
 ANALYSES = tuple(name for name in _DEPENDS_ON if name != ABLATION)
+# The whole map of patches costs as much as all the others together.
+USUAL_ANALYSES = tuple(name for name in ANALYSES if name != "patching")
+_ON_PAIRS = {"patching": patching_map, "helix": fit_helix, "steering": steer}
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +82,10 @@ class RunFindings:
     results: dict[str, Any]
     """By the analysis's name."""
     stopped_early: bool = False
+    start: str = "prompted"
+    """As `Arm.start`, for a run."""
+    is_final: bool = True
+    """False for a checkpoint from the middle of training."""
 
     def method_of(self, analysis: str) -> dict[str, Any]:
         return {key: self.method[key] for key in _DEPENDS_ON[analysis]}
@@ -94,10 +111,12 @@ def examine(model: Model, request: Request) -> RunFindings:
         "lens": lambda: LensObserver(model),
         "spectra": lambda: ModuleObserver(model, *reading),
         "heads": lambda: HeadObserver(model, *reading),
+        "probes": lambda: ProbeObserver(model, len(questions.examples), *reading),
     }
     if observers := {name: make() for name, make in watching.items() if name in names}:
         observe(model, questions, observers.values())
         results |= {name: observer.result() for name, observer in observers.items()}
+    results |= _on_pairs(model, questions, names, is_optional=bool(results))
     method = {
         "task": questions.task.name,
         "split": questions.split,
@@ -108,12 +127,29 @@ def examine(model: Model, request: Request) -> RunFindings:
         "basis": request.basis,
         "position": request.filters.position,
         "controls": request.filters.controls,
+        "default_filters": request.filters.has_default_places,
     }
     if ABLATION in names:
         results[ABLATION] = ablation_table(model, questions, request.filters, *reading)
     if (run := model.training) is None:
         return RunFindings(model.name, None, None, None, None, method, results)
     model.warn_unless_finished()
-    return RunFindings(
-        model.name, run.arm, run.seed, run.step, run.status, method, results, run.stopped_early
-    )
+    identity = model.name, run.arm, run.seed, run.step, run.status
+    return RunFindings(*identity, method, results, run.stopped_early, run.start, run.is_final)
+
+
+def _on_pairs(
+    model: Model, questions: Questions, names: Collection[str], is_optional: bool
+) -> dict[str, Any]:
+    """Not every task has such pairs, and that must not cost a model its other analyses."""
+    pairs, results, refusals = cache(lambda: Counterfactuals(model, questions)), {}, []
+    for name in (name for name in _ON_PAIRS if name in names):
+        try:
+            results[name] = _ON_PAIRS[name](pairs())
+        except Unanalysable as error:
+            refusals.append(f"No {name} for {model.name}: {error}")
+    if refusals and not (results or is_optional):
+        raise Unanalysable(refusals[0])
+    for refusal in refusals:
+        logger.info("%s", refusal)
+    return results

@@ -13,7 +13,7 @@ from jaxfourier.cluster import to_host
 from jaxfourier.models.answering import Reply
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import Site
+from jaxfourier.models.patching import stream_sites
 from jaxfourier.models.weights import bind
 
 _TOLERANCES = np.array([0, 2, 10])
@@ -31,7 +31,7 @@ class Lens:
 class LensObserver:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._sites = [Site("embed"), *(Site("resid", at) for at in range(model.config.layers))]
+        self._sites = stream_sites(model.config)
         self._hits = np.zeros((len(_TOLERANCES), len(self._sites)))
         self._count = 0
 

@@ -25,10 +25,12 @@ class Truth(NamedTuple):
     answers: Int[np.ndarray, " prompts"]
     counted: Bool[np.ndarray, " prompts"]
     """False for a repeat that fills the last batch."""
+    indices: Int[np.ndarray, " _counted"]
+    """The places in the split of those that count."""
 
 
 class Observer(Protocol[Result]):
-    """It keeps sums alone, so that memory does not grow with the prompts."""
+    """It keeps sums or a sample, so that memory does not grow with the prompts."""
 
     def add(self, reply: Reply, truth: Truth) -> None: ...
 
@@ -51,7 +53,7 @@ def observe(model: Model, questions: Questions, observers: Iterable[Observer]) -
 def truth_of(batch: Batch, questions: Questions) -> Truth:
     size, counted = len(batch.tokens), len(batch.indices)
     answers = np.pad(questions.examples.answers[batch.indices], (0, size - counted))
-    return Truth(answers, np.arange(size) < counted)
+    return Truth(answers, np.arange(size) < counted, batch.indices)
 
 
 def require_finite(model: Model, reply: Reply) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from jaxfourier.analyses.arm_findings import ArmFindings, by_arm
 from jaxfourier.analyses.arm_results import ArmResults, arm_results
 from jaxfourier.analyses.circuit.circuits import Circuit, find_circuit
-from jaxfourier.analyses.findings import ABLATION, ANALYSES, Request, RunFindings, examine
+from jaxfourier.analyses.contrasts import Contrast, contrast_arms
+from jaxfourier.analyses.dynamics import Dynamics, trace_dynamics
+from jaxfourier.analyses.findings import ABLATION, USUAL_ANALYSES, Request, RunFindings, examine
 from jaxfourier.analyses.grid_comparison import GridRow, compare_grid
 from jaxfourier.analyses.questions import Asking
 from jaxfourier.errors import Unanalysable
@@ -24,19 +26,24 @@ class StudyResults:
     arms: list[ArmResults]
     grid: list[GridRow]
     sweeps: list[dict[str, Any]]
+    contrasts: list[Contrast]
+    dynamics: list[Dynamics]
 
 
 def study_results(folder: RunFolder) -> StudyResults:
     study = folder.study()
     arms = [arm_results(folder, name, arm) for name, arm in study.arms.items()]
     grid = compare_grid(arms, study.grid_points)
-    return StudyResults(study.description, arms, grid, folder.manifest()["sweeps"])
+    logs = ((run, run.dynamics()) for run in folder.runs())
+    dynamics = [trace_dynamics(run.arm, run.seed, log) for run, log in logs if len(log) > 1]
+    sweeps = folder.manifest()["sweeps"]
+    return StudyResults(study.description, arms, grid, sweeps, contrast_arms(arms), dynamics)
 
 
 def study_findings(
     folder: RunFolder, results: StudyResults, devices: Sequence[Any]
 ) -> list[ArmFindings]:
-    """Every analysis and the ablation table of each finished run, with their default settings."""
+    """The usual analyses and the ablation table of each finished run, at default settings."""
     arms = (arm for arm in results.arms if not arm.settings["task.modulus"])
     return by_arm(run for arm in arms for run in _examine_arm(folder, arm, devices))
 
@@ -58,7 +65,7 @@ def study_circuits(folder: RunFolder, results: StudyResults) -> tuple[list[Circu
 def _examine_arm(
     folder: RunFolder, arm: ArmResults, devices: Sequence[Any]
 ) -> Iterator[RunFindings]:
-    asking, names = Asking(), {*ANALYSES, ABLATION}
+    asking, names = Asking(), {*USUAL_ANALYSES, ABLATION}
     for seed in arm.seeds:
         if seed.standing.status == "finished":
             run = folder.run(arm.name, seed.seed)

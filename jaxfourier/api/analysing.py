@@ -8,7 +8,7 @@ from typing import Any
 from jaxfourier.analyses.arm_findings import by_arm
 from jaxfourier.analyses.circuit.circuits import find_circuit
 from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
-from jaxfourier.analyses.findings import ABLATION, ANALYSES, Request, examine
+from jaxfourier.analyses.findings import ABLATION, ANALYSES, USUAL_ANALYSES, Request, examine
 from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.api.loading import analyse_each, each_model
 from jaxfourier.errors import InputError, require_choice
@@ -46,7 +46,7 @@ def analyze(
 
     With `out`, that folder also gets report.html, figures/ and results/.
     """
-    names = _words(only) if only else ANALYSES
+    names = _words(only) if only else USUAL_ANALYSES
     for name in names:
         require_choice("analysis", name, ANALYSES)
     request = Request(names, Asking(task, split, limit, head, shots), prompt, unembedding, basis)

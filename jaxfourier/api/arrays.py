@@ -2,20 +2,26 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxfourier.analyses import module_logits as one_prompt
 from jaxfourier.analyses.answer_errors import AnswerErrors, ErrorObserver
+from jaxfourier.analyses.counterfactuals import Counterfactuals
 from jaxfourier.analyses.filters import FilterSettings, Layers, choose_places, choose_subspaces
+from jaxfourier.analyses.helix import Helix, fit_helix
 from jaxfourier.analyses.lens import Lens, LensObserver
 from jaxfourier.analyses.module_logits import ModuleLogits
 from jaxfourier.analyses.module_spectra import HeadObserver, ModuleObserver
 from jaxfourier.analyses.number_clusters import NumberClusters, cluster_numbers
 from jaxfourier.analyses.observing import Observer, Result, observe
+from jaxfourier.analyses.patching_map import PatchingMap, patching_map
+from jaxfourier.analyses.probes import MAX_PROMPTS, ProbeObserver, Probes
 from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.analyses.reconstruction import LARGEST, Reconstruction, reconstruct
+from jaxfourier.analyses.steering import Steering, steer
 from jaxfourier.errors import require_count
 from jaxfourier.fourier.moments import Spectra
 from jaxfourier.models import answering
@@ -82,6 +88,61 @@ def answer_errors(
     return _watch(subject, ErrorObserver(), Asking(task, split, limit, head, shots))
 
 
+def probes(
+    subject: Subject,
+    *,
+    unembedding: str = "raw",
+    basis: str = "default",
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
+) -> Probes:
+    """Each module's outliers, and how well each layer tells the answer modulo 2, 5 and 10."""
+    model = _model(subject)
+    questions = Asking(task, split, limit, "numbers", shots).questions_for(model)
+    questions = replace(questions, examples=questions.examples.take(slice(MAX_PROMPTS)))
+    observer = ProbeObserver(model, len(questions.examples), unembedding, basis)
+    observe(model, questions, [observer])
+    return observer.result()
+
+
+def patching(
+    subject: Subject,
+    *,
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
+) -> PatchingMap:
+    """How much each site, layer and position carries the first operand to the answer."""
+    return patching_map(_pairs(subject, Asking(task, split, limit, "numbers", shots)))
+
+
+def helix(
+    subject: Subject,
+    *,
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
+) -> Helix:
+    """How well a helix stands in for the first operand's state, beside PCA and the full state."""
+    return fit_helix(_pairs(subject, Asking(task, split, limit, "numbers", shots)))
+
+
+def steering(
+    subject: Subject,
+    *,
+    task: TaskChoice = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
+) -> Steering:
+    """How often the last digit follows a turn of a state's phases."""
+    return steer(_pairs(subject, Asking(task, split, limit, "numbers", shots)))
+
+
 def module_logits(
     subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
 ) -> ModuleLogits:
@@ -134,6 +195,11 @@ def _asked(subject: Subject, prompt: str | None) -> tuple[str, answering.Reply]:
     model = _model(subject)
     prompt = Asking().questions_for(model).example if prompt is None else prompt
     return prompt, one_prompt.reply_to(model, prompt)
+
+
+def _pairs(subject: Subject, asking: Asking) -> Counterfactuals:
+    model = _model(subject)
+    return Counterfactuals(model, asking.questions_for(model))
 
 
 def _watch(subject: Subject, observer: Observer[Result], asking: Asking) -> Result:

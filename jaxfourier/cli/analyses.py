@@ -61,7 +61,8 @@ def analyze(
         list[str] | None,
         _option(
             "NAME,...",
-            "Some of: embeddings, clusters, errors, lens, spectra, heads, prompt, reconstruction.",
+            "Some of: embeddings, clusters, errors, lens, spectra, heads, probes, patching, helix, "
+            "steering, prompt, reconstruction. Default: all but patching.",
         ),
     ] = None,
     prompt: Annotated[str | None, _option("TEXT", "The one prompt to take apart.")] = None,
@@ -79,7 +80,7 @@ def analyze(
     dtype: Dtype = "float32",
     as_json: AsJson = False,
 ) -> None:
-    """Run the logit lens, the spectra and the error analysis."""
+    """Run the lens, the spectra, the error analysis, probes, the helix and steering."""
     with exit_statuses():
         documents = jaxfourier.analyze(
             source,

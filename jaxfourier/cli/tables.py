@@ -68,17 +68,21 @@ def embeddings(spectra: dict[str, Any]) -> str:
     sections = []
     for model in spectra["models"]:
         median = model["high_band_median"]
-        rows = [["period", "magnitude", "x median"]]
+        rows = [["period", "magnitude", "x median", "p", "outlier", "modulo", "kappa"]]
         rows += [
             [
                 f"{outlier['period']:.3g}",
                 f"{outlier['magnitude']:.4f}",
                 _number(outlier["magnitude"] / median if median else None, ".2f"),
+                f"{outlier['p_value']:.3f}",
+                "yes" if outlier["is_outlier"] else "no",
+                str(outlier["modulus"]),
+                _number(outlier["kappa"], ".2f"),
             ]
             for outlier in model["outliers"]
         ]
         heading = f"{model['name']}: {model['count']} numbers, high-band median {median:.4f}"
-        sections.append(f"{heading}\n{_aligned(rows, '>>>')}")
+        sections.append(f"{heading}\n{_aligned(rows, '>>>>>>>')}")
     return "\n\n".join(sections)
 
 
@@ -94,10 +98,14 @@ def ablation(table: dict[str, Any]) -> str:
 
 
 def analyses(documents: dict[str, Any]) -> str:
+    by_arm: dict[str, dict[str, Any]] = {}
+    for name, document in documents.items():
+        for entry in document["arms"]:
+            by_arm.setdefault(entry["name"], {})[name] = entry
     sections = []
-    for entries in zip(*(document["arms"] for document in documents.values()), strict=True):
-        arm = dict(ChainMap(*entries))
-        lines = [_ANALYSES[name](entry) for name, entry in zip(documents, entries, strict=True)]
+    for entries in by_arm.values():
+        arm = dict(ChainMap(*entries.values()))
+        lines = [_ANALYSES[name](entry) for name, entry in entries.items()]
         sections.append("\n".join([_heading(arm, len(arm["compared"])), *lines]))
     return "\n\n".join(sections)
 
@@ -193,6 +201,45 @@ def _heads(arm: dict[str, Any]) -> str:
     )
 
 
+def _probes(arm: dict[str, Any]) -> str:
+    first, stream = arm["seeds"][0], arm["mean"]["kappa"][-1]
+    lines = [
+        f"Probes for the answer mod {modulus}, kappa after each layer: "
+        f"{' '.join(_number(layer[at], '.2f') for layer in stream)}."
+        for at, modulus in enumerate(first["moduli"])
+    ]
+    spikes = sorted(first["outliers"], key=itemgetter("height"), reverse=True)
+    periods = _periods(list(dict.fromkeys(spike["period"] for spike in spikes))) or "none"
+    return "\n".join([*lines, f"Outliers in the modules of {first['name']}: {periods}."])
+
+
+def _patching(arm: dict[str, Any]) -> str:
+    rows = [["layer", *map(ascii, arm["seeds"][0]["tokens"])]]
+    rows += [
+        [str(at), *(f"{rise:.2f}" for rise in layer)]
+        for at, layer in enumerate(arm["mean"]["rise"][-1])
+    ]
+    return (
+        f"Rise of the right logit, with the stream patched:\n{_aligned(rows, '>' * len(rows[0]))}"
+    )
+
+
+def _helix(arm: dict[str, Any]) -> str:
+    full, helix, pca = (max(arm["mean"][form]) for form in ("full", "helix", "pca"))
+    return (
+        f"At their best layers, the operand's helix raises the right logit by {helix:.2f}, PCA by "
+        f"{pca:.2f}, and the full state by {full:.2f}."
+    )
+
+
+def _steering(arm: dict[str, Any]) -> str:
+    operand, answer = (max(place[0]) for place in arm["mean"]["predicted"])
+    return (
+        f"Turning periods 10 and 5 moves the last digit as predicted in up to {operand:.0%} of the "
+        f"prompts at the operand, and {answer:.0%} at the answer."
+    )
+
+
 def _periods(periods: list[float]) -> str:
     return ", ".join(f"{period:.3g}" for period in periods[:_PEAKS_SHOWN])
 
@@ -212,6 +259,10 @@ _ANALYSES: dict[str, Callable[[dict[str, Any]], str]] = {
     ),
     "spectra": _peaks,
     "heads": _heads,
+    "probes": _probes,
+    "patching": _patching,
+    "helix": _helix,
+    "steering": _steering,
     "prompt": lambda arm: "{name} answers {answer} to {prompt!r}.".format(**arm["seeds"][0]),
     "reconstruction": lambda arm: (
         f"Largest periods of the final logits: {_periods(arm['seeds'][0]['periods'])}."

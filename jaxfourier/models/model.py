@@ -37,8 +37,10 @@ class Training:
     task: TaskSettings
     head: Head
     data_hash: str
+    is_final: bool
+    """Whether the run finished at this step."""
     stopped_early: bool
-    """Whether the run finished at this step, ahead of its last."""
+    """Whether that was ahead of its last."""
     start: str
     """As `Arm.start`."""
 

@@ -1,5 +1,6 @@
 """A model to study, whether it came from a run folder or from Hugging Face."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,17 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfourier.errors import InputError, suggestion
+from jaxfourier.errors import InputError, require_count, suggestion
 from jaxfourier.models import answering
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.model import Model
+from jaxfourier.models.patching import Patcher, state_shape
 from jaxfourier.models.sites import SITES, Site
 from jaxfourier.models.weights import bind
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.packing import Rows
-from jaxfourier.tasks.tokenizer import Prompts
+from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 MAX_RESULT_VALUES = 2**31
+
+Position = int | np.integer | Sequence[int] | np.ndarray
 
 
 class Subject:
@@ -53,14 +57,11 @@ class Subject:
         """
         names = (sites,) if isinstance(sites, str) else tuple(sites)
         for name in names:
-            if name not in SITES:
-                raise InputError(f"There is no site {name!r}. {suggestion(name, SITES)}")
+            _require_site(name)
         ids = self._checked(token_ids)
         config = self._config
-        widths = dict.fromkeys(("neuron_inputs", "neurons"), config.mlp_width)
-        widths["heads"] = config.query_width
-        widths["attn_pattern"] = config.heads * ids.shape[1]
-        _require_room(ids.size * config.layers * sum(widths.get(at, config.width) for at in names))
+        sizes = (math.prod(state_shape(config, name, ids.shape[1])) for name in names)
+        _require_room(ids.size * config.layers * sum(sizes))
         captured = _capture(self._config, names, self._model.weights_on_one_device, _padded(ids))
         values = {}
         for name in names:
@@ -70,9 +71,50 @@ class Subject:
             values[name] = layers[0] if name == "embed" else layers
         return values
 
+    def states(
+        self, prompts: Sequence[str], site: str, layer: int = 0, position: Position = -1
+    ) -> Float[np.ndarray, "prompts ..."]:
+        """The value at one site of each prompt. A negative position counts from its own end."""
+        tokens, place, positions = self._located(prompts, site, layer, position)
+        return Patcher(self._model, len(tokens)).states(tokens, [place], positions)[place]
+
+    def patched_logits(
+        self,
+        prompts: Sequence[str],
+        states: object,
+        site: str,
+        layer: int = 0,
+        position: Position = -1,
+    ) -> Float[np.ndarray, "prompts numbers"]:
+        """As `number_logits`, with `states` in place of what the method `states` would give."""
+        tokens, place, positions = self._located(prompts, site, layer, position)
+        shape = len(tokens), *state_shape(self._config, site, tokens.shape[1])
+        try:
+            values = np.broadcast_to(np.asarray(states, np.float32), shape)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"states must be numbers that broadcast to {shape}.") from error
+        if not np.isfinite(values).all():
+            raise InputError("states holds NaN or infinity.")
+        return Patcher(self._model, len(tokens)).logits(tokens, place, positions, values)
+
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
         """Row n is the embedding of the token "n", or with `spaced`, of " n"."""
         return self._model.number_embedding(spaced=spaced)
+
+    def _located(
+        self, prompts: Sequence[str], site: str, layer: int, position: Position
+    ) -> tuple[Prompts, Site, np.ndarray]:
+        _require_site(site)
+        require_count("layer", layer, 0, 0 if site == "embed" else self._config.layers - 1)
+        tokens = encode_prompts(self._model, prompts)
+        require_count("The number of prompts", len(tokens), 1)
+        lengths, places = (tokens != PADDING).sum(axis=1), np.asarray(position)
+        if places.dtype.kind not in "iu" or places.shape not in ((), lengths.shape):
+            raise InputError("position is an integer, or a list with one for each prompt.")
+        if (is_outside := (places >= lengths) | (places < -lengths)).any():
+            at = int(is_outside.argmax())
+            raise InputError(f"{prompts[at]!r:.80} has {lengths[at]} tokens, so no such position.")
+        return tokens, Site(site, int(layer)), places % lengths
 
     def _checked(self, token_ids: object) -> Prompts:
         # JAX clamps an index that is out of range, which would give wrong logits silently.
@@ -107,6 +149,11 @@ def model_of(subject: object) -> Model:
     if not isinstance(subject, Subject):
         raise InputError(f"Expected a Subject from jaxfourier.load; got {subject!r:.80}.")
     return subject._model
+
+
+def _require_site(name: str) -> None:
+    if name not in SITES:
+        raise InputError(f"There is no site {name!r}. {suggestion(str(name), SITES)}")
 
 
 def _require_room(values: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.circuit.circuits import Circuit, leading
+from jaxfourier.analyses.claims.verdicts import Claim
 from jaxfourier.analyses.findings import ABLATION, RunFindings
 from jaxfourier.analyses.study_results import StudyResults
 
@@ -28,6 +29,20 @@ def grid_document(results: StudyResults) -> dict[str, Any]:
     return {"rows": _plain(results.grid)}
 
 
+def contrasts_document(results: StudyResults) -> dict[str, Any]:
+    return {"arms": _plain(results.contrasts)}
+
+
+def dynamics_document(results: StudyResults) -> dict[str, Any]:
+    """The whole spectra are too large for it, and stand in each run's dynamics.jsonl."""
+    keys = "arm", "seed", "steps", "onsets"
+    return {"runs": [{key: _plain(getattr(run, key)) for key in keys} for run in results.dynamics]}
+
+
+def claims_document(claims: Sequence[Claim]) -> dict[str, Any]:
+    return {"claims": _plain(list(claims))}
+
+
 def circuit_document(circuits: Sequence[Circuit]) -> dict[str, Any]:
     """One run's headline stands at the top, since most sources hold one model."""
     runs = [
@@ -42,9 +57,15 @@ def circuit_document(circuits: Sequence[Circuit]) -> dict[str, Any]:
 def findings_documents(arms: Sequence[ArmFindings]) -> dict[str, dict[str, Any]]:
     """One document for each analysis that was run."""
     return {
-        name: _ablation(arms) if name == ABLATION else {"arms": [_arm(at, name) for at in arms]}
-        for name in (arms[0].first.results if arms else ())
+        name: _ablation(arms)
+        if name == ABLATION
+        else {"arms": [_arm(at, name) for at in having(arms, name)]}
+        for name in dict.fromkeys(name for arm in arms for name in arm.first.results)
     }
+
+
+def having(arms: Sequence[ArmFindings], analysis: str) -> list[ArmFindings]:
+    return [arm for arm in arms if analysis in arm.first.results]
 
 
 def identity(run: RunFindings) -> dict[str, Any]:

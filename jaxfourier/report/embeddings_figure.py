@@ -10,9 +10,6 @@ from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, Spectrum
 from jaxfourier.report import style
 
-# Noise has ten largest components too, so label only those that stand this far above the median.
-LABEL_ABOVE_MEDIAN = 1.5
-
 
 def draw_spectra(models: Sequence[EmbeddingSpectra], colours: Iterable[str]) -> Figure:
     figure, rows = style.panels(len(models), 2, 2.5)
@@ -61,8 +58,7 @@ def _describe(members: np.ndarray) -> str:
 def _draw(axes: Axes, spectrum: Spectrum, title: str, colour: str) -> None:
     style.shade_low_band(axes, spectrum.size)
     axes.plot(range(1, len(spectrum.magnitudes)), spectrum.magnitudes[1:], color=colour, lw=1)
-    floor = LABEL_ABOVE_MEDIAN * spectrum.high_band_median
-    peaks = [(each.period, each.magnitude) for each in spectrum.outliers if each.magnitude > floor]
+    peaks = [(each.period, each.magnitude) for each in spectrum.outliers if each.is_outlier]
     style.label_periods(axes, spectrum.size, peaks, colour)
     style.title(axes, title)
     style.period_axis(axes, spectrum.size)

@@ -16,11 +16,16 @@ from matplotlib.figure import Figure
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.arm_results import ArmResults
 from jaxfourier.analyses.circuit.circuits import Circuit, leading
+from jaxfourier.analyses.claims.addition import addition_claims
+from jaxfourier.analyses.claims.grokking import grokking_claims
+from jaxfourier.analyses.contrasts import Interval
 from jaxfourier.analyses.peaks import ABOVE_BASELINE, EXPLAINED
 from jaxfourier.analyses.seed_statistics import Spread, Spreads
 from jaxfourier.analyses.study_results import StudyResults
+from jaxfourier.fourier.significance import LEVEL
 from jaxfourier.report import (
     ablation_figures,
+    causal_figures,
     circuit_figures,
     embeddings_figure,
     grid_figure,
@@ -31,12 +36,18 @@ from jaxfourier.report import (
     style,
 )
 from jaxfourier.report.accuracy_figure import draw_accuracy
+from jaxfourier.report.contrasts_figure import draw_contrasts
 from jaxfourier.report.documents import (
     accuracy_document,
     circuit_document,
+    claims_document,
+    contrasts_document,
+    dynamics_document,
     findings_documents,
     grid_document,
+    having,
 )
+from jaxfourier.report.dynamics_figure import SEEDS_PER_FIGURE, draw_dynamics
 from jaxfourier.report.errors_figure import draw_errors
 from jaxfourier.report.lens_figure import draw_lens
 from jaxfourier.report.sheets import sheets
@@ -46,6 +57,8 @@ from jaxfourier.runs.files import write_file, write_json
 ARMS_PER_FIGURE = 21
 # Figures with a block of panels for each arm stop here. Tables and files have every arm.
 ARMS_IN_DETAIL = 6
+SEEDS_IN_DETAIL = 20
+_LONGEST_SETTING = 300
 
 logger = logging.getLogger(__name__)
 _Arm = TypeVar("_Arm")
@@ -65,6 +78,10 @@ _FIGURES = {
     "spectra": _Drawing("spectra", module_figures.draw_module_spectra),
     "spectra-layers": _Drawing("spectra", module_figures.draw_layer_spectra),
     "heads": _Drawing("heads", module_figures.draw_head_spectra),
+    "probes": _Drawing("probes", causal_figures.draw_probes),
+    "patching": _Drawing("patching", causal_figures.draw_patching),
+    "helix": _Drawing("helix", causal_figures.draw_helix),
+    "steering": _Drawing("steering", causal_figures.draw_steering),
     "prompt": _Drawing("prompt", prompt_figures.draw_prompt),
     "reconstruction": _Drawing("reconstruction", prompt_figures.draw_reconstruction),
     "ablation": _Drawing("ablation", ablation_figures.draw_ablation),
@@ -90,12 +107,16 @@ def write_report(
     circuits: Sequence[Circuit] = (),
     left_out: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Write the page, with figures/ and results/ beside it, and return the results."""
+    """Write the page, with figures/ and results/ beside it, and return the findings."""
     logger.info("Writing the report.")
     results = page.parent / "results"
-    documents = findings_documents(findings)
+    found = findings_documents(findings)
+    claims = addition_claims(findings, study.arms if study else []) + grokking_claims(circuits)
+    documents = found | {"claims": claims_document(claims)}
     if study:
-        documents["accuracy"] = accuracy_document(study)
+        documents |= {"accuracy": accuracy_document(study), "contrasts": contrasts_document(study)}
+    if study and study.dynamics:
+        documents["dynamics"] = dynamics_document(study)
     if study and study.grid:
         documents["grid"] = grid_document(study)
     if circuits:
@@ -122,7 +143,12 @@ def write_report(
         circuit_rules=circuit_figures.RULES,
         shared_settings=shared,
         differing_settings=differing,
-        label_above_median=embeddings_figure.LABEL_ABOVE_MEDIAN,
+        claims=[
+            claim
+            for _, arms in itertools.groupby(claims, lambda claim: claim.key)
+            for claim in itertools.islice(arms, ARMS_IN_DETAIL)
+        ],
+        level=LEVEL,
         above_baseline=ABOVE_BASELINE,
         explained=EXPLAINED,
         arms_in_detail=ARMS_IN_DETAIL,
@@ -131,7 +157,7 @@ def write_report(
         max_histograms=ablation_figures.MAX_HISTOGRAMS,
     )
     write_file(page, html)
-    return documents
+    return found
 
 
 def _draw(
@@ -149,10 +175,17 @@ def _draw(
         add("accuracy", draw_accuracy(trained))
     if study and study.grid:
         add("grid", grid_figure.draw_grid(study.grid))
+    elif study and len(study.arms) > 1:
+        for compared in _parts(study.contrasts):
+            add("contrasts", draw_contrasts(compared))
+    by_arm = itertools.groupby(study.dynamics if study else [], lambda run: run.arm)
+    for _, runs in itertools.islice(by_arm, ARMS_IN_DETAIL):
+        for seeds in _parts(list(runs)[:SEEDS_IN_DETAIL], SEEDS_PER_FIGURE):
+            add("dynamics", draw_dynamics(seeds))
     names = [arm.name for arm in study.arms] if study else [arm.name for arm in findings]
     palette = {name: style.colour(index) for index, name in enumerate(names)}
     for name, drawing in _FIGURES.items():
-        arms = [arm for arm in findings if drawing.analysis in arm.first.results]
+        arms = having(findings, drawing.analysis)
         for part in _parts(arms[:ARMS_IN_DETAIL] if drawing.detailed else arms):
             add(name, drawing.draw(part, palette))
     return pictures
@@ -195,8 +228,9 @@ def _npz(circuit: Circuit) -> bytes:
     return content.getvalue()
 
 
-def _parts(arms: Sequence[_Arm]) -> list[Sequence[_Arm]]:
-    return [arms[first : first + ARMS_PER_FIGURE] for first in range(0, len(arms), ARMS_PER_FIGURE)]
+def _parts(arms: Sequence[_Arm], size: int | None = None) -> list[Sequence[_Arm]]:
+    size = size or ARMS_PER_FIGURE
+    return [arms[first : first + size] for first in range(0, len(arms), size)]
 
 
 def _settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str]]:
@@ -215,7 +249,12 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": _figure, "field": _field, "setting": _setting}
+    environment.filters |= {
+        "figure": _figure,
+        "field": _field,
+        "interval": _interval,
+        "setting": _setting,
+    }
     return environment.get_template("page.html.jinja")
 
 
@@ -233,5 +272,11 @@ def _figure(value: Spread | float | None, form: str) -> str:
     return "–" if value is None else format(value, form)
 
 
+def _interval(interval: Interval, form: str) -> str:
+    mean, low, high = (_figure(value, form) for value in vars(interval).values())
+    return mean if interval.low is None else f"{mean} ({low} to {high})"
+
+
 def _setting(value: object) -> str:
-    return "–" if value is None else json.dumps(value, ensure_ascii=False)
+    text = "–" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.findings import ABLATION
 from jaxfourier.analyses.module_spectra import MEASURES
-from jaxfourier.models.sites import MODULE_SITES
+from jaxfourier.analyses.probes import PROBED_SITES
+from jaxfourier.analyses.steering import PLACES, TURNS
 from jaxfourier.report.circuit_sheets import circuit_tables
-from jaxfourier.report.documents import identity
+from jaxfourier.report.documents import having, identity
+from jaxfourier.runs.run import DIGIT_MODULI
 from jaxfourier.study import flatten
 
 Line = dict[str, Any]
@@ -25,9 +28,19 @@ _LAYOUTS = {
     "lens": (("after_layer",), ("exact", "within_2", "within_10")),
     "spectra": (("site", "layer", "component"), ("periods", *MEASURES)),
     "heads": (("layer", "head", "component"), ("periods", *MEASURES)),
+    "probes": (("site", "layer", "modulus"), ("kappa",)),
+    "patching": (("site", "layer", "position"), ("rise", "whole_rise")),
+    "helix": (("after_layer",), ("explained", "full", "helix", "pca")),
+    "steering": (("place", "periods", "after_layer"), ("predicted", "other")),
     "prompt": (("site", "layer", "number"), ("logits",)),
     "reconstruction": (("order",), ("periods", "magnitude", "is_high")),
     "clusters": (("number",), ("clusters",)),
+}
+_LABELS: dict[str, Iterable[Any]] = {
+    "site": PROBED_SITES,
+    "modulus": DIGIT_MODULI,
+    "place": PLACES,
+    "periods": TURNS,
 }
 _SINGULAR = {"periods": "period", "logits": "logit", "clusters": "cluster"}
 
@@ -36,13 +49,20 @@ def sheets(arms: Sequence[ArmFindings], documents: Mapping[str, Any]) -> dict[st
     tables: dict[str, Iterable[Line]] = {}
     for name in documents.keys() & _LAYOUTS.keys():
         tables[name] = _run_lines(arms, name)
-        if name in arms[0].spreads and set(_LAYOUTS[name][1]) & set(arms[0].spreads[name].mean):
-            tables[f"{name}-arms"] = _arm_lines(arms, name)
+        own = having(arms, name)
+        if name in own[0].spreads and set(_LAYOUTS[name][1]) & set(own[0].spreads[name].mean):
+            tables[f"{name}-arms"] = _arm_lines(own, name)
     if ABLATION in documents:
         tables[ABLATION] = map(_ablation_line, documents[ABLATION]["rows"])
         tables[f"{ABLATION}-arms"] = map(_ablation_line, documents[ABLATION]["arms"])
     if "grid" in documents:
         tables["grid"] = _grid_lines(documents["grid"]["rows"])
+    if "contrasts" in documents:
+        tables["contrasts"] = map(_flat_line, documents["contrasts"]["arms"])
+    if "claims" in documents:
+        tables["claims"] = map(_flat_line, documents["claims"]["claims"])
+    if "dynamics" in documents:
+        tables["dynamics"] = _dynamics_lines(documents["dynamics"]["runs"])
     if "circuit" in documents:
         tables |= circuit_tables(documents["circuit"]["runs"])
     return {name: _csv(lines) for name, lines in tables.items()}
@@ -73,8 +93,8 @@ def _arm_lines(arms: Sequence[ArmFindings], name: str) -> Iterator[Line]:
 def _unfold(lead: Line, axes: Sequence[str], columns: Line) -> Iterator[Line]:
     arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
     places: Line = dict(zip(axes, np.indices(arrays[0].shape), strict=True))
-    if "site" in places:
-        places["site"] = np.array(list(MODULE_SITES))[places["site"]]
+    for axis in places.keys() & _LABELS.keys():
+        places[axis] = np.array(list(_LABELS[axis]))[places[axis]]
     if "after_layer" in places:
         places["after_layer"] -= 1  # The embedding stands before layer 0.
     names = [*places, *columns]
@@ -84,8 +104,20 @@ def _unfold(lead: Line, axes: Sequence[str], columns: Line) -> Iterator[Line]:
 
 def _ablation_line(row: Line) -> Line:
     errors = {key: (row["errors"] or {}).get(key) for key in (*_COUNTS[1:], *_ACCURACIES[1:])}
-    flat = flatten({key: value for key, value in row.items() if key != "errors"}) | errors
-    return {key.replace(".", "_"): value for key, value in flat.items()}
+    return _flat_line({key: value for key, value in row.items() if key != "errors"}) | errors
+
+
+def _flat_line(row: Line) -> Line:
+    flat = flatten(row).items()
+    return {key.replace(".", "_"): value for key, value in flat if not isinstance(value, list)}
+
+
+def _dynamics_lines(runs: Sequence[Line]) -> Iterator[Line]:
+    for run in runs:
+        for onset in run["onsets"]:
+            lead = {"arm": run["arm"], "seed": run["seed"], "period": onset["period"]}
+            for cells in zip(run["steps"], onset["strength"], onset["accuracy"], strict=True):
+                yield lead | dict(zip(("step", "strength", "accuracy"), cells, strict=True))
 
 
 def _grid_lines(rows: Sequence[Line]) -> Iterator[Line]:
@@ -111,4 +143,4 @@ def _cell(value: object) -> object:
     """A spreadsheet would run a name that starts like a formula."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"
-    return None if value == np.inf else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

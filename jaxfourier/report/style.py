@@ -37,9 +37,12 @@ def dashes(index: int) -> str:
     return _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
 
-def panels(rows: int, columns: int, row_inches: float) -> tuple[Figure, list[list[Axes]]]:
+def panels(
+    rows: int, columns: int, row_inches: float, share_axes: bool = False
+) -> tuple[Figure, list[list[Axes]]]:
     figure = Figure(figsize=(WIDTH_INCHES, 0.4 + rows * row_inches), layout="constrained")
-    grid = figure.subplots(rows, columns, squeeze=False)
+    shared: dict[str, Any] = {"sharex": "col", "sharey": "row"} if share_axes else {}
+    grid = figure.subplots(rows, columns, squeeze=False, **shared)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)

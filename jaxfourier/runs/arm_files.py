@@ -96,8 +96,9 @@ def load_model(
         whole[trained] = weights[name]
         weights[name] = whole
     status = run.standing().status if run.has_ended else "unfinished"
-    stopped_early = status == "finished" and step == run.standing().step < record.total_steps
+    is_final = status == "finished" and step == run.standing().step
+    ending = is_final, is_final and step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(run.arm, run.seed, step, status, *trained_on, stopped_early, arm.start)
+    training = Training(run.arm, run.seed, step, status, *trained_on, *ending, arm.start)
     tokenizer = partial(read_tokenizer, folder, run.arm)
     return Model(run.name, config, weights, tokenizer, training, devices, arm.task.modulus)

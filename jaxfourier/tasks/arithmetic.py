@@ -137,7 +137,7 @@ def _templates(settings: TaskSettings) -> list[str]:
     return settings.templates or TEMPLATES[settings.name]
 
 
-def prompt_text(settings: TaskSettings, template: int, a: int, b: int) -> str:
+def prompt_text(settings: TaskSettings, template: int, a: int | str, b: int | str) -> str:
     filled = _templates(settings)[template].replace("{a}", str(a)).replace("{b}", str(b))
     return filled + settings.suffix
 

@@ -128,7 +128,7 @@ class Tokenizer:
     def _bare_run(self) -> Int[np.ndarray, " run"]:
         return self._unbroken_run("")
 
-    @property
+    @cached_property
     def number_ids(self) -> Int[np.ndarray, " numbers"]:
         """The number space: entry n is the bare token of n, as in "108"."""
         if not self.has_number_space:

@@ -11,7 +11,7 @@ from jaxfourier.models.answering import NOT_A_NUMBER, Reply
 def count(answers, loss, counted=None):
     size, observer = len(answers), ErrorObserver()
     reply = Reply(np.zeros((size, 99)), np.full(size, loss), np.array(answers), {})
-    observer.add(reply, Truth(np.full(size, 50), np.arange(size) < (counted or size)))
+    observer.add(reply, Truth(np.full(size, 50), np.arange(size) < (counted or size), None))
     return observer.result()
 
 

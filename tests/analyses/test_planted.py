@@ -18,13 +18,13 @@ from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import GPT2
 
 TASK = {"templates": ["Total of {a} and {b}"], "max_operand": 64}
+STOPPED = TASK | {"suffix": "."}  # The answer position then holds no operand of its own.
 SIZE, K = 130, 10
 
 
-@pytest.fixture(scope="module")
-def planted():
-    """Attention sums the operands' points z on a circle of period 13. The MLP squares that sum,
-    which has the phase of a + b, and the head reads the phase."""
+def plant(period):
+    """Attention sums the operands' points z on a circle. The MLP squares that sum, which
+    has the phase of a + b, and the head reads the phase."""
     tokenizer = Tokenizer.builtin("planted")
     tokenizer.number_ids = tokenizer.number_ids[:SIZE]
     config = DecoderConfig(tokenizer.size, 8, 32, 1, 1, 52, activation="relu")
@@ -40,9 +40,10 @@ def planted():
     def circle(angles):
         return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
-    points = circle(2 * np.pi * np.arange(SIZE) / 13)
+    points = circle(2 * np.pi * np.arange(SIZE) / period)
+    unread = np.random.default_rng(1).normal(size=(SIZE, len(rest))) @ rest * (period == 10)
     weights["positions"][:] = 30 * anchor
-    weights["embedding"][tokenizer.spaced_number_ids[:SIZE]] = points @ operand
+    weights["embedding"][tokenizer.spaced_number_ids[:SIZE]] = points @ operand + unread
     noise = 0.3 * random.normal(size=(SIZE, len(rest))) @ rest
     weights["embedding"][tokenizer.number_ids] = points @ answer + noise
     weights["blocks.0.attention.value.weight"][:] = 25 * operand.T @ summed
@@ -51,6 +52,63 @@ def planted():
     weights["blocks.0.mlp_input.weight"][:] = (circle(directions) @ summed).T
     weights["blocks.0.mlp_output.weight"][:] = circle(2 * directions) @ answer
     return jaxfourier.Subject(Model("planted", config, weights, lambda: tokenizer))
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return plant(13)
+
+
+@pytest.fixture(scope="module")
+def adds_digits():
+    """Its operands also hold noise that it never reads, and that is larger than their circle."""
+    return plant(10)
+
+
+def test_probes_find_the_planted_outlier_and_read_nothing_else(planted, adds_digits):
+    found = jaxfourier.probes(adds_digits, task=STOPPED)
+    [spike] = (spike for spike in found.outliers if spike.site == "mlp")
+    assert (spike.period, spike.modulus, spike.p_value) == (10, 10, 0.005)
+    assert spike.kappa == found.kappa[1, 0, 2] > 0.5
+    assert found.kappa[0].max() < 0.2  # Attention holds both operands, but not their sum.
+    assert jaxfourier.probes(planted, task=STOPPED).kappa.max() < 0.2
+
+
+def test_the_helix_stands_in_where_one_of_its_periods_was_planted(planted, adds_digits):
+    found = jaxfourier.helix(adds_digits, task=STOPPED)
+    assert found.rank == 8
+    assert found.helix[0] == pytest.approx(found.full[0], rel=0.1)
+    assert 0 <= found.pca[0] < 0.6 * found.full[0]
+    assert found.full[1] == pytest.approx(0, abs=1e-4)  # No layer reads the operand any more.
+
+    other = jaxfourier.helix(planted, task=STOPPED)
+    assert abs(other.helix[0]) < 0.15 * other.full[0]
+    assert other.pca[0] == pytest.approx(other.full[0], rel=0.01)
+
+
+def test_steering_moves_the_digit_where_period_10_was_planted(planted, adds_digits):
+    found = jaxfourier.steering(adds_digits, task=STOPPED)
+    (before, after), (_, at_end) = found.predicted[:, 0]
+    assert before > 0.7 and at_end > 0.7 and after == 0
+    assert found.other[0, 0, 0] < 0.1
+
+    other = jaxfourier.steering(planted, task=STOPPED)
+    assert other.predicted.max() < 0.2
+
+
+def test_patching_traces_the_operand_through_attention(adds_digits):
+    found = jaxfourier.patching(adds_digits, task=STOPPED)
+    assert found.tokens[1] == " and"
+    # All of it arrives at the last position, and nothing that is patched elsewhere matters.
+    np.testing.assert_allclose(found.rise[:, 0, -1], found.whole_rise, rtol=0.02)
+    np.testing.assert_allclose(found.rise[:, 0, :-1], 0, atol=1e-4)
+
+
+def test_a_task_without_such_pairs_keeps_its_other_analyses(planted):
+    twice = TASK | {"templates": ["{a} {a} + {b}"]}
+    assert list(jaxfourier.analyze(planted, only=["errors", "helix"], task=twice)) == ["errors"]
+    with pytest.raises(jaxfourier.InputError, match="must stand once"):
+        jaxfourier.analyze(planted, only=["helix"], task=twice)
 
 
 def test_period_13_is_found_where_it_was_planted(planted):
@@ -96,7 +154,10 @@ def test_a_peak_stands_out_only_above_its_baseline_and_explained():
 def test_the_strongest_heads_are_those_that_the_answer_explains():
     variance, explained = np.ones((2, 3, 6)), np.zeros((2, 3, 6))
     variance[0, 0], explained[1, 2, 4], explained[0, 1, 2] = 99, 0.9, 0.5
-    assert strongest_heads(Spectra(None, None, None, variance, explained)) == [[1, 2], [0, 1]]
+    assert strongest_heads(Spectra(np.ones(6), variance, variance, variance, explained)) == [
+        [1, 2],
+        [0, 1],
+    ]
 
 
 @pytest.mark.download

@@ -20,6 +20,7 @@ from jaxfourier.runs.folder import RunFolder
 FIGURES = [
     *("accuracy", "embeddings", "clusters", "errors", "lens", "spectra", "spectra-layers"),
     *("heads", "prompt", "reconstruction", "ablation", "ablation-errors"),
+    *("contrasts", "dynamics", "dynamics-2", "probes", "helix", "steering"),
 ]
 
 
@@ -90,7 +91,12 @@ def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
     run = examine(model_of(jaxfourier.load(finished[1], "tuned", 0)), Request(["errors"]))
     arms = [replace(study.arms[0], name=name) for name in "abc"]
     findings = by_arm(replace(run, arm=name) for name in "abc")
-    page.write_report(tmp_path / "report.html", "many", findings, replace(study, arms=arms))
+    page.write_report(
+        tmp_path / "report.html",
+        "many",
+        findings,
+        replace(study, arms=arms, contrasts=[], dynamics=[]),
+    )
     assert (tmp_path / "figures/errors-2.png").exists()
     assert (tmp_path / "report.html").read_text().count("<img") == 4
 

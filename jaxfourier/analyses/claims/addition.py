@@ -1,0 +1,249 @@
+"""The claims of Zhou, Fu, Sharan and Jia."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from jaxfourier.analyses.ablation import AblationRow
+from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.arm_results import ArmResults
+from jaxfourier.analyses.claims.verdicts import Claim, Rule, judge
+from jaxfourier.analyses.contrasts import pair_seeds
+from jaxfourier.analyses.findings import ABLATION, RunFindings
+from jaxfourier.tasks.arithmetic import SUMS
+
+SOURCE = "Zhou et al."
+_PERIODS = {2, 2.5, 5, 10}
+_ADDS = 0.5
+_MIN_ERRORS = 20
+_HAS_EMBEDDING = ("pretrained", "frozen", "prompted")
+_ADDER = "a model with an unedited pre-trained embedding that gets half of its sums right"
+_FILTER = (
+    f"{_ADDER}, and a default filter that is not degenerate and whose control keeps half of that"
+)
+_SCRATCH = "an arm that learns sums from scratch"
+_LOST = "accuracy lost to the filter, beyond its control"
+
+Measure = Callable[[RunFindings], float | None]
+
+
+def addition_claims(findings: Sequence[ArmFindings], arms: Sequence[ArmResults]) -> list[Claim]:
+    claims = []
+    for rule, measure in RULES.items():
+        if measure is None:
+            values: Iterable[Any] = _leads_over_scratch(arms)
+        else:
+            values = ((arm.name, list(map(measure, arm.compared))) for arm in findings)
+        claims += judge(rule, SOURCE, values)
+    return claims
+
+
+def _accuracy(run: RunFindings) -> float | None:
+    errors = run.results.get("errors") or next(iter(run.results.get(ABLATION, ())), None)
+    return errors.accuracy if errors else None
+
+
+def _of(
+    starts: Sequence[str], analysis: str, measure: Callable[[Any], Any], adds: bool = False
+) -> Measure:
+    """A measure of one analysis of sums, in the finished runs that the claim is about."""
+
+    def measured(run: RunFindings) -> float | None:
+        applies = run.start in starts and run.method["task"] in SUMS and run.is_final
+        if not applies or analysis not in run.results or run.method["split"] == "train":
+            return None
+        return None if adds and (_accuracy(run) or 0) < _ADDS else measure(run.results[analysis])
+
+    return measured
+
+
+def _outliers(result: Any) -> set[float]:
+    peaks = (
+        [at for at in result.bare.outliers if at.is_outlier]
+        if hasattr(result, "bare")
+        else result.outliers
+    )
+    return {round(peak.period, 2) for peak in peaks}
+
+
+def _share_of_errors(errors: Any, kind: str) -> float | None:
+    return getattr(errors, kind) / errors.wrong if errors.wrong >= _MIN_ERRORS else None
+
+
+def _filtered(band: str, site: str, measure: Callable[[AblationRow], Any]) -> Measure:
+    def in_table(table: list[AblationRow]) -> float | None:
+        for row in table:
+            is_fair = (row.control_accuracy or 0) >= (table[0].accuracy or 0) / 2
+            if (row.band, row.site) == (band, site) and not row.degenerate and is_fair:
+                return measure(row)
+        return None
+
+    measured = _of(_HAS_EMBEDDING, ABLATION, in_table, adds=True)
+    return lambda run: measured(run) if run.method["default_filters"] else None
+
+
+def _lost(row: AblationRow) -> float:
+    return (row.control_accuracy or 0) - (row.accuracy or 0)
+
+
+def _few_shot_tens(run: RunFindings) -> float | None:
+    measure = partial(_share_of_errors, kind="multiple_of_10")
+    return _of(["prompted"], "errors", measure)(run) if run.method["shots"] else None
+
+
+def _thirds_in_products(run: RunFindings) -> float | None:
+    applies = (
+        run.start in _HAS_EMBEDDING and run.method["task"] == "multiplication" and run.is_final
+    )
+    probes = run.results.get("probes") if applies else None
+    return probes and sum(round(each.period, 2) == 3.33 for each in probes.outliers)
+
+
+def _leads_over_scratch(arms: Sequence[ArmResults]) -> Iterator[tuple[str, list[float]]]:
+    """Against the best scratch arm, by validation, of the same task, shape and epochs."""
+
+    def budget(arm: ArmResults) -> list[Any]:
+        keys = [f"model.{key}" for key in ("base", "width", "layers", "heads")] + ["train.epochs"]
+        return [
+            value for key, value in arm.settings.items() if key in keys or key.startswith("task.")
+        ]
+
+    scratch = [(budget(arm), arm) for arm in arms if arm.start == "scratch" and arm.finished]
+    for arm in arms:
+        own = budget(arm)
+        rivals = [other for theirs, other in scratch if theirs == own]
+        if arm.start == "frozen" and arm.settings["task.name"] in SUMS and rivals:
+            best = max(rivals, key=lambda other: other.val_accuracy.mean or 0)
+            yield (
+                arm.name,
+                [ours.test_accuracy - at.test_accuracy for ours, at in pair_seeds(arm, best)],
+            )
+
+
+RULES: dict[Rule, Measure | None] = {
+    Rule(
+        "fine-tuned",
+        "A fine-tuned model adds almost perfectly",
+        "accuracy",
+        "99.74%",
+        "an arm that fine-tunes pre-trained weights on sums",
+        low=0.99,
+    ): _of(["pretrained"], "errors", lambda errors: errors.accuracy),
+    Rule(
+        "frozen",
+        "A frozen pre-trained embedding is enough",
+        "accuracy",
+        "100%",
+        "an arm with random weights and the frozen pre-trained embedding",
+        low=0.99,
+    ): _of(["frozen"], "errors", lambda errors: errors.accuracy),
+    Rule(
+        "beats-scratch",
+        "That embedding beats training from scratch",
+        "lead in test accuracy, seed by seed",
+        "46%",
+        "such an arm, and a scratch arm of the same task, shape, epochs and seeds",
+        low=0.05,
+    ): None,
+    Rule(
+        "embedding-outliers",
+        "Pre-trained number embeddings have outliers at periods 2, 2.5, 5 and 10",
+        "how many of the four are outliers",
+        "4",
+        "an unedited pre-trained embedding",
+        4,
+        4,
+        False,
+    ): _of(_HAS_EMBEDDING, "embeddings", lambda result: len(_outliers(result) & _PERIODS)),
+    Rule(
+        "module-outliers",
+        "The modules' logits have outliers at the same periods",
+        "how many of the four are outliers in some module",
+        "4",
+        _ADDER,
+        4,
+        4,
+        False,
+    ): _of(_HAS_EMBEDDING, "probes", lambda result: len(_outliers(result) & _PERIODS), adds=True),
+    Rule(
+        "estimate-first",
+        "The model estimates the sum before it pins it",
+        "the lens's largest lead of within 10 over exact",
+        "a plot",
+        _ADDER,
+        low=0.25,
+    ): _of(_HAS_EMBEDDING, "lens", lambda lens: max(lens.within_10 - lens.exact), adds=True),
+    Rule("mlp-low", "The MLPs need their low band", _LOST, "64%", _FILTER, low=0.1): _filtered(
+        "low", "mlp", _lost
+    ),
+    Rule(
+        "attention-low", "Attention does without its low band", _LOST, "1%", _FILTER, high=0.05
+    ): _filtered("low", "attn", _lost),
+    Rule(
+        "attention-high", "Attention needs its high band", _LOST, "21%", _FILTER, low=0.1
+    ): _filtered("high", "attn", _lost),
+    Rule(
+        "mlp-high", "The MLPs do without their high band", _LOST, "2%", _FILTER, high=0.05
+    ): _filtered("high", "mlp", _lost),
+    Rule(
+        "low-errors",
+        "Without the MLPs' low band, answers are off by tens",
+        "multiples of 10 among the errors",
+        "10, 50 and 100",
+        _FILTER,
+        low=0.5,
+    ): _filtered("low", "mlp", lambda row: _share_of_errors(row.errors, "multiple_of_10")),
+    Rule(
+        "high-errors",
+        "Without attention's high band, answers are a little off",
+        "errors below 6 among the errors",
+        "all",
+        _FILTER,
+        low=0.9,
+    ): _filtered("high", "attn", lambda row: _share_of_errors(row.errors, "within_5")),
+    Rule(
+        "scratch-embedding",
+        "An embedding learned from scratch has no outliers",
+        "periods that are outliers",
+        "0",
+        _SCRATCH,
+        0,
+        0,
+        False,
+    ): _of(["scratch"], "embeddings", lambda result: len(_outliers(result))),
+    Rule(
+        "scratch-modules",
+        "Nor have the modules of a model from scratch",
+        "periods that are outliers in some module",
+        "0",
+        _SCRATCH,
+        0,
+        0,
+        False,
+    ): _of(["scratch"], "probes", lambda result: len(_outliers(result))),
+    Rule(
+        "scratch-errors",
+        "A model from scratch misses only by 1 or 2",
+        "errors within 2 among the errors",
+        "100%",
+        _SCRATCH,
+        low=0.9,
+    ): _of(["scratch"], "errors", partial(_share_of_errors, kind="within_2")),
+    Rule(
+        "products",
+        "Multiplication adds an outlier at period 3.33",
+        "modules with that outlier",
+        "a plot",
+        "products, and an unedited pre-trained embedding",
+        low=1,
+        is_share=False,
+    ): _thirds_in_products,
+    Rule(
+        "prompted",
+        "A prompted model's errors are multiples of 10",
+        "multiples of 10 among the errors",
+        "73% to 93%",
+        "a Hugging Face model, analysed with shots",
+        low=0.5,
+    ): _few_shot_tens,
+}

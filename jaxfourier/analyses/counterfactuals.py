@@ -1,0 +1,100 @@
+"""Pairs of prompts that differ in their first operand alone, for the causal analyses."""
+
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfourier.analyses.progress import Progress
+from jaxfourier.analyses.questions import Questions
+from jaxfourier.errors import Unanalysable
+from jaxfourier.models.model import Model
+from jaxfourier.models.patching import Patcher, stream_sites
+from jaxfourier.models.sites import Site
+from jaxfourier.tasks.arithmetic import prompt_text, solved_pairs
+from jaxfourier.tasks.tokenizer import PADDING, Prompts
+
+MAX_PAIRS = 128
+MIN_OPERANDS = 10
+
+States = dict[Site, Float[np.ndarray, "prompts width"]]
+
+
+class Counterfactuals:
+    """All in the task's last template. A clean prompt's pair comes from the split."""
+
+    def __init__(self, model: Model, questions: Questions) -> None:
+        self.model, self.task, self._preamble = model, questions.task, questions.preamble
+        self.example = prompt_text(self.task, -1, "{a}", "{b}")
+        self._first = int(self.example.index("{b}") < self.example.index("{a}"))
+        pairs, answers = solved_pairs(self.task, model.tokenizer)
+        self._find_operands(pairs)
+        is_usable = np.isin(pairs[:, self._first], self.operands)
+        self.all_pairs, self.all_answers = pairs[is_usable], answers[is_usable]
+
+        clean, corrupt = self._draw(questions)
+        if not len(clean):
+            raise Unanalysable("no prompt has a counterpart with another first operand and answer.")
+        self.pairs, self.answers = self.all_pairs[clean], self.all_answers[clean]
+        self.operand_rows = np.searchsorted(self.operands, self.pairs[:, self._first])
+        self.clean, self.corrupt = self.encode(self.pairs), self.encode(self.all_pairs[corrupt])
+        self.patcher = Patcher(model, len(clean), self._preamble)
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def encode(self, pairs: Int[np.ndarray, "pairs 2"]) -> Prompts:
+        texts = [prompt_text(self.task, -1, a, b) for a, b in pairs.tolist()]
+        return self.model.tokenizer.encode(texts, self.model.config.context, len(self._preamble))
+
+    @cached_property
+    def operand_states(self) -> States:
+        """A row for each of `operands`. Nothing later in a prompt bears on them."""
+        return self.patcher.states(self._by_operand, stream_sites(self.model.config), self.position)
+
+    def rise(self, site: Site, position: int, states: np.ndarray, progress: Progress) -> float:
+        """Of the clean answer's logit over the numbers' mean, with these in the corrupt prompts."""
+        patched = self._lead(self.patcher.logits(self.corrupt, site, position, states))
+        progress.advance(1)
+        return patched - self._corrupt_lead
+
+    @cached_property
+    def _corrupt_lead(self) -> float:
+        return self._lead(self.patcher.logits(self.corrupt, Site("embed"), 0, None))
+
+    def _lead(self, logits: Float[np.ndarray, "pairs numbers"]) -> float:
+        right = logits[np.arange(len(self)), self.answers]
+        return float(right.mean(dtype=np.float64) - logits.mean(dtype=np.float64))
+
+    def _find_operands(self, pairs: Int[np.ndarray, "pairs 2"]) -> None:
+        values = np.unique(pairs[:, self._first])
+        probes = np.tile(pairs[0], (len(values), 1))
+        probes[:, self._first] = values
+        prompts = self.encode(probes)
+        lengths = (prompts != PADDING).sum(axis=1)
+        is_one_token = lengths == lengths.min()
+        self.operands, self._by_operand = (
+            values[is_one_token],
+            prompts[is_one_token, : lengths.min()],
+        )
+        [varying] = np.nonzero((self._by_operand != self._by_operand[0]).any(axis=0))
+        if len(self.operands) < MIN_OPERANDS or len(varying) != 1:
+            raise Unanalysable(
+                f"the first operand of {self.example!r:.80} must stand once, and be one token for "
+                f"{MIN_OPERANDS} values or more."
+            )
+        self.position = int(varying[0])
+
+    def _draw(self, questions: Questions) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `all_pairs`."""
+        random, clean, corrupt = np.random.RandomState(0), [], []
+        firsts, seconds = self.all_pairs[:, self._first], self.all_pairs[:, 1 - self._first]
+        for pair in questions.examples.operands:
+            [alike] = np.nonzero(seconds == pair[1 - self._first])
+            own = alike[firsts[alike] == pair[self._first]]
+            if len(own) and len(others := alike[self.all_answers[alike] != self.all_answers[own]]):
+                clean.append(own[0])
+                corrupt.append(random.choice(others))
+            if len(clean) == MAX_PAIRS:
+                break
+        return np.array(clean, int), np.array(corrupt, int)

@@ -1,0 +1,83 @@
+"""Which periods of each layer are outliers, and can the answer modulo that be read there?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfourier.analyses.observing import Truth
+from jaxfourier.analyses.readability import kappas, modulus_of
+from jaxfourier.cluster import to_host
+from jaxfourier.fourier.bands import OUTLIERS
+from jaxfourier.fourier.basis import basis_for, high_band_start
+from jaxfourier.fourier.significance import LEVEL, rotation_test
+from jaxfourier.models.answering import Reply
+from jaxfourier.models.model import Model
+from jaxfourier.models.sites import MODULE_SITES, Site
+from jaxfourier.runs.run import DIGIT_MODULI
+
+MAX_PROMPTS = 1_024
+PROBED_SITES = MODULE_SITES | {"resid": "resid"}
+
+
+@dataclass(frozen=True)
+class Spike:
+    site: str
+    layer: int
+    period: float
+    height: float
+    p_value: float
+    modulus: int
+    kappa: float | None
+
+
+@dataclass(frozen=True)
+class Probes:
+    prompts: int
+    moduli: list[int]
+    kappa: Float[np.ndarray, "sites layers moduli"]
+    """For attention's output, the MLP's, and the residual stream. NaN with too few answers."""
+    outliers: list[Spike]
+    """At most ten for each module, the highest first."""
+
+
+class ProbeObserver:
+    """It keeps the states of the split's first prompts, since a probe needs more than sums."""
+
+    def __init__(self, model: Model, prompts: int, unembedding: str, basis: str) -> None:
+        matrix, config = model.unembedding(unembedding), model.config
+        self._basis = basis_for(len(matrix), basis)
+        self._high = self._basis.components[high_band_start(self._basis.size) :]
+        self._reader = self._basis.rows(self._high) @ matrix[: self._basis.points]
+        self._answers = np.zeros(min(prompts, MAX_PROMPTS), int)
+        shape = len(PROBED_SITES), config.layers, len(self._answers), config.width
+        self._states = np.zeros(shape, np.float32)
+
+    def add(self, reply: Reply, truth: Truth) -> None:
+        [rows] = np.nonzero(truth.indices < len(self._answers))
+        self._answers[truth.indices[rows]] = truth.answers[rows]
+        for name, layers in zip(PROBED_SITES.values(), self._states, strict=True):
+            for layer, kept in enumerate(layers):
+                kept[truth.indices[rows]] = to_host(reply.states[Site(name, layer)])[rows]
+
+    def result(self) -> Probes:
+        sites, layers, prompts, width = self._states.shape
+        modules = self._states[: len(MODULE_SITES)].reshape(-1, prompts, width)
+        heights, chances = rotation_test(modules, self._reader)
+        kappa, outliers = [], []
+        for at, states in enumerate(self._states.reshape(-1, prompts, width)):
+            highest = np.argsort(-heights[at])[:OUTLIERS].tolist() if at < len(modules) else []
+            peaks = {
+                k: modulus_of(self._basis.size, int(self._high[k]))
+                for k in highest
+                if chances[at, k] <= LEVEL
+            }
+            found = kappas(states, self._answers, [*DIGIT_MODULI, *peaks.values()])
+            kappa.append([found[modulus] for modulus in DIGIT_MODULI])
+            site, layer = list(PROBED_SITES)[at // layers], at % layers
+            for k, modulus in peaks.items():
+                figures = self._basis.periods[self._high[k]], heights[at, k], chances[at, k]
+                period, height, chance = map(float, figures)
+                outliers.append(Spike(site, layer, period, height, chance, modulus, found[modulus]))
+        table = np.array(kappa, float).reshape(sites, layers, -1)
+        return Probes(prompts, list(DIGIT_MODULI), table, outliers)

@@ -1,0 +1,79 @@
+"""Is a peak of the high band more than chance?
+
+Each test compares a peak with the largest one that its baseline gives anywhere in the band. That
+allows for the number of frequencies exactly, however they are correlated.
+"""
+
+import numpy as np
+from jaxtyping import Float
+from scipy import fft
+
+from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.moments import share
+
+LEVEL = 0.01
+DRAWS = 199
+# Rows this much shorter than the longest are rounding, as after an edit removed their period.
+_READS_NOTHING_BELOW = 1e-10
+
+
+def p_values(
+    observed: Float[np.ndarray, "*units peaks"], maxima: Float[np.ndarray, "*units draws"]
+) -> Float[np.ndarray, "*units peaks"]:
+    # A tie within rounding counts against the peak.
+    beaten = maxima[..., None, :] >= observed[..., None] * (1 - 1e-5)
+    return (1 + beaten.sum(axis=-1)) / (1 + maxima.shape[-1])
+
+
+def shuffled_maxima(
+    rows: Float[np.ndarray, "size width"], seed: int = 0
+) -> Float[np.ndarray, " draws"]:
+    """The high band's largest magnitude, each time with the numbers in another order."""
+    size, random = len(rows), np.random.RandomState(seed)
+    columns = np.ascontiguousarray((rows - rows.mean(axis=0)).T, np.float32)
+    start = high_band_start(size)
+    weights = np.where(np.arange(start, size // 2 + 1) == size // 2, 1, 2) / size
+    maxima = np.empty(DRAWS)
+    for draw in range(DRAWS):
+        high = fft.rfft(np.take(columns, random.permutation(size), axis=1))[:, start:]
+        maxima[draw] = np.sqrt(((high.real**2 + high.imag**2).sum(axis=0) * weights).max())
+    return maxima
+
+
+def rotation_test(
+    modules: Float[np.ndarray, "modules prompts width"],
+    reader: Float[np.ndarray, "2 components width"],
+    seed: int = 0,
+) -> tuple[Float[np.ndarray, "modules components"], Float[np.ndarray, "modules components"]]:
+    """Each component's height and p-value, against the same states turned at random.
+
+    The height is its variance over prompts, over that of random states, over the median of that.
+    """
+    width, random = reader.shape[-1], np.random.default_rng(seed)
+    lengths = np.square(reader).sum(axis=(0, 2))
+    is_read = lengths > _READS_NOTHING_BELOW * lengths.max()
+    heights, chances = np.zeros((len(modules), len(lengths))), np.ones((len(modules), len(lengths)))
+    if not is_read.any():
+        return heights, chances
+    flat = reader[:, is_read].reshape(-1, width)
+
+    def height(variances: np.ndarray) -> np.ndarray:
+        ratio = variances.reshape(len(modules), 2, -1).sum(axis=1) / lengths[is_read]
+        return share(ratio, np.median(ratio, axis=1, keepdims=True))
+
+    variances, strengths = np.zeros((len(modules), len(flat))), np.zeros((len(modules), width))
+    for at, states in enumerate(modules):
+        centred = states - states.mean(axis=0, dtype=np.float64)
+        variances[at] = np.square(centred @ flat.T).mean(axis=0)
+        gram = centred @ centred.T if len(centred) < width else centred.T @ centred
+        strengths[at, : len(gram)] = np.linalg.eigvalsh(gram).clip(0)
+
+    # Turning the reader is the same as turning the states, and it has the lower rank.
+    left, scales, _ = np.linalg.svd(flat, full_matrices=False)
+    compact, maxima = (left * scales).astype(np.float32), np.empty((len(modules), DRAWS))
+    for draw in range(DRAWS):
+        frame = np.linalg.qr(random.standard_normal((width, len(scales)), np.float32))
+        turned = (compact * np.sign(np.diag(frame.R))) @ frame.Q.T
+        maxima[:, draw] = height(strengths @ np.square(turned).T).max(axis=1)
+    heights[:, is_read] = height(variances)
+    return heights, p_values(heights, maxima)

@@ -1,0 +1,97 @@
+"""Probes, patching, the helix and steering."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.seed_statistics import Spreads
+from jaxfourier.analyses.steering import PLACES, TURNS
+from jaxfourier.report import style
+from jaxfourier.runs.run import DIGIT_MODULI
+
+_SITES = (*style.MODULES, "residual stream")
+
+
+def draw_probes(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
+    figure, rows = style.panels(len(arms), len(_SITES), 1.9)
+    for arm, row in zip(arms, rows, strict=True):
+        for site, axes in enumerate(row):
+            for at, modulus in enumerate(DIGIT_MODULI):
+                _curve(
+                    axes,
+                    arm.spreads["probes"],
+                    "kappa",
+                    (site, slice(None), at),
+                    at,
+                    f"mod {modulus}",
+                    0,
+                )
+            style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
+            axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(-0.3, 1.05))
+    _legend(figure, rows[0][0])
+    return figure
+
+
+def draw_helix(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
+    figure, panels = style.panel_list(len(arms), 3, 2.4)
+    forms = {"full": "full state", "helix": "helix", "pca": "PCA of the same rank"}
+    for arm, axes in zip(arms, panels, strict=True):
+        for at, (form, label) in enumerate(forms.items()):
+            _curve(axes, arm.spreads["helix"], form, (), at, label)
+        style.title(axes, style.short(arm.name))
+        axes.set_ylabel("Rise of the right logit")
+    _legend(figure, panels[0])
+    return figure
+
+
+def draw_steering(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
+    figure, panels = style.panel_list(len(arms) * len(PLACES), 4, 2.3)
+    for number, axes in enumerate(panels):
+        arm, place = arms[number // len(PLACES)], number % len(PLACES)
+        for turn, periods in enumerate(TURNS):
+            label = f"periods {periods.replace(',', ', ')}"
+            _curve(axes, arm.spreads["steering"], "predicted", (place, turn), turn, label)
+        other = arm.spreads["steering"].mean["other"][place].max(axis=0)
+        axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
+        style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[place]}")
+        style.share_axis(axes, "Digit moves as predicted")
+    _legend(figure, panels[0])
+    return figure
+
+
+def draw_patching(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
+    figure, rows = style.panels(len(arms), len(_SITES), 2.6)
+    for arm, row in zip(arms, rows, strict=True):
+        rise, tokens = arm.spreads["patching"].mean["rise"], arm.first.results["patching"].tokens
+        limit = np.abs(rise).max() or 1
+        for site, axes in enumerate(row):
+            style.heatmap(axes, rise[site], 0, "Rise", cmap="RdBu_r", vmin=-limit, vmax=limit)
+            labels = [repr(token) for token in tokens]
+            axes.set_xticks(range(len(tokens)), labels, rotation=90, parse_math=False)
+            axes.set_xlabel("Position")
+            style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
+    return figure
+
+
+def _curve(
+    axes: Axes, spreads: Spreads, field: str, place: tuple, index: int, label: str, first: int = -1
+) -> None:
+    """Over the layers, where the embedding stands before layer 0."""
+    mean, colour = spreads.mean[field][place], style.colour(index)
+    layers = np.arange(len(mean)) + first
+    axes.plot(layers, mean, marker=style.MARKERS[index], markersize=4, color=colour, label=label)
+    if spreads.deviation:
+        low, high = (mean + sign * spreads.deviation[field][place] for sign in (-1, 1))
+        axes.fill_between(layers, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(lambda layer, _: "emb." if layer == -1 else f"{layer:g}")
+    axes.set(xlabel="After layer", xlim=(first - 0.3, layers[-1] + 0.3))
+
+
+def _legend(figure: Figure, axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
