@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 import jaxfourier
+from jaxfourier.report import page
 from tests.circuits import TINY_GROKKING
 from tests.storage_emulator import client_environment
 from tests.support import save_tiny_gpt2, write_study
@@ -37,9 +38,10 @@ def no_real_cloud():
 @pytest.fixture(scope="session", autouse=True)
 def own_compilation_cache(tmp_path_factory):
     """Not the user's. Tests and their child processes compile many programs alike."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    folder = str(shared_root(tmp_path_factory) / "compiled")
     settings = {
         "jax_compilation_cache_dir": folder,
+        "jax_compilation_cache_max_size": 2**33,  # With a limit, JAX locks the folder to write.
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
     for name, value in settings.items():
@@ -47,10 +49,21 @@ def own_compilation_cache(tmp_path_factory):
         os.environ[name.upper()] = str(value)
 
 
+@pytest.fixture(autouse=True)
+def figures_unrendered(request, monkeypatch):
+    """Rendering is most of a report's time. Figures are still built, and fixtures render theirs."""
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr(page, "_saved", lambda *_: "")
+
+
+def shared_root(tmp_path_factory):
+    root = tmp_path_factory.getbasetemp()
+    return root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+
 def built_once(tmp_path_factory, name, build):
     """A folder that the first of pytest-xdist's workers builds for all."""
-    root = tmp_path_factory.getbasetemp()
-    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    root = shared_root(tmp_path_factory)
     folder, done = root / name, root / f"{name}.done"
     with filelock.FileLock(root / f"{name}.lock"):
         if not done.exists():

@@ -12,7 +12,7 @@ from jaxfourier.analyses.seed_statistics import spread
 from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.bands import largest_high_components
 from jaxfourier.fourier.basis import MIN_COUNT, basis_for, high_band_start
-from jaxfourier.fourier.significance import LEVEL, p_values, shuffled_maxima
+from jaxfourier.fourier.significance import LEVEL, shuffle_test
 from jaxfourier.models.model import Model
 from jaxfourier.settings import PAPER_MAX_OPERAND
 
@@ -22,7 +22,7 @@ class Component:
     period: float
     magnitude: float
     p_value: float
-    """How often shuffled numbers give as large a component anywhere in the high band."""
+    """How often shuffled numbers give as sharp a peak anywhere in the high band."""
     is_outlier: bool
     modulus: int
     kappa: float | None
@@ -105,7 +105,7 @@ def _summarise(
 
 def _spectrum_of(rows: Float[np.ndarray, "numbers width"]) -> Spectrum:
     size, magnitudes = basis_for(len(rows)).size, np.linalg.norm(spectrum(rows, axis=0), axis=1)
-    chances = p_values(magnitudes, shuffled_maxima(rows[:size]))
+    chances = shuffle_test(rows[:size])
     moduli = {k: modulus_of(size, k) for k in largest_high_components(magnitudes)}
     kappa = kappas(rows[:size], np.arange(size), moduli.values())
     return _summarise(magnitudes, len(rows), lambda k: (float(chances[k]), kappa[moduli[k]]))

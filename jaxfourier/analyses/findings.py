@@ -19,7 +19,7 @@ from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.observing import observe
 from jaxfourier.analyses.patching_map import patching_map
 from jaxfourier.analyses.probes import ProbeObserver
-from jaxfourier.analyses.questions import Asking, Questions
+from jaxfourier.analyses.questions import FEW_PROMPTS, Asking, Questions
 from jaxfourier.analyses.reconstruction import reconstruct
 from jaxfourier.analyses.steering import steer
 from jaxfourier.errors import Unanalysable, require_choice
@@ -83,9 +83,9 @@ class RunFindings:
     """By the analysis's name."""
     stopped_early: bool = False
     start: str = "prompted"
-    """As `Arm.start`, for a run."""
-    is_final: bool = True
-    """False for a checkpoint from the middle of training."""
+    """As `Model.start`."""
+    is_fair_test: bool = True
+    """Of a claim: enough unseen prompts, and for a run its last step and its own task."""
 
     def method_of(self, analysis: str) -> dict[str, Any]:
         return {key: self.method[key] for key in _DEPENDS_ON[analysis]}
@@ -131,11 +131,15 @@ def examine(model: Model, request: Request) -> RunFindings:
     }
     if ABLATION in names:
         results[ABLATION] = ablation_table(model, questions, request.filters, *reading)
+    is_fair = questions.split != "train" and len(questions.examples) >= FEW_PROMPTS
     if (run := model.training) is None:
-        return RunFindings(model.name, None, None, None, None, method, results)
+        return RunFindings(
+            model.name, None, None, None, None, method, results, False, model.start, is_fair
+        )
+    is_fair &= run.is_final and questions.task == run.task and not questions.shots
     model.warn_unless_finished()
     identity = model.name, run.arm, run.seed, run.step, run.status
-    return RunFindings(*identity, method, results, run.stopped_early, run.start, run.is_final)
+    return RunFindings(*identity, method, results, run.stopped_early, model.start, is_fair)
 
 
 def _on_pairs(

@@ -27,6 +27,8 @@ class Spike:
     period: float
     height: float
     p_value: float
+    explained: float
+    """The share of its variance that the answer explains. A copied operand is an outlier too."""
     modulus: int
     kappa: float | None
 
@@ -78,6 +80,14 @@ class ProbeObserver:
             for k, modulus in peaks.items():
                 figures = self._basis.periods[self._high[k]], heights[at, k], chances[at, k]
                 period, height, chance = map(float, figures)
-                outliers.append(Spike(site, layer, period, height, chance, modulus, found[modulus]))
+                peak = period, height, chance, self._explained(states, k)
+                outliers.append(Spike(site, layer, *peak, modulus, found[modulus]))
         table = np.array(kappa, float).reshape(sites, layers, -1)
         return Probes(prompts, list(DIGIT_MODULI), table, outliers)
+
+    def _explained(self, states: Float[np.ndarray, "prompts width"], k: int) -> float:
+        coefficients = states @ self._reader[:, k].T
+        angles = self._basis.angles(self._high[k : k + 1], self._answers)[0]
+        waves = np.column_stack([np.cos(angles), np.sin(angles), np.ones(len(angles))])
+        fitted = waves @ np.linalg.lstsq(waves, coefficients, rcond=1e-9)[0]
+        return float(fitted.var(axis=0).sum() / coefficients.var(axis=0).sum())

@@ -81,7 +81,7 @@ class Asking:
     def quiz(self, model: Model | None) -> Quiz:
         """For answers in free text. All but a run's model get the same, whatever their tokens."""
         if model is None or (training := model.training) is None:
-            settings = self._settings({"name": "addition", "suffix": ANSWER_CUE})
+            settings = self._cued(self._settings({"name": "addition", "suffix": ANSWER_CUE}))
             problems = draw_problems(settings, None)
         else:
             model.require_number_line()
@@ -98,11 +98,7 @@ class Asking:
             settings = self._settings(training.task.model_dump())
         else:
             largest = min(PAPER_MAX_OPERAND, (len(tokenizer.number_ids) - 1) // 2)
-            # Without a cue, an example's answer would run on from its full stop: "2 + 3.5".
-            suffix = ANSWER_CUE if self._shots else ""
-            settings = self._settings(
-                {"name": "addition", "max_operand": largest, "suffix": suffix}
-            )
+            settings = self._cued(self._settings({"name": "addition", "max_operand": largest}))
         problems = draw_problems(settings, tokenizer, training.task if training else None)
         context = model.config.context
         task = encode_task(problems, tokenizer, context)
@@ -120,6 +116,11 @@ class Asking:
         if training and settings != training.task and self._split != "train":
             _warn_of_overlap(model, training.task, settings, examples)
         return Questions(settings, self._split, head, examples, self._shots, preamble)
+
+    def _cued(self, settings: TaskSettings) -> TaskSettings:
+        """Without a cue, an example's answer would run on from its prompt: "2 + 3.5"."""
+        needs_cue = self._shots and not settings.suffix
+        return settings.model_copy(update={"suffix": ANSWER_CUE}) if needs_cue else settings
 
     def _shots_of(self, problems: Problems) -> list[Question]:
         if self._shots >= len(train := problems.splits["train"]):

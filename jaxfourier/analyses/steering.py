@@ -20,9 +20,9 @@ TURNS = {"10,5": 2, "10,5,3.33,2.5": 4}
 SHIFTS = (2, 4, 6, 8)
 _PERIODS = (10, 5, 10 / 3, 2.5, 2, 100)
 _FITTED_PROMPTS = 512
-_SHRINKAGE = 0.1
-# The share of a wave's variance that the states must tell.
-_PRESENT_FROM = 0.1
+_SHRINKAGE = 0.03
+# The share of a wave's variance that the states must tell, beyond what noise would.
+_PRESENT_FROM = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,22 @@ class Dials:
     ) -> None:
         terms = np.column_stack([helix_terms(numbers, _PERIODS), np.ones(len(numbers))])
         fit = np.linalg.lstsq(terms, states.astype(np.float64), rcond=1e-9)[0]
-        self._planes, self._centre = fit[:-1], fit[-1]
+        self._planes, self._centre = fit[:-1], states.mean(axis=0, dtype=np.float64)
         # Each plane is read so that all else in the states gets in as little as it can. The
         # inverse covariance goes through the samples' side, the smaller in a wide model.
-        spread = (states - states.mean(axis=0, dtype=np.float64)) / np.sqrt(len(states))
+        spread = (states - self._centre) / np.sqrt(len(states))
         ridge = _SHRINKAGE * np.square(spread).sum() / states.shape[1] + np.finfo(np.float32).tiny
-        gram = spread @ spread.T + ridge * np.eye(len(spread))
-        weighted = (
-            self._planes.T - spread.T @ np.linalg.solve(gram, spread @ self._planes.T)
-        ) / ridge
+        inverse = np.linalg.inv(spread @ spread.T + ridge * np.eye(len(spread)))
+        # What a ridge fit leaves of a wave that the states know nothing of.
+        left_of_noise = (np.trace(inverse) - 1 / ridge) / (len(spread) - 1)
+        weighted = (self._planes.T - spread.T @ (inverse @ (spread @ self._planes.T))) / ridge
         self._reader = np.zeros_like(weighted)
         for plane in (slice(2 * at, 2 * at + 2) for at in range(max(TURNS.values()))):
             overlap = self._planes[plane] @ weighted[:, plane]
             # A period that the states lack still gets a plane, and turning it would hit others.
-            if np.trace(overlap) / 4 >= _PRESENT_FROM:
+            wave = terms[:, plane] - terms[:, plane].mean(axis=0)
+            left = np.vdot(wave, inverse @ wave)
+            if left < (1 - _PRESENT_FROM) * left_of_noise * np.vdot(wave, wave):
                 self._reader[:, plane] = weighted[:, plane] @ np.linalg.pinv(overlap, rcond=1e-6)
 
     def turned(

@@ -17,6 +17,8 @@ ATTEMPTS_TO_FIRST_CONNECT = 3
 TIMEOUT_SECONDS = 300
 _NOTICE_EVERY_SECONDS = 15
 _CHARACTERS_SHOWN = 300
+# These log each request's whole URL, in a program that turns logging on.
+_CLIENT_LOGGERS = ("httpx", "httpx2", "openai", "openai._base_client")
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +64,17 @@ class Endpoint:
             raise InputError(
                 f"Cannot use {self.url}: {self._safe(error)}. Check --endpoint and any proxy."
             ) from None
+        for name in _CLIENT_LOGGERS:
+            logging.getLogger(name).addFilter(self._hide_secrets)
 
     def close(self) -> None:
         self._client.close()
+        for name in _CLIENT_LOGGERS:
+            logging.getLogger(name).removeFilter(self._hide_secrets)
+
+    def _hide_secrets(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self._credentials.hidden_in(record.getMessage()), ()
+        return True
 
     def ask(self, examples: Sequence[tuple[str, str]], question: str) -> ChatReply:
         import openai

@@ -1,6 +1,7 @@
 """Collect the answers of a local model or an endpoint in a file."""
 
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -191,7 +192,10 @@ def _digest(content: bytes) -> str:
 def _unanswered(journal: Journal, quiz: Quiz, setup: Mapping[str, Any]) -> list[Question]:
     journal.require_same(setup)
     answered = {(record["a"], record["b"]) for record in journal.records}
-    left = [each for each in quiz.questions if (each.a, each.b) not in answered]
+    is_open = [(each.a, each.b) not in answered for each in quiz.questions]
+    # Gaps go last. They may fail again, and a few failures in a row would stop the others.
+    past = max((at + 1 for at, open_ in enumerate(is_open) if not open_), default=0)
+    left = [*quiz.questions[past:], *itertools.compress(quiz.questions[:past], is_open)]
     logger.info("Questions to ask: %d of %d.", len(left), len(quiz.questions))
     return left
 

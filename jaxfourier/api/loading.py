@@ -122,4 +122,10 @@ def _pretrained(
     stored = Pretrained(os.fspath(source), revision)
     if needs_numbers:
         _ = stored.tokenizer.number_ids  # Refused before gigabytes are downloaded.
-    return Model(stored.name, stored.config, stored.stream(dtype), lambda: stored.tokenizer)
+    return Model(
+        stored.name,
+        stored.config,
+        stored.stream(dtype),
+        lambda: stored.tokenizer,
+        start=stored.start,
+    )

@@ -6,18 +6,19 @@ allows for the number of frequencies exactly, however they are correlated.
 
 import numpy as np
 from jaxtyping import Float
-from scipy import fft
+from scipy import fft, ndimage
 
 from jaxfourier.fourier.basis import high_band_start
 from jaxfourier.fourier.moments import share
 
 LEVEL = 0.01
 DRAWS = 199
-# Rows this much shorter than the longest are rounding, as after an edit removed their period.
-_READS_NOTHING_BELOW = 1e-10
+_NEIGHBOURS = 20
+# A square this far below the largest is rounding, as after an edit removed its period.
+_ROUNDING = 1e-10
 
 
-def p_values(
+def _p_values(
     observed: Float[np.ndarray, "*units peaks"], maxima: Float[np.ndarray, "*units draws"]
 ) -> Float[np.ndarray, "*units peaks"]:
     # A tie within rounding counts against the peak.
@@ -25,19 +26,24 @@ def p_values(
     return (1 + beaten.sum(axis=-1)) / (1 + maxima.shape[-1])
 
 
-def shuffled_maxima(
+def shuffle_test(
     rows: Float[np.ndarray, "size width"], seed: int = 0
-) -> Float[np.ndarray, " draws"]:
-    """The high band's largest magnitude, each time with the numbers in another order."""
+) -> Float[np.ndarray, " components"]:
+    """Each component's p-value, against the same rows with the numbers in another order.
+
+    It tests a magnitude over the median of its neighbours. Shuffling spreads the low band over all
+    frequencies, and a plain magnitude would have to beat that too.
+    """
     size, random = len(rows), np.random.RandomState(seed)
     columns = np.ascontiguousarray((rows - rows.mean(axis=0)).T, np.float32)
+    orders = [np.arange(size), *(random.permutation(size) for _ in range(DRAWS))]
+    waves = (fft.rfft(np.take(columns, order, axis=1))[:, 1:] for order in orders)
+    power = np.array([(each.real**2 + each.imag**2).sum(axis=0) for each in waves])
+    around = ndimage.median_filter(power, (1, _NEIGHBOURS + 1), mode="mirror")
+    heights = share(power, around + _ROUNDING * power.max(axis=1, keepdims=True))
     start = high_band_start(size)
-    weights = np.where(np.arange(start, size // 2 + 1) == size // 2, 1, 2) / size
-    maxima = np.empty(DRAWS)
-    for draw in range(DRAWS):
-        high = fft.rfft(np.take(columns, random.permutation(size), axis=1))[:, start:]
-        maxima[draw] = np.sqrt(((high.real**2 + high.imag**2).sum(axis=0) * weights).max())
-    return maxima
+    observed, shuffled = heights[0, start - 1 :], heights[1:, start - 1 :]
+    return np.concatenate([np.ones(start), _p_values(observed, shuffled.max(axis=1))])
 
 
 def rotation_test(
@@ -51,7 +57,7 @@ def rotation_test(
     """
     width, random = reader.shape[-1], np.random.default_rng(seed)
     lengths = np.square(reader).sum(axis=(0, 2))
-    is_read = lengths > _READS_NOTHING_BELOW * lengths.max()
+    is_read = lengths > _ROUNDING * lengths.max()
     heights, chances = np.zeros((len(modules), len(lengths))), np.ones((len(modules), len(lengths)))
     if not is_read.any():
         return heights, chances
@@ -76,4 +82,4 @@ def rotation_test(
         turned = (compact * np.sign(np.diag(frame.R))) @ frame.Q.T
         maxima[:, draw] = height(strengths @ np.square(turned).T).max(axis=1)
     heights[:, is_read] = height(variances)
-    return heights, p_values(heights, maxima)
+    return heights, _p_values(heights, maxima)

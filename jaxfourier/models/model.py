@@ -41,8 +41,6 @@ class Training:
     """Whether the run finished at this step."""
     stopped_early: bool
     """Whether that was ahead of its last."""
-    start: str
-    """As `Arm.start`."""
 
 
 class Model:
@@ -55,13 +53,16 @@ class Model:
         training: Training | None = None,
         devices: Sequence[Any] | None = None,
         modulus: int | None = None,
+        start: str = "prompted",
     ) -> None:
         """Each of `devices`, by default this process's, takes a share of the prompts.
 
         Weights that come as a stream reach the devices one by one, so the host never holds all.
+        `start` is a run's `Arm.start`, and "other" for a run that was exported.
         """
         self.name = name
         self.modulus = modulus
+        self.start = start
         self.config = config
         devices = devices or jax.local_devices()
         copies = len(devices) * 4 * count_parameters(config)

@@ -58,7 +58,7 @@ def draw_steering(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
         other = arm.spreads["steering"].mean["other"][place].max(axis=0)
         axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
         style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[place]}")
-        style.share_axis(axes, "Digit moves as predicted")
+        style.share_axis(axes, "Moves as predicted")
     _legend(figure, panels[0])
     return figure
 

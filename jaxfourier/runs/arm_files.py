@@ -99,6 +99,8 @@ def load_model(
     is_final = status == "finished" and step == run.standing().step
     ending = is_final, is_final and step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(run.arm, run.seed, step, status, *trained_on, *ending, arm.start)
+    training = Training(run.arm, run.seed, step, status, *trained_on, *ending)
     tokenizer = partial(read_tokenizer, folder, run.arm)
-    return Model(run.name, config, weights, tokenizer, training, devices, arm.task.modulus)
+    return Model(
+        run.name, config, weights, tokenizer, training, devices, arm.task.modulus, arm.start
+    )

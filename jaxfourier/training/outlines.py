@@ -1,5 +1,6 @@
 """What an arm's settings come to, short of any weights. It refuses what cannot work."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from jaxfourier.training.layout import Work
 from jaxfourier.training.step import Recipe
 
 MAX_STEPS = 1_000_000_000
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,12 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
         edited_tokens(base.tokenizer, settings.task.max_operand) if settings.embedding.edits else {}
     )
     reached = shared.once((*task_key, "tokens"), task.token_ids)
+    if edited and not config.tied_head and not np.isin(numbers, reached).any():
+        logger.warning(
+            "Arm %s: no prompt has a bare number token, and the head is untied. So edits reach "
+            "the operands alone, and not the answers.",
+            name,
+        )
     reached = np.union1d(reached, np.concatenate([numbers, *edited.values()]))
 
     def build_feed() -> Feed:

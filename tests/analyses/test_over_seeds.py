@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import jaxfourier
+from jaxfourier.analyses import findings
 from jaxfourier.analyses.ablation import AblationRow
 from jaxfourier.analyses.arm_results import SeedResults
 from jaxfourier.analyses.claims.addition import addition_claims
 from jaxfourier.analyses.contrasts import Interval, contrast_arms
 from jaxfourier.analyses.dynamics import trace_dynamics
-from jaxfourier.analyses.findings import RunFindings
+from jaxfourier.analyses.findings import Request, RunFindings, examine
+from jaxfourier.analyses.questions import Asking
 from jaxfourier.analyses.seed_statistics import spread
+from jaxfourier.models.subject import model_of
 from jaxfourier.runs.run import Glimpse, Metrics, Standing
 
 
@@ -90,12 +94,32 @@ def test_a_claim_holds_if_most_seeds_meet_its_bar():
         run(1.0, "edited"),
         run(1.0, "prompted"),
         run(1.0, task="custom"),
-        run(1.0, split="train"),
-        replace(run(0.1), is_final=False),
+        replace(run(0.1), is_fair_test=False),
     ],
 )
 def test_a_run_that_a_claim_is_not_about_does_not_test_it(other):
     assert verdicts(other) == {}
+
+
+def test_only_a_runs_last_step_and_own_task_are_a_fair_test(finished, monkeypatch):
+    def is_fair(step=None, **asked):
+        model = model_of(jaxfourier.load(finished[1], "tuned", 0, step))
+        return examine(model, Request([], Asking(**asked))).is_fair_test
+
+    assert not is_fair()  # Its test split has ten prompts.
+    monkeypatch.setattr(findings, "FEW_PROMPTS", 5)
+    assert is_fair()
+    assert not any([is_fair(0), is_fair(task="rpn"), is_fair(split="train"), is_fair(shots=1)])
+
+
+def test_an_outlier_that_ignores_the_answer_bears_out_no_claim():
+    def with_spikes(explained):
+        spikes = [SimpleNamespace(period=at, explained=explained) for at in (2, 2.5, 5, 10)]
+        found = run(1.0)
+        found.results["probes"] = SimpleNamespace(outliers=spikes)
+        return verdicts(found)["module-outliers"]
+
+    assert (with_spikes(0.8), with_spikes(0.01)) == ("holds", "does not hold")
 
 
 def test_a_filter_is_judged_beside_its_control():

@@ -8,6 +8,7 @@ import pytest
 import jaxfourier
 from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.peaks import find_peaks, strongest_heads
+from jaxfourier.analyses.steering import Dials
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.fourier.moments import Spectra, over_layers
 from jaxfourier.models.config import DecoderConfig
@@ -69,6 +70,7 @@ def test_probes_find_the_planted_outlier_and_read_nothing_else(planted, adds_dig
     found = jaxfourier.probes(adds_digits, task=STOPPED)
     [spike] = (spike for spike in found.outliers if spike.site == "mlp")
     assert (spike.period, spike.modulus, spike.p_value) == (10, 10, 0.005)
+    assert spike.explained > 0.75
     assert spike.kappa == found.kappa[1, 0, 2] > 0.5
     assert found.kappa[0].max() < 0.2  # Attention holds both operands, but not their sum.
     assert jaxfourier.probes(planted, task=STOPPED).kappa.max() < 0.2
@@ -94,6 +96,18 @@ def test_steering_moves_the_digit_where_period_10_was_planted(planted, adds_digi
 
     other = jaxfourier.steering(planted, task=STOPPED)
     assert other.predicted.max() < 0.2
+
+
+@pytest.mark.parametrize("width", [128, 768])
+def test_noise_has_no_phase_to_turn(width):
+    numbers, noise = np.arange(260), np.random.default_rng(0).normal(size=(260, width))
+    np.testing.assert_array_equal(Dials(noise, numbers).turned(noise, numbers, 4), noise)
+
+    def with_wave(at):
+        return noise + np.cos(2 * np.pi * at[:, None] / 5 + np.arange(width))
+
+    turned = Dials(with_wave(numbers), numbers).turned(with_wave(numbers), np.full(260, 2), 2)
+    assert (turned - with_wave(numbers + 2)).std() < 0.3
 
 
 def test_patching_traces_the_operand_through_attention(adds_digits):

@@ -252,3 +252,25 @@ def test_a_local_model(tiny_gpt2, out, monkeypatch):
     assert jaxfourier.ask(tiny_gpt2, out, limit=5, **options)["total"] == 5
     with pytest.raises(jaxfourier.InputError, match="--endpoint"):
         jaxfourier.ask("gpt-4o", out.with_name("other.jsonl"), **options)
+
+
+def test_questions_that_always_fail_do_not_hold_up_a_resume(ask, server, out):
+    failing = set()
+
+    def respond(request):
+        if request.number < 10 and request.number % 2 == 0:
+            failing.add(request.pair)
+        return refusal(400) if request.pair in failing else None
+
+    server.respond = respond
+    assert ask("--limit", 10, "--concurrency", 1).exit_code == 1
+    assert ask("--limit", 20, "--concurrency", 1).exit_code == 1
+    assert len(records(out)) == 15
+
+
+def test_the_clients_own_log_has_no_secret_of_the_url(server, out, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = server.url.replace("//", "//user:made-up-password@") + "?key=made-up-query"
+    jaxfourier.ask("adder", out, endpoint=url, task={"max_operand": 30}, limit=1)
+    assert "[hidden]" in caplog.text
+    assert "made-up" not in caplog.text

@@ -70,9 +70,9 @@ def test_the_excluded_loss_and_the_norm_against_plain_numpy(grokked, runs):
 
 def test_the_report_draws_each_arm_and_saves_its_numbers(grokked, runs):
     names = [f"circuit-{at}" for at in FIGURES] + [f"circuit-{at}-2" for at in WITHOUT_CIRCUIT]
-    assert {path.stem for path in grokked.glob("figures/*.png")} == {"accuracy", *names}
+    assert {path.stem for path in grokked.glob("figures/*.png")} == {"accuracy", "contrasts", *names}
     html = (grokked / "report.html").read_text()
-    assert html.count("<img") == 1 + len(names)
+    assert html.count("<img") == 2 + len(names)
     assert runs[0]["answers"][1]["text"].replace("'", "&#39;") in html
     with (grokked / "results/circuit-neurons.csv").open() as file:
         fits = [float(line["fit"]) for line in csv.DictReader(file)]

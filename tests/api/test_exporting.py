@@ -10,6 +10,7 @@ import jaxfourier
 from jaxfourier import InputError, StorageError
 from jaxfourier.cli.commands import app
 from jaxfourier.models.hf import exporting
+from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.runs import files
 from tests.support import snapshot
 
@@ -22,6 +23,7 @@ def test_transformers_gives_a_released_runs_logits(tmp_path, request, fixture, p
     run = min(folder.glob("*/seed-*"))
     result = CliRunner().invoke(app, ["export", str(run), "--out", str(tmp_path), "--json"])
     assert json.loads(result.stdout)["files"] == sorted(at.name for at in tmp_path.iterdir())
+    assert Pretrained(str(tmp_path)).start == "other"
     subject = jaxfourier.load(run)
     encoded = AutoTokenizer.from_pretrained(tmp_path)(prompt, return_tensors="pt")
     assert encoded.input_ids.tolist() == [subject.encode(prompt)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxfourier.fourier.significance import LEVEL, p_values, rotation_test, shuffled_maxima
+from jaxfourier.fourier.significance import LEVEL, rotation_test, shuffle_test
 from tests.support import fourier_rows
 
 SIZE, HIGH = 40, slice(4, None)
@@ -15,16 +15,11 @@ def assert_calibrated(smallest):
         assert low <= np.sum(np.array(smallest) <= level) <= high, level
 
 
-def embedding_p_values(rows, seed=0):
-    magnitudes = np.linalg.norm(fourier_rows(SIZE) @ rows, axis=(0, 2))[HIGH]
-    return p_values(magnitudes, shuffled_maxima(rows, seed))
-
-
 def test_false_alarms_of_an_embedding_come_at_the_stated_level():
     random = np.random.default_rng(0)
     # Heavy tails and unequal columns, which a formula for Gaussian noise would not allow for.
     noise = (random.standard_t(3, (SIZE, 3)) * [1, 2, 5] + 7 for _ in range(400))
-    assert_calibrated([embedding_p_values(rows, seed).min() for seed, rows in enumerate(noise)])
+    assert_calibrated([shuffle_test(rows, seed).min() for seed, rows in enumerate(noise)])
 
 
 def test_false_alarms_of_a_module_come_at_the_stated_level():
@@ -41,7 +36,7 @@ def test_false_alarms_of_a_module_come_at_the_stated_level():
 def test_a_planted_period_is_the_only_outlier():
     random, wave = np.random.default_rng(0), np.cos(2 * np.pi * np.arange(SIZE) / 5)
     rows = random.normal(size=(SIZE, 24)) + wave[:, None]
-    assert np.flatnonzero(embedding_p_values(rows) <= LEVEL).tolist() == [8 - HIGH.start]
+    assert np.flatnonzero(shuffle_test(rows) <= LEVEL).tolist() == [8]
 
     reader = fourier_rows(SIZE)[:, HIGH] @ random.normal(size=(SIZE, 64))
     states = random.normal(size=(50, 64)) + random.normal(size=(50, 2)) @ reader[:, 4]
@@ -49,8 +44,16 @@ def test_a_planted_period_is_the_only_outlier():
     assert np.flatnonzero(chances <= LEVEL).tolist() == [4]
 
 
+def test_a_strong_low_band_neither_hides_a_spike_nor_passes_for_one():
+    random = np.random.default_rng(0)
+    smooth = np.cumsum(random.normal(size=(200, 32)), axis=0)  # Its spectrum falls as 1 / k.
+    assert (shuffle_test(smooth) > LEVEL).all()
+    spiked = smooth + np.cos(2 * np.pi * np.arange(200) / 5)[:, None]
+    assert np.flatnonzero(shuffle_test(spiked) <= LEVEL).tolist() == [40]
+
+
 @pytest.mark.parametrize("value", [0.0, 3.0])
 def test_constants_have_no_outlier(value):
     reader = fourier_rows(SIZE)[:, HIGH] @ np.random.default_rng(0).normal(size=(SIZE, 6))
     assert (rotation_test(np.full((1, 9, 6), value), reader)[1] > LEVEL).all()
-    assert (p_values(np.zeros(3), shuffled_maxima(np.full((SIZE, 6), value))) == 1).all()
+    assert (shuffle_test(np.full((SIZE, 6), value)) == 1).all()

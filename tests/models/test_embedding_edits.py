@@ -9,7 +9,7 @@ from jaxfourier.study import parse_study
 from jaxfourier.study_file import read_study
 from jaxfourier.training.arms import prepare_arms
 from jaxfourier.training.outlines import outline_arms
-from tests.support import NUMBER_IDS, prepare, study_table, write_study
+from tests.support import NUMBER_IDS, prepare, save_tiny, study_table, write_study
 
 IDS = np.random.default_rng(0).permutation(150)
 TOKENS = {"bare": IDS[:80], "spaced": IDS[80:120]}
@@ -124,6 +124,12 @@ def test_refuses_an_array_that_cannot_work(tiny_gpt2, tmp_path, content, message
 def test_refuses_a_bad_edit(tiny_gpt2, edit, message):
     with pytest.raises(InputError, match=message):
         prepare(tiny_gpt2, embedding={"edits": [edit]})
+
+
+def test_warns_that_edits_miss_an_untied_head(tmp_path, caplog):
+    save_tiny(tmp_path, "gpt_neox")
+    prepare(tmp_path, embedding={"edits": [{"remove": "modular"}]})
+    assert "not the answers" in caplog.text
 
 
 def test_a_saved_study_and_a_grid_keep_their_edits(tiny_gpt2):

@@ -110,6 +110,7 @@ def test_examples_come_from_the_training_split_and_are_never_asked():
         quiz = Asking(task, split, shots=3).quiz(None)
         assert quiz.shots == train[:3]
         assert not set(quiz.shots) & set(quiz.questions)
+    assert Asking("smoke", shots=1).quiz(None).task.suffix == " Answer: "
     assert shots_as_text(train[:1]).endswith(f" Answer: {train[0].a + train[0].b}\n")
 
 
@@ -129,7 +130,7 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkey
         model.gpt_neox.embed_in.weight *= 20  # The next token then follows from the last.
         model.lm_head.weight[[end, newline]] *= 2
     model.save_pretrained(tmp_path)
-    task = {"max_operand": 30, "templates": ["{a}+{b}", "Sum {b},{a}"], "suffix": ""}
+    task = {"max_operand": 30, "templates": ["{a}+{b}", "Sum {b},{a}"], "suffix": "="}
     quiz = Asking(**ASKED | {"task": task}).quiz(None)
     loaded = model_of(jaxfourier.load(tmp_path))
     batches = complete(loaded, quiz.shots, quiz.questions, 6)

@@ -55,6 +55,7 @@ def test_the_numbers_agree_with_the_summary(finished):
     np.testing.assert_allclose(spectra["pooled"]["bare"]["magnitudes"], np.mean(each, axis=0))
 
 
+@pytest.mark.renders
 def test_everything_derived_is_rebuilt_the_same(finished, tmp_path):
     derived = ("report.html", "summary.json", "figures", "results")
     out = shutil.copytree(finished[1], tmp_path / "out", ignore=shutil.ignore_patterns(*derived))
@@ -85,6 +86,7 @@ def test_curves_show_each_seed_and_the_mean(finished):
     np.testing.assert_allclose(mean, np.mean(seeds, axis=0))
 
 
+@pytest.mark.renders
 def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "ARMS_PER_FIGURE", 2)
     study = study_results(RunFolder(finished[1]))

@@ -42,6 +42,7 @@ class Circuit:
     seed: int | None
     step: int | None
     status: str | None
+    is_final: bool
     operation: str
     modulus: int
     generator: int | None
@@ -99,6 +100,7 @@ def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
         seed=run.seed if run else None,
         step=run.step if run else None,
         status=run.status if run else None,
+        is_final=run.is_final if run else True,
         operation=operation,
         modulus=modulus,
         generator=circle.circle.generator,

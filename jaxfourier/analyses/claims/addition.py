@@ -9,12 +9,15 @@ from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.arm_results import ArmResults
 from jaxfourier.analyses.claims.verdicts import Claim, Rule, judge
 from jaxfourier.analyses.contrasts import pair_seeds
+from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra
 from jaxfourier.analyses.findings import ABLATION, RunFindings
+from jaxfourier.analyses.peaks import EXPLAINED
+from jaxfourier.analyses.probes import Probes
 from jaxfourier.tasks.arithmetic import SUMS
 
 SOURCE = "Zhou et al."
 _PERIODS = {2, 2.5, 5, 10}
-_ADDS = 0.5
+_ABLE = 0.5
 _MIN_ERRORS = 20
 _HAS_EMBEDDING = ("pretrained", "frozen", "prompted")
 _ADDER = "a model with an unedited pre-trained embedding that gets half of its sums right"
@@ -44,26 +47,29 @@ def _accuracy(run: RunFindings) -> float | None:
 
 
 def _of(
-    starts: Sequence[str], analysis: str, measure: Callable[[Any], Any], adds: bool = False
+    starts: Sequence[str],
+    analysis: str,
+    measure: Callable[[Any], Any],
+    is_able: bool = False,
+    tasks: Sequence[str] = SUMS,
 ) -> Measure:
-    """A measure of one analysis of sums, in the finished runs that the claim is about."""
+    """A measure of one analysis, in the runs that the claim is about."""
 
     def measured(run: RunFindings) -> float | None:
-        applies = run.start in starts and run.method["task"] in SUMS and run.is_final
-        if not applies or analysis not in run.results or run.method["split"] == "train":
+        applies = run.start in starts and run.method["task"] in tasks and run.is_fair_test
+        if not applies or analysis not in run.results:
             return None
-        return None if adds and (_accuracy(run) or 0) < _ADDS else measure(run.results[analysis])
+        return None if is_able and (_accuracy(run) or 0) < _ABLE else measure(run.results[analysis])
 
     return measured
 
 
-def _outliers(result: Any) -> set[float]:
-    peaks = (
-        [at for at in result.bare.outliers if at.is_outlier]
-        if hasattr(result, "bare")
-        else result.outliers
-    )
-    return {round(peak.period, 2) for peak in peaks}
+def _in_embedding(spectra: EmbeddingSpectra) -> set[float]:
+    return {round(peak.period, 2) for peak in spectra.bare.outliers if peak.is_outlier}
+
+
+def _in_modules(probes: Probes) -> set[float]:
+    return {round(peak.period, 2) for peak in probes.outliers if peak.explained >= EXPLAINED}
 
 
 def _share_of_errors(errors: Any, kind: str) -> float | None:
@@ -78,7 +84,7 @@ def _filtered(band: str, site: str, measure: Callable[[AblationRow], Any]) -> Me
                 return measure(row)
         return None
 
-    measured = _of(_HAS_EMBEDDING, ABLATION, in_table, adds=True)
+    measured = _of(_HAS_EMBEDDING, ABLATION, in_table, is_able=True)
     return lambda run: measured(run) if run.method["default_filters"] else None
 
 
@@ -89,14 +95,6 @@ def _lost(row: AblationRow) -> float:
 def _few_shot_tens(run: RunFindings) -> float | None:
     measure = partial(_share_of_errors, kind="multiple_of_10")
     return _of(["prompted"], "errors", measure)(run) if run.method["shots"] else None
-
-
-def _thirds_in_products(run: RunFindings) -> float | None:
-    applies = (
-        run.start in _HAS_EMBEDDING and run.method["task"] == "multiplication" and run.is_final
-    )
-    probes = run.results.get("probes") if applies else None
-    return probes and sum(round(each.period, 2) == 3.33 for each in probes.outliers)
 
 
 def _leads_over_scratch(arms: Sequence[ArmResults]) -> Iterator[tuple[str, list[float]]]:
@@ -154,7 +152,7 @@ RULES: dict[Rule, Measure | None] = {
         4,
         4,
         False,
-    ): _of(_HAS_EMBEDDING, "embeddings", lambda result: len(_outliers(result) & _PERIODS)),
+    ): _of(_HAS_EMBEDDING, "embeddings", lambda result: len(_in_embedding(result) & _PERIODS)),
     Rule(
         "module-outliers",
         "The modules' logits have outliers at the same periods",
@@ -164,7 +162,9 @@ RULES: dict[Rule, Measure | None] = {
         4,
         4,
         False,
-    ): _of(_HAS_EMBEDDING, "probes", lambda result: len(_outliers(result) & _PERIODS), adds=True),
+    ): _of(
+        _HAS_EMBEDDING, "probes", lambda result: len(_in_modules(result) & _PERIODS), is_able=True
+    ),
     Rule(
         "estimate-first",
         "The model estimates the sum before it pins it",
@@ -172,7 +172,7 @@ RULES: dict[Rule, Measure | None] = {
         "a plot",
         _ADDER,
         low=0.25,
-    ): _of(_HAS_EMBEDDING, "lens", lambda lens: max(lens.within_10 - lens.exact), adds=True),
+    ): _of(_HAS_EMBEDDING, "lens", lambda lens: max(lens.within_10 - lens.exact), is_able=True),
     Rule("mlp-low", "The MLPs need their low band", _LOST, "64%", _FILTER, low=0.1): _filtered(
         "low", "mlp", _lost
     ),
@@ -210,7 +210,7 @@ RULES: dict[Rule, Measure | None] = {
         0,
         0,
         False,
-    ): _of(["scratch"], "embeddings", lambda result: len(_outliers(result))),
+    ): _of(["scratch"], "embeddings", lambda result: len(_in_embedding(result))),
     Rule(
         "scratch-modules",
         "Nor have the modules of a model from scratch",
@@ -220,7 +220,7 @@ RULES: dict[Rule, Measure | None] = {
         0,
         0,
         False,
-    ): _of(["scratch"], "probes", lambda result: len(_outliers(result))),
+    ): _of(["scratch"], "probes", lambda result: len(_in_modules(result))),
     Rule(
         "scratch-errors",
         "A model from scratch misses only by 1 or 2",
@@ -232,12 +232,18 @@ RULES: dict[Rule, Measure | None] = {
     Rule(
         "products",
         "Multiplication adds an outlier at period 3.33",
-        "modules with that outlier",
+        "1 if some module has it",
         "a plot",
-        "products, and an unedited pre-trained embedding",
+        "an unedited pre-trained embedding, in a model that gets half of its products right",
         low=1,
         is_share=False,
-    ): _thirds_in_products,
+    ): _of(
+        _HAS_EMBEDDING,
+        "probes",
+        lambda result: 3.33 in _in_modules(result),
+        True,
+        ["multiplication"],
+    ),
     Rule(
         "prompted",
         "A prompted model's errors are multiples of 10",

@@ -18,7 +18,7 @@ Measure = Callable[[Circuit], float | None]
 
 
 def grokking_claims(circuits: Sequence[Circuit]) -> list[Claim]:
-    sums = (at for at in circuits if at.operation == "addition" and at.status in ("finished", None))
+    sums = (at for at in circuits if at.operation == "addition" and at.is_final)
     arms = [
         (name, list(seeds)) for name, seeds in itertools.groupby(sums, lambda at: at.arm or at.name)
     ]

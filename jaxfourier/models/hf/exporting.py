@@ -13,7 +13,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf.family import Family
 from jaxfourier.models.hf.normless import with_idle_norms
-from jaxfourier.models.hf.pretrained import FAMILIES
+from jaxfourier.models.hf.pretrained import FAMILIES, FROM_A_RUN
 from jaxfourier.models.hf.tensors import INDEX, SINGLE_FILE, cast
 from jaxfourier.models.model import Model
 
@@ -47,7 +47,10 @@ def exported_files(
     yield from ({"tokenizer_config.json": _json(settings)} | dict(companions)).items()
     content |= {"bos_token_id": None, "eos_token_id": tokenizer.special_tokens.get(end or "")}
     names = {"model_type": family.model_type, "architectures": [family.architecture]}
-    yield "config.json", _json(names | content | {"torch_dtype": dtype})
+    yield (
+        "config.json",
+        _json(names | content | {"torch_dtype": dtype, FROM_A_RUN: model.start != "prompted"}),
+    )
 
 
 def family_of(config: DecoderConfig) -> tuple[Family, dict[str, Any]]:

@@ -20,6 +20,8 @@ from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 FAMILIES = {each.FAMILY.model_type: each.FAMILY for each in (gpt2, gptj, phi, neox, llama)}
+# A key of config.json. The claims about pre-trained models do not apply to an exported run.
+FROM_A_RUN = "trained_by_jaxfourier"
 _LOG_EVERY_BYTES = 2**31
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Pretrained:
                 "`jaxfourier embeddings` works, and so does `jaxfourier ask` with --endpoint."
             )
         self._family = FAMILIES[family]
+        self.start = "other" if content.get(FROM_A_RUN) else "prompted"
         try:
             self.config: DecoderConfig = self._family.config.model_validate(content).decoder()
         except ValueError as error:
