@@ -9,6 +9,7 @@ Each of the model's devices takes an equal share of a batch, as a tree of its ow
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,12 +68,12 @@ class Reply(NamedTuple):
         return [[self.states[Site(name, at)] for at in range(layers)] for name in names]
 
 
-def batches(model: Model, prompts: Prompts, most: int = MAX_BATCH_PROMPTS) -> Iterator[Batch]:
+def batches(model: Model, prompts: Prompts, most: int = sys.maxsize) -> Iterator[Batch]:
     """Similar prompts together, in one shape. Each batch is packed when it is asked for."""
     if not len(prompts):
         return
     devices = model.mesh.size
-    largest = devices * max(1, min(most, _MAX_BATCH_TOKENS // prompts.shape[1]))
+    largest = devices * max(1, min(most, MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1]))
     share = math.ceil(len(prompts) / math.ceil(len(prompts) / largest) / devices)
     order = packing.sorted_batches(prompts, devices * share).reshape(-1, devices, share)
     last = (prompts != PADDING).sum(axis=1, dtype=np.int32) - 1

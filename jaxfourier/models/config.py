@@ -1,6 +1,6 @@
 """The shape of a decoder. Run folders record it, so a new field needs a default."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
@@ -55,7 +55,7 @@ class DecoderConfig:
     def from_table(cls, table: dict[str, Any]) -> "DecoderConfig":
         """The inverse of `dataclasses.asdict`."""
         rotary = Rotary(**table["rotary"]) if table.get("rotary") else None
-        return replace(cls(**table), rotary=rotary)
+        return cls(**{key: at for key, at in table.items() if key != "rotary"}, rotary=rotary)
 
     @property
     def query_width(self) -> int:

@@ -53,9 +53,8 @@ def complete(
             f"not fit the context of {model.name}, {config.context}. Lower --shots or --max-tokens."
         )
     each_prompt = 8 * config.layers * config.key_width * (prompts.shape[1] + max_tokens)
-    most = min(answering.MAX_BATCH_PROMPTS, _CACHE_BYTES // each_prompt)
     preamble = answering.read_preamble(model, tokens)
-    for batch in answering.batches(model, prompts, most):
+    for batch in answering.batches(model, prompts, _CACHE_BYTES // each_prompt):
         last_tokens = answering.read_context(model, batch, preamble=preamble)
         if model.training:
             answers = _one_token(model, last_tokens, model.training.head)

@@ -18,7 +18,7 @@ _MAX_COLUMNS = 400
 
 
 def draw_dynamics(runs: Sequence[Dynamics]) -> Figure:
-    figure, rows = style.panels(3, len(runs), 1.6, share_axes=True)
+    figure, rows = style.panels(3, len(runs), 1.7, share_axes=True)
     for run, (*maps, curves) in zip(runs, zip(*rows, strict=True), strict=True):
         size = 2 * (run.strength.shape[-1] - 1)
         # Validations need not be evenly spaced: each column shows the nearest.
@@ -51,7 +51,7 @@ def draw_dynamics(runs: Sequence[Dynamics]) -> Figure:
     for module, row in zip(style.MODULES, rows, strict=False):
         row[0].set_ylabel(f"Period, {module}")
     style.share_axis(rows[2][0], "Accuracy")
-    rows[2][-1].legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
+    figure.legend(handles=list(curves.lines), loc="outside lower center", ncols=3, frameon=False)
     figure.colorbar(image, ax=rows[0] + rows[1], label="Follows the answer ÷ baseline", pad=0.01)
     figure.suptitle(style.short(runs[0].arm, 80), x=0.01, ha="left", fontsize=11, parse_math=False)
     return figure

@@ -20,6 +20,8 @@ from scripts.benchmarks.rounds import note
 
 _KEYS_IN_A_SHARD = 40
 _ASKED = ["--dtype", "float16", "--shots", "4", "--limit", "32"]
+# The others take hundreds of passes, which is hours for GPT-J on a CPU.
+_PAPERS_ANALYSES = "embeddings,clusters,errors,lens,spectra,heads,prompt,reconstruction"
 
 
 def peak_memory(_rounds: int, layers: int) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def peak_memory(_rounds: int, layers: int) -> dict[str, Any]:
         one_filter = ["--band", "modular", "--site", "mlp", "--controls", "1"]
         commands = {
             "load": ["-c", load],
-            "analyze": [*command, "analyze", folder, *_ASKED],
+            "analyze": [*command, "analyze", folder, *_ASKED, "--only", _PAPERS_ANALYSES],
             "ablate": [*command, "ablate", folder, *_ASKED, *one_filter],
         }
         peaks = {name: _peak_gigabytes(arguments) for name, arguments in commands.items()}

@@ -1,6 +1,7 @@
 import _thread
 import json
 import logging
+import signal
 import socket
 import sys
 import threading
@@ -119,7 +120,12 @@ def test_ctrl_c_keeps_the_replies_under_way(ask, server, out, monkeypatch):
             endpoints[0].stopping.wait(30)
 
     server.respond = respond
-    assert ask("--concurrency", 1).exit_code == 75
+    # A background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert ask("--concurrency", 1).exit_code == 75
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert len(records(out)) == len(server.requests) == 3
 
 

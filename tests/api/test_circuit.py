@@ -70,7 +70,11 @@ def test_the_excluded_loss_and_the_norm_against_plain_numpy(grokked, runs):
 
 def test_the_report_draws_each_arm_and_saves_its_numbers(grokked, runs):
     names = [f"circuit-{at}" for at in FIGURES] + [f"circuit-{at}-2" for at in WITHOUT_CIRCUIT]
-    assert {path.stem for path in grokked.glob("figures/*.png")} == {"accuracy", "contrasts", *names}
+    assert {path.stem for path in grokked.glob("figures/*.png")} == {
+        "accuracy",
+        "contrasts",
+        *names,
+    }
     html = (grokked / "report.html").read_text()
     assert html.count("<img") == 2 + len(names)
     assert runs[0]["answers"][1]["text"].replace("'", "&#39;") in html

@@ -37,7 +37,6 @@ def periods_in(rows):
         ([{"remove": "high", "sparing": [2.5]}, {"remove": "low"}], {2.5}),
         ([{"sinusoids": [20, 2]}], {20, 2}),
     ],
-    ids=str,
 )
 def test_edits_compose_on_both_forms_and_restore_the_norm(edits, left):
     embedding, _ = edited(*edits)
@@ -128,7 +127,7 @@ def test_refuses_a_bad_edit(tiny_gpt2, edit, message):
 
 def test_warns_that_edits_miss_an_untied_head(tmp_path, caplog):
     save_tiny(tmp_path, "gpt_neox")
-    prepare(tmp_path, embedding={"edits": [{"remove": "modular"}]})
+    prepare(tmp_path, embedding={"edits": [{"remove": 5}]})
     assert "not the answers" in caplog.text
 
 

@@ -80,9 +80,9 @@ def test_a_sweep_outlives_a_kill_and_damage_and_equals_a_local_one(bucket, run, 
     local, copy = tmp_path / "local", download(bucket, tmp_path / "copy")
     expected = jaxfourier.sweep(tmp_path / "study.toml", local, report=False)
     assert json.loads(resumed.stdout) == expected
-    metrics = "main/seed-0/metrics.jsonl"
-    assert (copy / metrics).read_text() == (local / metrics).read_text()
-    assert (copy / "report.html").read_text().count("<img") == 12
+    for log in ("main/seed-0/metrics.jsonl", "main/seed-0/dynamics.jsonl"):
+        assert (copy / log).read_text() == (local / log).read_text()
+    assert (copy / "report.html").read_text().count("<img") == 16
     np.testing.assert_array_equal(*(jaxfourier.load(at).logits([[1, 2]]) for at in (copy, local)))
 
     spectra = run("embeddings", f"{OUT}/main/seed-0/", "--out", "gs://lab/look", "--json").expect(0)

@@ -13,6 +13,7 @@ from jaxfourier.analyses.seed_statistics import mean_curve
 from jaxfourier.models.subject import model_of
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Run
+from jaxfourier.training.ensemble import Scores
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import fresh_state, train_stretch
@@ -60,7 +61,7 @@ def test_a_run_stops_once_it_has_been_accurate_without_a_break(tmp_path, accurac
     trainee = Trainee(arm, Run(tmp_path, "arm", 0))
     trainee.open()
     for accuracy in accuracies:
-        trainee.record_validation(1.0, accuracy)
+        trainee.record_validation(Scores(1.0, accuracy, []), None)
         if trainee.is_done:
             break
         for _ in range(2):

@@ -172,7 +172,7 @@ def test_twenty_kills_change_no_bit(study, sweep, tmp_path):
 def test_a_full_disk_and_a_changed_byte_are_explained_and_cost_no_run(sweep, alone, tmp_path):
     checkpoints = RunFolder(tmp_path / "out").run("main", 3).checkpoints
     # The kernel then fails a larger write, as it does on a full disk.
-    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, 8_000))")
+    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))")
     failed = sweep("--set", "checkpoints.every_minutes=0", before=fill).expect(1)
     assert f"Cannot write {checkpoints.path / '4'}" in failed.stderr
     assert "File too large" in failed.stderr
