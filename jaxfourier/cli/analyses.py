@@ -1,46 +1,34 @@
 """The commands that read models."""
 
-import os
 from typing import Annotated, Any
 
 import typer
 
 import jaxfourier
 from jaxfourier.cli import tables
-from jaxfourier.cli.output import AsJson, exit_statuses, point_to_report, show
-
-_SOURCE = "A Hugging Face name, a model folder, a run folder, or an ARM/seed-N in one."
-
-
-def _option(metavar: str, help: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=help)
-
-
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
-Out = Annotated[str | None, _option("DIR", "Save the figures and the numbers here.")]
-Task = Annotated[
-    str | None,
-    _option("NAME", "addition, rpn, multiplication, or a study. Default: the run's, or addition."),
-]
-Split = Annotated[str, _option("NAME", "train, validation or test.")]
-Limit = Annotated[int | None, _option("N", "Use only N prompts of the split.")]
-Head = Annotated[
-    str | None, _option("NAME", "numbers or vocabulary. Default: the run's, or numbers.")
-]
-Shots = Annotated[int, _option("N", "Put N solved training examples before each prompt.")]
-Unembedding = Annotated[str, _option("FORM", "raw, or folded with the final norm.")]
-Basis = Annotated[str, _option("NAME", "default or paper.")]
-Arm = Annotated[str | None, _option("NAME", "Only this arm of a run folder.")]
-Seed = Annotated[int | None, _option("N", "Only this seed.")]
-Step = Annotated[int | None, _option("N", "A saved step. Default: the last.")]
-Revision = Annotated[str | None, _option("NAME", "A Hugging Face revision.")]
-Dtype = Annotated[
-    str, _option("NAME", "Hold a Hugging Face model in float32, bfloat16 or float16.")
-]
+from jaxfourier.cli.options import (
+    SOURCE_HELP,
+    Arm,
+    Basis,
+    Dtype,
+    Head,
+    Limit,
+    Out,
+    Revision,
+    Seed,
+    Shots,
+    Source,
+    Split,
+    Step,
+    Task,
+    Unembedding,
+    option,
+)
+from jaxfourier.cli.output import AsJson, exit_statuses, point_to_figure, point_to_report, show
 
 
 def embeddings(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCE)],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=SOURCE_HELP)],
     step: Step = None,
     revision: Revision = None,
     out: Out = None,
@@ -51,7 +39,7 @@ def embeddings(
         spectra = jaxfourier.embeddings(*sources, step=step, revision=revision, out=out)
     show(spectra, tables.embeddings, as_json)
     if out:
-        typer.echo(f"Figure: {os.path.join(out, 'embeddings.png')}", err=True)
+        point_to_figure(out, "embeddings")
 
 
 def analyze(
@@ -59,13 +47,13 @@ def analyze(
     out: Out = None,
     only: Annotated[
         list[str] | None,
-        _option(
+        option(
             "NAME,...",
             "Some of: embeddings, clusters, errors, lens, spectra, heads, probes, patching, helix, "
             "steering, prompt, reconstruction. Default: all but patching.",
         ),
     ] = None,
-    prompt: Annotated[str | None, _option("TEXT", "The one prompt to take apart.")] = None,
+    prompt: Annotated[str | None, option("TEXT", "The one prompt to take apart.")] = None,
     unembedding: Unembedding = "raw",
     basis: Basis = "default",
     task: Task = None,
@@ -87,13 +75,21 @@ def analyze(
             out,
             only=only,
             prompt=prompt,
-            **_shared(locals()),
+            unembedding=unembedding,
+            basis=basis,
+            task=task,
+            split=split,
+            limit=limit,
+            head=head,
+            shots=shots,
+            arm=arm,
+            seed=seed,
+            step=step,
+            revision=revision,
+            dtype=dtype,
         )
     show(documents, tables.analyses, as_json)
-    if out:
-        point_to_report(out)
-    else:
-        typer.echo("Add --out DIR to save the figures and the numbers.", err=True)
+    point_to_report(out)
 
 
 def ablate(
@@ -101,7 +97,7 @@ def ablate(
     out: Out = None,
     bands: Annotated[
         list[str] | None,
-        _option(
+        option(
             "BAND",
             "low, high, modular, or periods such as 10,5. keep:BAND removes all else. "
             "Repeat it for more rows. Default: the three names.",
@@ -109,19 +105,19 @@ def ablate(
         ),
     ] = None,
     sites: Annotated[
-        list[str] | None, _option("NAME,...", "attn, mlp or both. Default: each.", "--site")
+        list[str] | None, option("NAME,...", "attn, mlp or both. Default: each.", "--site")
     ] = None,
     layers: Annotated[
-        str | None, _option("FIRST-LAST", "The layers to filter, from 0. Default: all.")
+        str | None, option("FIRST-LAST", "The layers to filter, from 0. Default: all.")
     ] = None,
     by_layer: Annotated[
         bool, typer.Option("--by-layer", help="Filter one layer at a time.")
     ] = False,
-    position: Annotated[str, _option("NAME", "answer or all.")] = "answer",
+    position: Annotated[str, option("NAME", "answer or all.")] = "answer",
     tau: Annotated[
-        int | None, _option("K", "The high band's first component. Default: period 10.4.")
+        int | None, option("K", "The high band's first component. Default: period 10.4.")
     ] = None,
-    controls: Annotated[int | None, _option("N", "Random subspaces a row. Default: 5.")] = None,
+    controls: Annotated[int | None, option("N", "Random subspaces a row. Default: 5.")] = None,
     unembedding: Unembedding = "raw",
     basis: Basis = "default",
     task: Task = None,
@@ -147,11 +143,21 @@ def ablate(
             position=position,
             tau=tau,
             **{name: value for name, value in chosen.items() if value is not None},
-            **_shared(locals()),
+            unembedding=unembedding,
+            basis=basis,
+            task=task,
+            split=split,
+            limit=limit,
+            head=head,
+            shots=shots,
+            arm=arm,
+            seed=seed,
+            step=step,
+            revision=revision,
+            dtype=dtype,
         )
     show(table, tables.ablation, as_json)
-    if out:
-        point_to_report(out, "ablation.html")
+    point_to_report(out, "ablation.html")
 
 
 def circuit(
@@ -176,20 +182,17 @@ def circuit(
         progress = not no_progress and (as_json or out is not None)
         document = jaxfourier.circuit(source, out, progress=progress, arm=arm, seed=seed, step=step)
     show(document, tables.circuit, as_json)
-    if out:
-        point_to_report(out, "circuit.html")
-    else:
-        typer.echo("Add --out DIR to save the figures and the numbers.", err=True)
+    point_to_report(out, "circuit.html")
 
 
 def export(
     source: Source,
-    out: Annotated[str, _option("DIR", "A new or empty folder.")],
+    out: Annotated[str, option("DIR", "A new or empty folder.")],
     arm: Arm = None,
     seed: Seed = None,
     step: Step = None,
     revision: Revision = None,
-    dtype: Annotated[str, _option("NAME", "float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[str, option("NAME", "float32, bfloat16 or float16.")] = "float32",
     as_json: AsJson = False,
 ) -> None:
     """Write one model as a folder that transformers loads."""
@@ -198,10 +201,3 @@ def export(
             source, out, arm=arm, seed=seed, step=step, revision=revision, dtype=dtype
         )
     show(exported, "{name} is in {out}".format_map, as_json)
-
-
-def _shared(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The options that `analyze` and `ablate` both pass on unchanged."""
-    prompts = ("unembedding", "basis", "task", "split", "limit", "head", "shots")
-    models = ("arm", "seed", "step", "revision", "dtype")
-    return {name: arguments[name] for name in (*prompts, *models)}

@@ -6,8 +6,16 @@ from typing import Annotated
 import typer
 
 import jaxfourier
-from jaxfourier.cli import analyses, asking, launch, tables
-from jaxfourier.cli.options import Arms, Assignments, NoReport, Study, Trackers, overrides_of
+from jaxfourier.cli import analyses, asking, launch, study_text
+from jaxfourier.cli.options import (
+    Arms,
+    Assignments,
+    NoReport,
+    Study,
+    Trackers,
+    option,
+    overrides_of,
+)
 from jaxfourier.cli.output import (
     EXIT_FAILED,
     AsJson,
@@ -23,7 +31,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    # Without a default for its own --help, Typer imports pydantic before it shows a command's.
+    context_settings={"help_option_names": ["-h", "--help"], "default_map": {"help": False}},
 )
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]
@@ -47,23 +56,17 @@ def root(
 @app.command()
 def sweep(
     study: Study,
-    out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/STUDY.")
-    ] = None,
+    out: Annotated[str | None, option("DIR", "The run folder. Default: runs/STUDY.")] = None,
     assignments: Assignments = None,
     arms: Arms = None,
     no_report: NoReport = False,
     trackers: Trackers = None,
-    coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
-    ] = None,
+    coordinator: Annotated[str | None, option("HOST:PORT", "Where process 0 listens.")] = None,
     processes: Annotated[
         int | None,
-        typer.Option(metavar="N", help="How many take part. Detected on TPUs and under Slurm."),
+        option("N", "How many take part. Detected on TPUs and under Slurm."),
     ] = None,
-    process_id: Annotated[
-        int | None, typer.Option(metavar="I", help="Which one this is, from 0.")
-    ] = None,
+    process_id: Annotated[int | None, option("I", "Which one this is, from 0.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train or resume a study, analyse it, and write its report."""
@@ -85,7 +88,7 @@ def sweep(
         )
         chosen = RunFolder(out).study().select(arms)
     if cluster.speaks():
-        show(summary, tables.runs, as_json)
+        show(summary, study_text.runs, as_json)
         if not no_report:
             point_to_report(out)
     runs = [run for run in summary["runs"] if run["arm"] in chosen]
@@ -102,7 +105,7 @@ def plan(
     study: Study,
     devices: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Such as v5e-8, 8xh100 or 4x24GB. Default: those here."),
+        option("NAME", "Such as v5e-8, 8xh100 or 4x24GB. Default: those here."),
     ] = None,
     assignments: Assignments = None,
     arms: Arms = None,
@@ -112,7 +115,7 @@ def plan(
     with exit_statuses():
         overrides = overrides_of(assignments)
         planned = jaxfourier.plan(study, devices=devices, overrides=overrides, arms=arms)
-    show(planned, tables.plan, as_json)
+    show(planned, study_text.plan, as_json)
 
 
 @app.command()
@@ -129,7 +132,7 @@ def presets(
 
     with exit_statuses():
         if name is None:
-            show({"presets": [entry(each) for each in preset_names()]}, tables.presets, as_json)
+            show({"presets": [entry(each) for each in preset_names()]}, study_text.presets, as_json)
         else:
             show(entry(name), lambda preset: preset["toml"].rstrip("\n"), as_json)
 
@@ -138,14 +141,14 @@ def presets(
 def status(folder: Folder, as_json: AsJson = False) -> None:
     """Show how far each run is."""
     with exit_statuses():
-        show(jaxfourier.status(folder), tables.runs, as_json)
+        show(jaxfourier.status(folder), study_text.runs, as_json)
 
 
 @app.command()
 def report(folder: Folder, as_json: AsJson = False) -> None:
     """Rebuild a run folder's summary, figures and report."""
     with exit_statuses():
-        show(jaxfourier.rebuild_report(folder), tables.runs, as_json)
+        show(jaxfourier.rebuild_report(folder), study_text.runs, as_json)
     point_to_report(folder)
 
 

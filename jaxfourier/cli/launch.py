@@ -6,34 +6,38 @@ from typing import Annotated, Any
 import typer
 
 import jaxfourier
-from jaxfourier.cli.options import Arms, Assignments, NoReport, Study, Trackers, overrides_of
+from jaxfourier.cli.options import (
+    Arms,
+    Assignments,
+    NoReport,
+    Study,
+    Trackers,
+    option,
+    overrides_of,
+)
 from jaxfourier.cli.output import AsJson, exit_statuses, show
-
-
-def _option(metavar: str, help: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=help)
 
 
 def launch(
     study: Study,
-    out: Annotated[str, _option("gs://BUCKET/DIR", "The run folder.")],
+    out: Annotated[str, option("gs://BUCKET/DIR", "The run folder.")],
     devices: Annotated[
-        str, _option("TYPE", "The TPU, such as v5e-8.", "--devices", "--accelerator-type")
+        str, option("TYPE", "The TPU, such as v5e-8.", "--devices", "--accelerator-type")
     ],
-    zone: Annotated[str, _option("ZONE", "Such as us-west4-a.", "--zone")],
-    project: Annotated[str | None, _option("ID", "Default: gcloud's.")] = None,
+    zone: Annotated[str, option("ZONE", "Such as us-west4-a.", "--zone")],
+    project: Annotated[str | None, option("ID", "Default: gcloud's.")] = None,
     name: Annotated[
-        str | None, _option("NAME", "The TPU's name. Default: made from --out.", "--name")
+        str | None, option("NAME", "The TPU's name. Default: made from --out.", "--name")
     ] = None,
     spot: Annotated[bool, typer.Option("--spot", help="Use cheaper, preemptible VMs.")] = False,
     runtime_version: Annotated[
-        str | None, _option("NAME", "The VM image. Default: that of the TPU's generation.")
+        str | None, option("NAME", "The VM image. Default: that of the TPU's generation.")
     ] = None,
     assignments: Assignments = None,
     arms: Arms = None,
     no_report: NoReport = False,
     trackers: Trackers = None,
-    max_restarts: Annotated[int, _option("N", "Give up after this many restarts.")] = 10,
+    max_restarts: Annotated[int, option("N", "Give up after this many restarts.")] = 10,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the gcloud commands, and run none.")
     ] = False,

@@ -1,20 +1,47 @@
-"""The arguments of the commands that take a study."""
+"""The arguments that several commands take."""
 
 from typing import Annotated, Any
 
 import typer
 
+SOURCE_HELP = "A Hugging Face name, a model folder, a run folder, or an ARM/seed-N in one."
+
+
+def option(metavar: str, help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help)
+
+
 Study = Annotated[str, typer.Argument(metavar="STUDY", help="A preset, or a TOML file.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Set a study key to a TOML value."),
+    option("KEY=VALUE", "Set a study key to a TOML value.", "--set"),
 ]
-Arms = Annotated[list[str] | None, typer.Option("--arm", metavar="NAME", help="Only this arm.")]
+Arms = Annotated[list[str] | None, option("NAME", "Only this arm.", "--arm")]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Skip the analyses and the report.")]
 Trackers = Annotated[
     list[str] | None,
-    typer.Option("--tracker", metavar="NAME", help="Also log to tensorboard or wandb."),
+    option("NAME", "Also log to tensorboard or wandb.", "--tracker"),
 ]
+
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
+Out = Annotated[str | None, option("DIR", "Save the figures and the numbers here.")]
+Task = Annotated[
+    str | None,
+    option("NAME", "addition, rpn, multiplication, or a study. Default: the run's, or addition."),
+]
+Split = Annotated[str, option("NAME", "train, validation or test.")]
+Limit = Annotated[int | None, option("N", "Use only N prompts of the split.")]
+Head = Annotated[
+    str | None, option("NAME", "numbers or vocabulary. Default: the run's, or numbers.")
+]
+Shots = Annotated[int, option("N", "Put N solved training examples before each prompt.")]
+Unembedding = Annotated[str, option("FORM", "raw, or folded with the final norm.")]
+Basis = Annotated[str, option("NAME", "default or paper.")]
+Arm = Annotated[str | None, option("NAME", "Only this arm of a run folder.")]
+Seed = Annotated[int | None, option("N", "Only this seed.")]
+Step = Annotated[int | None, option("N", "A saved step. Default: the last.")]
+Revision = Annotated[str | None, option("NAME", "A Hugging Face revision.")]
+Dtype = Annotated[str, option("NAME", "Hold a Hugging Face model in float32, bfloat16 or float16.")]
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

@@ -23,8 +23,13 @@ def show(document: dict[str, Any], as_text: Callable[[Any], str], as_json: bool)
     typer.echo(json.dumps(document, indent=2, allow_nan=False) if as_json else as_text(document))
 
 
-def point_to_report(folder: str, page: str = "report.html") -> None:
-    typer.echo(f"Report: {os.path.join(folder, page)}", err=True)
+def point_to_report(folder: str | None, page: str = "report.html") -> None:
+    hint = "Add --out DIR to save the figures and the numbers."
+    typer.echo(f"Report: {os.path.join(folder, page)}" if folder else hint, err=True)
+
+
+def point_to_figure(folder: str, name: str) -> None:
+    typer.echo(f"Figure: {os.path.join(folder, name)}.png", err=True)
 
 
 @contextmanager

@@ -55,12 +55,28 @@ def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):
     assert len(sweeps[0]["devices"]) == usable_cores()
 
 
-def test_help_and_status_do_not_import_jax(finished):
-    for arguments in (["--help"], ["presets"], ["status", finished[1]]):
-        command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
-        imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert " jaxfourier.cli\n" in imports
-        assert " jax\n" not in imports
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    modules = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "jaxfourier.cli" in modules
+    return modules
+
+
+def test_presets_and_status_do_not_import_jax(finished):
+    for arguments in (["presets"], ["status", finished[1]]):
+        assert "jax" not in imported_by(*COMMAND[1:], *arguments)
+
+
+def test_no_help_imports_anything_heavy():
+    every_help = """
+import typer
+from jaxfourier.cli.commands import app
+for command in [[], *([name] for name in typer.main.get_command(app).commands)]:
+    assert app([*command, "--help"], standalone_mode=False) == 0
+"""
+    heavy = {"jax", "numpy", "scipy", "matplotlib", "pydantic", "rich", "huggingface_hub", "etils"}
+    assert not heavy & imported_by("-c", every_help)
 
 
 def test_a_failed_seed_exits_1_and_the_others_finish(finished, tmp_path):

@@ -1,0 +1,68 @@
+"""Studies, their plans and their runs as plain text."""
+
+from typing import Any
+
+from jaxfourier.cli.text import aligned, number
+
+_ARMS_SHOWN = 4
+
+
+def runs(summary: dict[str, Any]) -> str:
+    rows = [["arm", "seed", "status", "step", "validation", "test", "test loss"]]
+    rows += [
+        [
+            run["arm"],
+            str(run["seed"]),
+            run["status"],
+            f"{run['step']}/{run['total_steps']}",
+            number(run["val_accuracy"], ".2%"),
+            number(run["test_accuracy"], ".2%"),
+            number(run["test_loss"], ".1e" if 0 < (run["test_loss"] or 0) < 1e-3 else ".4f"),
+        ]
+        for run in summary["runs"]
+    ]
+    failed = (run for run in summary["runs"] if run["error"])
+    notes = [f"{run['arm']}/seed-{run['seed']}: {run['error']}." for run in failed]
+    return "\n".join([aligned(rows, "<><>>>>"), *notes])
+
+
+def plan(planned: dict[str, Any]) -> str:
+    devices = planned["devices"]
+    is_cpu = devices["platform"] == "cpu"
+    usable = f"{_size(devices['memory_bytes'])} usable {'in all' if is_cpu else 'on each'}"
+    sections = [f"{devices['name']}: {_counted(devices['count'], 'device')}, {usable}"]
+    for group in planned["groups"]:
+        layout, arms = group["layout"], group["arms"]
+        traits = [
+            f"{layout['run']} run x {layout['data']} data",
+            f"{_counted(layout['runs_per_device'], 'run')} on a device",
+            *["weights sharded"] * layout["shard"],
+            *["recomputed"] * layout["recompute"],
+            *[f"{layout['accumulate']} accumulations"] * (layout["accumulate"] > 1),
+        ]
+        rows = [
+            ["  runs", f"{group['runs']:,} of {group['parameters']:,} parameters"],
+            ["  layout", ", ".join(traits)],
+            ["  waves", f"{group['waves']:,}, with {group['idle_share']:.0%} of the devices idle"],
+            ["  memory", _size(group["memory_per_device_bytes"]) + " on a device" * (not is_cpu)],
+            ["  steps", f"{group['steps']:,}"],
+            ["  FLOPs", f"{group['flops']:.2g}"],
+            ["  checkpoint", _size(group["checkpoint_bytes"])],
+            *[["  DOES NOT FIT", group["problem"]]] * (not group["fits"]),
+        ]
+        more = f" and {len(arms) - _ARMS_SHOWN} more" if len(arms) > _ARMS_SHOWN else ""
+        sections.append(f"{', '.join(arms[:_ARMS_SHOWN])}{more}\n{aligned(rows, '<<')}")
+    kept = _size(planned["disk_bytes"])
+    return "\n\n".join([*sections, f"In all {planned['flops']:.2g} FLOPs, and {kept} to keep."])
+
+
+def presets(listing: dict[str, Any]) -> str:
+    return aligned([[each["name"], each["description"]] for each in listing["presets"]], "<<")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

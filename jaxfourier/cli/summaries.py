@@ -1,0 +1,110 @@
+"""A few lines of plain text for each analysis of an arm."""
+
+import itertools
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+from jaxfourier.cli.text import aligned, number, spread
+
+_PEAKS_SHOWN = 5
+
+
+def _errors(arm: dict[str, Any]) -> str:
+    errors = arm["pooled"]
+    modular = ", ".join(f"mod {base} {errors[f'accuracy_mod_{base}']:.2%}" for base in (2, 5, 10))
+    return (
+        f"Accuracy {errors['accuracy']:.2%}; {modular}. Of {errors['wrong']:,} wrong numbers, "
+        f"{errors['within_2']:,} are within 2 and {errors['multiple_of_10']:,} off by tens."
+    )
+
+
+def _peaks(arm: dict[str, Any]) -> str:
+    rows = [["site", "period", "x median", "x baseline", "explained"]]
+    for _, peaks in itertools.groupby(arm["pooled"]["peaks"], itemgetter("site")):
+        rows += [
+            [
+                peak["site"],
+                f"{peak['period']:.3g}",
+                spread(peak["over_median"], ".1f"),
+                spread(peak["over_baseline"], ".1f"),
+                spread(peak["explained"], ".0%"),
+            ]
+            for peak in itertools.islice(peaks, _PEAKS_SHOWN)
+        ]
+    return f"Largest components of the modules' high band:\n{aligned(rows, '<>>>>')}"
+
+
+def _heads(arm: dict[str, Any]) -> str:
+    heads = [f"{layer}.{head}" for layer, head in arm["pooled"]["strongest"][:_PEAKS_SHOWN]]
+    return (
+        f"Heads of {arm['compared'][0]} that follow the answer most: {', '.join(heads) or 'none'}."
+    )
+
+
+def _probes(arm: dict[str, Any]) -> str:
+    first, stream = arm["seeds"][0], arm["mean"]["kappa"][-1]
+    lines = [
+        f"Probes for the answer mod {modulus}, kappa after each layer: "
+        f"{' '.join(number(layer[at], '.2f') for layer in stream)}."
+        for at, modulus in enumerate(first["moduli"])
+    ]
+    spikes = sorted(first["outliers"], key=itemgetter("height"), reverse=True)
+    periods = _periods(list(dict.fromkeys(spike["period"] for spike in spikes))) or "none"
+    return "\n".join([*lines, f"Outliers in the modules of {first['name']}: {periods}."])
+
+
+def _patching(arm: dict[str, Any]) -> str:
+    rows = [["layer", *map(ascii, arm["seeds"][0]["tokens"])]]
+    rows += [
+        [str(at), *(f"{rise:.2f}" for rise in layer)]
+        for at, layer in enumerate(arm["mean"]["rise"][-1])
+    ]
+    return f"Rise of the right logit, with the stream patched:\n{aligned(rows, '>' * len(rows[0]))}"
+
+
+def _helix(arm: dict[str, Any]) -> str:
+    full, helix, pca = (max(arm["mean"][form]) for form in ("full", "helix", "pca"))
+    return (
+        f"At their best layers, the operand's helix raises the right logit by {helix:.2f}, PCA by "
+        f"{pca:.2f}, and the full state by {full:.2f}."
+    )
+
+
+def _steering(arm: dict[str, Any]) -> str:
+    operand, answer = (max(place[0]) for place in arm["mean"]["predicted"])
+    return (
+        f"Turning periods 10 and 5 moves the last digit as predicted in up to {operand:.0%} of the "
+        f"prompts at the operand, and {answer:.0%} at the answer."
+    )
+
+
+def _periods(periods: list[float]) -> str:
+    rounded = (float(f"{period:.3g}") for period in periods[:_PEAKS_SHOWN])
+    return ", ".join(f"{period:g}" for period in rounded)  # 1000, and not 1e+03.
+
+
+SUMMARIES: dict[str, Callable[[dict[str, Any]], str]] = {
+    "embeddings": lambda arm: (
+        "Largest high periods of the embedding: "
+        f"{_periods([each['period'] for each in arm['pooled']['bare']['outliers']])}."
+    ),
+    "clusters": lambda arm: (
+        f"Clusters agree with size by {arm['mean']['size_agreement']:.2f}, and with the last "
+        f"digit by {arm['mean']['digit_agreement']:.2f}."
+    ),
+    "errors": _errors,
+    "lens": lambda arm: (
+        f"Lens, exact after each layer: {' '.join(f'{at:.0%}' for at in arm['mean']['exact'][1:])}."
+    ),
+    "spectra": _peaks,
+    "heads": _heads,
+    "probes": _probes,
+    "patching": _patching,
+    "helix": _helix,
+    "steering": _steering,
+    "prompt": lambda arm: "{name} answers {answer} to {prompt!r}.".format(**arm["seeds"][0]),
+    "reconstruction": lambda arm: (
+        f"Largest periods of the final logits: {_periods(arm['seeds'][0]['periods'])}."
+    ),
+}
