@@ -15,12 +15,12 @@ from jaxfourier.report.errors_figure import draw_histogram
 MAX_HISTOGRAMS = 36
 
 
-def is_layer_sweep(arm: ArmFindings) -> bool:
+def _is_layer_sweep(arm: ArmFindings) -> bool:
     return len({row.first_layer for row in arm.pooled["ablation"][1:]}) > 1
 
 
 def draw_ablation(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
-    if any(map(is_layer_sweep, arms)):
+    if any(map(_is_layer_sweep, arms)):
         return _draw_sweeps(arms)
     most = max(len(arm.pooled["ablation"]) for arm in arms)
     figure, panels = style.panel_list(len(arms), 2, 0.9 + 0.25 * most)
@@ -28,7 +28,7 @@ def draw_ablation(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure
         _draw_bars(axes, arm.pooled["ablation"], palette[arm.name])
         style.title(axes, style.short(arm.name))
     control = Line2D([], [], ls="", marker="D", color="k", mfc="w", label="random, of equal rank")
-    figure.legend(handles=[control], loc="outside upper right", frameon=False, fontsize=9)
+    style.top_legend(figure, panels[0], control)
     return figure
 
 
@@ -36,7 +36,7 @@ def draw_ablation_errors(arms: Sequence[ArmFindings], palette: style.Palette) ->
     scored = [
         (arm, row)
         for arm in arms
-        if not is_layer_sweep(arm)
+        if not _is_layer_sweep(arm)
         for row in arm.pooled["ablation"][1:]
         if row.errors
     ][:MAX_HISTOGRAMS]
@@ -58,7 +58,7 @@ def _draw_bars(axes: Axes, rows: Sequence[ArmRow], colour: str) -> None:
         if row.degenerate:
             axes.text(0.02, place, "degenerate", va="center", fontsize=9, color="0.4")
     axes.set_yticks(places, ["unfiltered", *map(_label, rows[1:])], fontsize=9)
-    axes.set(xlabel="Accuracy", xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel="Accuracy", ylabel="Band, module", xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(False)
 
@@ -83,9 +83,8 @@ def _draw_sweeps(arms: Sequence[ArmFindings]) -> Figure:
         style.share_axis(axes, "Accuracy")
         axes.set(xlabel="The one filtered layer", xlim=(layers[0] - 0.5, layers[-1] + 0.5))
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, min_n_ticks=1))
-    handles = panels[0].get_legend_handles_labels()[0]
-    handles.append(Line2D([], [], color="k", linestyle=":", label="random, of equal rank"))
-    figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
+    control = Line2D([], [], color="k", linestyle=":", label="random, of equal rank")
+    style.top_legend(figure, panels[0], control)
     return figure
 
 

@@ -21,18 +21,11 @@ def draw_probes(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
     for arm, row in zip(arms, rows, strict=True):
         for site, axes in enumerate(row):
             for at, modulus in enumerate(DIGIT_MODULI):
-                _curve(
-                    axes,
-                    arm.spreads["probes"],
-                    "kappa",
-                    (site, slice(None), at),
-                    at,
-                    f"mod {modulus}",
-                    0,
-                )
+                place = site, slice(None), at
+                _curve(axes, arm.spreads["probes"], "kappa", place, at, f"mod {modulus}", first=0)
             style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
             axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(-0.3, 1.05))
-    _legend(figure, rows[0][0])
+    style.top_legend(figure, rows[0][0])
     return figure
 
 
@@ -44,7 +37,7 @@ def draw_helix(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
             _curve(axes, arm.spreads["helix"], form, (), at, label)
         style.title(axes, style.short(arm.name))
         axes.set_ylabel("Rise of the right logit")
-    _legend(figure, panels[0])
+    style.top_legend(figure, panels[0])
     return figure
 
 
@@ -59,7 +52,7 @@ def draw_steering(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
         axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
         style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[place]}")
         style.share_axis(axes, "Moves as predicted")
-    _legend(figure, panels[0])
+    style.top_legend(figure, panels[0])
     return figure
 
 
@@ -67,9 +60,9 @@ def draw_patching(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
     figure, rows = style.panels(len(arms), len(_SITES), 2.6)
     for arm, row in zip(arms, rows, strict=True):
         rise, tokens = arm.spreads["patching"].mean["rise"], arm.first.results["patching"].tokens
-        limit = np.abs(rise).max() or 1
+        limit = np.abs(rise).max()
         for site, axes in enumerate(row):
-            style.heatmap(axes, rise[site], 0, "Rise", cmap="RdBu_r", vmin=-limit, vmax=limit)
+            style.signed_heatmap(axes, rise[site], 0, "Rise of the logit", limit)
             labels = [repr(token) for token in tokens]
             axes.set_xticks(range(len(tokens)), labels, rotation=90, parse_math=False)
             axes.set_xlabel("Position")
@@ -90,8 +83,3 @@ def _curve(
     axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(lambda layer, _: "emb." if layer == -1 else f"{layer:g}")
     axes.set(xlabel="After layer", xlim=(first - 0.3, layers[-1] + 0.3))
-
-
-def _legend(figure: Figure, axes: Axes) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -17,16 +19,12 @@ from jaxfourier.report import style
 
 MAX_FREQUENCIES = 10
 MAX_HEADS = 8
-RULES = {
-    "well_fitted": neurons.WELL_FITTED,
-    "max_frequencies": MAX_FREQUENCIES,
-    "max_heads": MAX_HEADS,
-}
 KEY, OTHER = style.colour(1), style.colour(0)
 _OPERAND_LABELS = {"subtraction": ("a", "b (negated)"), "multiplication": ("log a", "log b")}
 _SINGULAR_VALUES = 40
 _PERIODS_SHOWN = 6
 _LEAST_CORNER = 30
+_BAR_INCHES = 0.6
 
 Picture = Float[np.ndarray, "size size"]
 
@@ -58,7 +56,7 @@ def draw_maps(circuit: Circuit) -> Figure | None:
     if not circuit.mechanism:
         return None
     fits = circuit.mechanism.readout.maps[:MAX_FREQUENCIES]
-    figure, rows = style.panels(len(fits), 4, 2.0)
+    figure, rows = style.panels(len(fits), 4, 2.0 + _BAR_INCHES / len(fits))
     for row, fit, pair in zip(rows, fits, circuit.arrays["readout_maps"], strict=False):
         for column, name, explained in ((0, "u", fit.cos_explained), (1, "v", fit.sin_explained)):
             beside = row[2 * column : 2 * column + 2]
@@ -70,14 +68,15 @@ def draw_maps(circuit: Circuit) -> Figure | None:
                 _with_transform(
                     beside, circuit, pair[column] - pair[column].mean(), fit.frequency, name
                 )
+    _scale_bar(np.array(rows), "Centred value")
     return figure
 
 
 def draw_neurons(circuit: Circuit) -> Figure:
     found, key = circuit.neurons, circuit.key_frequencies[:MAX_FREQUENCIES]
     rows = math.ceil(len(key) / 2)
-    inches = [3.0, 2.0 * rows] if key else [3.0]
-    figure = Figure(figsize=(style.WIDTH_INCHES, sum(inches)), layout="constrained")
+    inches = [3.0, 2.0 * rows + _BAR_INCHES] if key else [3.0]
+    figure = style.canvas(sum(inches))
     parts = figure.subfigures(len(inches), squeeze=False, height_ratios=inches)
     fits, counts, writes = parts[0, 0].subplots(1, 3)
     alive = found.frequency != neurons.DEAD
@@ -105,7 +104,9 @@ def draw_neurons(circuit: Circuit) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
 
     if key:
-        every = parts[1, 0].subplots(rows, 4, squeeze=False).reshape(-1, 2)
+        grid = parts[1, 0].subplots(rows, 4, squeeze=False)
+        every = grid.reshape(-1, 2)
+        _scale_bar(grid, "Activation")
         examples = zip(
             circuit.arrays["example_neurons"], circuit.arrays["neuron_maps"], strict=True
         )
@@ -190,11 +191,9 @@ def _picture(axes: Axes, circuit: Circuit, picture: Picture, **options: Any) -> 
 def _with_transform(
     pair: Sequence[Axes], circuit: Circuit, picture: Picture, k: int, name: str
 ) -> None:
-    largest = np.abs(picture).max()
+    scaled = picture / (np.abs(picture).max() or 1)
     corner = max(_LEAST_CORNER, _PERIODS_SHOWN * len(picture) // k)  # More would blur the stripes.
-    _picture(
-        pair[0], circuit, picture[:corner, :corner], cmap="RdBu_r", vmin=-largest, vmax=largest
-    )
+    _picture(pair[0], circuit, scaled[:corner, :corner], cmap=style.SIGNED, vmin=-1, vmax=1)
     style.title(pair[0], name)
     # A peak is one pixel of the transform, so it is drawn as a disc instead.
     magnitudes, middle = plane_spectrum(picture), len(picture) // 2
@@ -206,6 +205,21 @@ def _with_transform(
     _label_plane(pair[1], "Frequency in a", "Frequency in b")
     for slope in (1, -1):
         pair[1].axline((0, 0), slope=slope, color="0.85", linewidth=0.7, zorder=0)
+
+
+def _scale_bar(panels: np.ndarray, what: str) -> None:
+    """One colour bar for all the maps of `_with_transform`, each on the scale of its largest."""
+    scale, label = ScalarMappable(Normalize(-1, 1), style.SIGNED), f"{what} ÷ the map's largest"
+    panels.flat[0].figure.colorbar(
+        scale,
+        ax=panels,
+        label=label,
+        location="bottom",
+        shrink=0.4,
+        aspect=30,
+        pad=0.01,
+        ticks=[-1, 0, 1],
+    )
 
 
 def _label_plane(axes: Axes, across: str, up: str) -> None:

@@ -1,11 +1,8 @@
 """The circuit's document as tables."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from jaxfourier.study import flatten
-
-Line = dict[str, Any]
+from jaxfourier.report.lines import Line, flat_line
 
 _IDENTITY = ("name", "arm", "seed", "step")
 _HEADLINE = ("operation", "modulus", "accuracy", "loss", "train_accuracy", "test_accuracy")
@@ -15,18 +12,13 @@ _PER_NEURON = ("frequency", "fit", "writes_to", "write_share")
 def circuit_tables(runs: Sequence[Line]) -> dict[str, list[Line]]:
     tables = {
         name: [
-            {key: run[key] for key in _IDENTITY} | _cells(line)
+            {key: run[key] for key in _IDENTITY} | flat_line(line)
             for run in runs
             for line in lines(run)
         ]
         for name, lines in _TABLES.items()
     }
     return {name: lines for name, lines in tables.items() if lines}
-
-
-def _cells(line: Line) -> Line:
-    flat = flatten(line).items()
-    return {key.replace(".", "_"): value for key, value in flat if not isinstance(value, list)}
 
 
 def _headline(run: Line) -> list[Line]:

@@ -25,9 +25,11 @@ def draw_contrasts(arms: Sequence[Contrast]) -> Figure:
         axes.set_yticks(range(len(arms)), labels, parse_math=False)
         axes.set_ylim(len(arms) - 0.5, -0.5)
         axes.grid(axis="x", alpha=0.25)
-    left.set(xlabel="Test accuracy", xlim=(-0.02, 1.02))
+    left.set(xlabel="Test accuracy", ylabel="Arm", xlim=(-0.02, 1.02))
     left.xaxis.set_major_formatter(PercentFormatter(1))
     right.set(xlabel="Steps to 99% on validation", xlim=(0, 1.1 * max(1, right.get_xlim()[1])))
+    if not any(arm.reached_99 for arm in arms):
+        right.set_xticks([])
     return figure
 
 

@@ -14,29 +14,19 @@ from jaxfourier.analyses.findings import ABLATION, RunFindings
 from jaxfourier.analyses.study_results import StudyResults
 
 
-def accuracy_document(results: StudyResults) -> dict[str, Any]:
-    scores = ["name", "finished", "val_accuracy", "test_accuracy", "test_loss", "curve"]
-    return {
-        "arms": [
-            {key: arm[key] for key in scores}
-            | {"seeds": [{"seed": at["seed"], "metrics": at["metrics"]} for at in arm["seeds"]]}
-            for arm in _plain(results.arms)
-        ]
+def study_documents(study: StudyResults) -> dict[str, dict[str, Any]]:
+    documents = {
+        "accuracy": {"arms": list(map(_scores, _plain(study.arms)))},
+        "contrasts": {"arms": _plain(study.contrasts)},
     }
-
-
-def grid_document(results: StudyResults) -> dict[str, Any]:
-    return {"rows": _plain(results.grid)}
-
-
-def contrasts_document(results: StudyResults) -> dict[str, Any]:
-    return {"arms": _plain(results.contrasts)}
-
-
-def dynamics_document(results: StudyResults) -> dict[str, Any]:
-    """The whole spectra are too large for it, and stand in each run's dynamics.jsonl."""
-    keys = "arm", "seed", "steps", "onsets"
-    return {"runs": [{key: _plain(getattr(run, key)) for key in keys} for run in results.dynamics]}
+    if study.dynamics:
+        # The whole spectra are too large for it, and stand in each run's dynamics.jsonl.
+        keys = "arm", "seed", "steps", "onsets"
+        runs = [{key: _plain(getattr(run, key)) for key in keys} for run in study.dynamics]
+        documents["dynamics"] = {"runs": runs}
+    if study.grid:
+        documents["grid"] = {"rows": _plain(study.grid)}
+    return documents
 
 
 def claims_document(claims: Sequence[Claim]) -> dict[str, Any]:
@@ -76,6 +66,12 @@ def identity(run: RunFindings) -> dict[str, Any]:
         "step": run.step,
         "status": run.status,
     }
+
+
+def _scores(arm: dict[str, Any]) -> dict[str, Any]:
+    keys = "name", "finished", "val_accuracy", "test_accuracy", "test_loss", "curve"
+    seeds = [{"seed": seed["seed"], "metrics": seed["metrics"]} for seed in arm["seeds"]]
+    return {key: arm[key] for key in keys} | {"seeds": seeds}
 
 
 def _arm(arm: ArmFindings, name: str) -> dict[str, Any]:

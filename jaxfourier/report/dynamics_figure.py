@@ -37,8 +37,7 @@ def draw_dynamics(runs: Sequence[Dynamics]) -> Figure:
                 vmin=0,
                 vmax=_BRIGHTEST,
             )
-            ticks = [1, *(size // 10 * multiple for multiple in range(1, 6))]
-            axes.set_yticks(ticks, [f"{size / k:.3g}" for k in ticks])
+            axes.set_yticks(*style.period_ticks(size))
             axes.set_ylim(0.5, 0.51 * size + 0.5)
             axes.grid(False)
         for at, onset in enumerate(run.onsets):

@@ -17,7 +17,7 @@ def draw_terms(circuit: Circuit) -> Figure | None:
     if not circuit.mechanism:
         return None
     key = circuit.key_frequencies[:MAX_FREQUENCIES]
-    figure, panels = style.panel_list(len(key), 3, 2.6)
+    figure, panels = style.panel_list(len(key), 3, 2.8)
     places = np.arange(len(_STAGES))
     for axes, k in zip(panels, key, strict=True):
         rows = [row for row in circuit.mechanism.stages if row.frequency == k]
@@ -30,13 +30,11 @@ def draw_terms(circuit: Circuit) -> Figure | None:
                 )
                 bottom += shares
         axes.set_xticks(places, _STAGES, rotation=30, ha="right", fontsize=9)
-        axes.set_ylabel("Share of the variance")
+        axes.set(xlabel="Stage", ylabel="Share of the variance")
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         style.title(axes, f"k = {k}")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False
-    )
+    style.top_legend(figure, panels[0])
     return figure
 
 
@@ -56,7 +54,5 @@ def draw_cancellation(circuit: Circuit) -> Figure | None:
         axes.set_aspect("equal", adjustable="datalim")
         axes.set(xlabel="Amplitude of the cosine", ylabel="Out of phase")
         style.title(axes, f"k = {k}")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
-    )
+    style.top_legend(figure, panels[0])
     return figure

@@ -1,17 +1,21 @@
 """The spectra of modules and heads over a split."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
+from scipy import ndimage
 
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.peaks import ABOVE_BASELINE
 from jaxfourier.fourier.basis import high_band_start
 from jaxfourier.models.sites import MODULE_SITES
 from jaxfourier.report import style
+
+_MAX_COLUMNS = 300
 
 
 def draw_module_spectra(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
@@ -78,11 +82,15 @@ def _draw_maps(panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray]
     size = _size(spectra["magnitude"])
     # The low band would take the whole colour scale.
     brightest = magnitude[:, high_band_start(size) - 1 :].max() or 1
-    style.heatmap(whole, magnitude, 1, "Magnitude", vmin=0, vmax=brightest)
     over_baseline = np.divide(magnitude, baseline, out=np.zeros_like(magnitude), where=baseline > 0)
-    style.heatmap(ratio, over_baseline, 1, "÷ baseline", vmin=0, vmax=3 * ABOVE_BASELINE)
-    style.heatmap(explained, spectra["explained"][:, 1:], 1, "Explained", vmin=0, vmax=1)
-    for axes, shown in zip(panels, ("", ", over the baseline", ", explained"), strict=True):
+    # Where components outnumber the pixels, a peak could fall between two, so each is widened.
+    widening = math.ceil(magnitude.shape[1] / _MAX_COLUMNS)
+    for axes, values, label, top, shown in (
+        (whole, magnitude, "Magnitude", brightest, ""),
+        (ratio, over_baseline, "÷ baseline", 3 * ABOVE_BASELINE, ", over the baseline"),
+        (explained, spectra["explained"][:, 1:], "Explained", 1, ", explained"),
+    ):
+        style.heatmap(axes, ndimage.maximum_filter1d(values, widening), 1, label, vmin=0, vmax=top)
         style.title(axes, name + shown)
         style.period_axis(axes, size)
 

@@ -25,8 +25,7 @@ def draw_prompt(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
             name = f"{style.short(arm.first.name)}: {style.MODULES[row]}"
             logits, magnitude = found.logits[row], found.magnitude[row]
             shown = logits[:, near] - logits[:, near].mean(axis=1, keepdims=True)
-            reach = np.abs(shown).max() or 1
-            style.heatmap(heat, shown, near[0], "Logit", cmap="RdBu_r", vmin=-reach, vmax=reach)
+            style.signed_heatmap(heat, shown, near[0], "Logit", np.abs(shown).max())
             style.title(heat, name)
             heat.set_xlabel("Number")
             heat.plot(found.answer, 0, "k^", transform=heat.get_xaxis_transform(), clip_on=False)
@@ -54,7 +53,7 @@ def draw_reconstruction(arms: Sequence[ArmFindings], palette: style.Palette) -> 
         numbers = np.arange(len(found.logits))
         near, five = _near(found.answer, len(numbers)), found.waves[:_SUMMED]
         for index, wave in enumerate(five):
-            label = f"{found.periods[index]:.3g}"
+            label = np.format_float_positional(found.periods[index], 3, fractional=False, trim="-")
             each.plot(near, wave[near], color=style.colour(index), linewidth=1, label=label)
         tight: dict[str, Any] = {"handlelength": 1, "columnspacing": 0.8, "borderaxespad": 0}
         each.legend(ncols=_SUMMED, loc="upper center", framealpha=1, fontsize=8, **tight)

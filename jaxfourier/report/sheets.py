@@ -1,27 +1,24 @@
 """Results as CSV: NAME has a line for each run and place, and NAME-arms the mean and deviation."""
 
-import csv
-import io
-import math
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxfourier.analyses.arm_findings import ArmFindings
+from jaxfourier.analyses.error_counts import ErrorCounts
 from jaxfourier.analyses.findings import ABLATION
 from jaxfourier.analyses.module_spectra import MEASURES
 from jaxfourier.analyses.probes import PROBED_SITES
 from jaxfourier.analyses.steering import PLACES, TURNS
 from jaxfourier.report.circuit_sheets import circuit_tables
 from jaxfourier.report.documents import having, identity
+from jaxfourier.report.lines import Line, as_csv, flat_line
 from jaxfourier.runs.run import DIGIT_MODULI
-from jaxfourier.study import flatten
 
-Line = dict[str, Any]
-
-_COUNTS = ("total", "wrong", "unparsed", "multiple_of_10", "within_2", "within_5")
-_ACCURACIES = ("accuracy", "accuracy_mod_2", "accuracy_mod_5", "accuracy_mod_10")
+_COUNTS = tuple(field.name for field in dataclasses.fields(ErrorCounts) if field.type is int)
+_ACCURACIES = tuple(field.name for field in dataclasses.fields(ErrorCounts) if field.type is float)
 # For each analysis: what the axes of its arrays stand for, and the fields of that shape.
 _LAYOUTS = {
     "errors": ((), (*_COUNTS, "loss", *_ACCURACIES)),
@@ -58,14 +55,14 @@ def sheets(arms: Sequence[ArmFindings], documents: Mapping[str, Any]) -> dict[st
     if "grid" in documents:
         tables["grid"] = _grid_lines(documents["grid"]["rows"])
     if "contrasts" in documents:
-        tables["contrasts"] = map(_flat_line, documents["contrasts"]["arms"])
+        tables["contrasts"] = map(flat_line, documents["contrasts"]["arms"])
     if "claims" in documents:
-        tables["claims"] = map(_flat_line, documents["claims"]["claims"])
+        tables["claims"] = map(flat_line, documents["claims"]["claims"])
     if "dynamics" in documents:
         tables["dynamics"] = _dynamics_lines(documents["dynamics"]["runs"])
     if "circuit" in documents:
         tables |= circuit_tables(documents["circuit"]["runs"])
-    return {name: _csv(lines) for name, lines in tables.items()}
+    return {name: as_csv(lines) for name, lines in tables.items()}
 
 
 def _run_lines(arms: Sequence[ArmFindings], name: str) -> Iterator[Line]:
@@ -104,12 +101,7 @@ def _unfold(lead: Line, axes: Sequence[str], columns: Line) -> Iterator[Line]:
 
 def _ablation_line(row: Line) -> Line:
     errors = {key: (row["errors"] or {}).get(key) for key in (*_COUNTS[1:], *_ACCURACIES[1:])}
-    return _flat_line({key: value for key, value in row.items() if key != "errors"}) | errors
-
-
-def _flat_line(row: Line) -> Line:
-    flat = flatten(row).items()
-    return {key.replace(".", "_"): value for key, value in flat if not isinstance(value, list)}
+    return flat_line({key: value for key, value in row.items() if key != "errors"}) | errors
 
 
 def _dynamics_lines(runs: Sequence[Line]) -> Iterator[Line]:
@@ -123,24 +115,5 @@ def _dynamics_lines(runs: Sequence[Line]) -> Iterator[Line]:
 def _grid_lines(rows: Sequence[Line]) -> Iterator[Line]:
     unset = dict.fromkeys(key for row in rows for key in row["values"])
     for row in rows:
-        scores = flatten({key: value for key, value in row.items() if key != "values"})
-        yield (
-            {key.replace(".", "_"): value for key, value in scores.items()} | unset | row["values"]
-        )
-
-
-def _csv(lines: Iterable[Line]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    for number, line in enumerate(lines):
-        if not number:
-            writer.writerow(line)
-        writer.writerow(map(_cell, line.values()))
-    return text.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        scores = flat_line({key: value for key, value in row.items() if key != "values"})
+        yield scores | unset | row["values"]

@@ -9,9 +9,12 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxfourier.fourier.basis import high_band_start
@@ -21,7 +24,9 @@ from jaxfourier.runs.files import write_file
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _LABEL_SPACING = 0.1
-WIDTH_INCHES = 9.0
+_WIDTH_INCHES = 9.0
+_DPI = 150
+SIGNED = "RdBu_r"  # Red and blue stay apart for the colour-blind, and white is zero.
 MARKERS = "os^Dv<>PX*"
 MODULES = ("attention", "MLP")
 
@@ -37,10 +42,15 @@ def dashes(index: int) -> str:
     return _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
 
+def canvas(inches: float) -> Figure:
+    # At the files' resolution from the start, so that text is measured only once.
+    return Figure(figsize=(_WIDTH_INCHES, inches), dpi=_DPI, layout="constrained")
+
+
 def panels(
     rows: int, columns: int, row_inches: float, share_axes: bool = False
 ) -> tuple[Figure, list[list[Axes]]]:
-    figure = Figure(figsize=(WIDTH_INCHES, 0.4 + rows * row_inches), layout="constrained")
+    figure = canvas(0.4 + rows * row_inches)
     shared: dict[str, Any] = {"sharex": "col", "sharey": "row"} if share_axes else {}
     grid = figure.subplots(rows, columns, squeeze=False, **shared)
     for axes in grid.flat:
@@ -83,11 +93,21 @@ def share_axis(axes: Axes, label: str) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def period_axis(axes: Axes, size: int) -> None:
-    """The x axis runs over the components, and names those that carry the last digit."""
+def period_ticks(size: int) -> tuple[list[int], list[str]]:
+    """The slowest component and those that carry the last digit, with their periods."""
     ticks = [size // 10 * multiple for multiple in range(1, 6)]
-    axes.set_xticks([1, *ticks], [str(size), *(f"{size / k:.3g}" for k in ticks)])
+    return [1, *ticks], [str(size), *(f"{size / k:.3g}" for k in ticks)]
+
+
+def period_axis(axes: Axes, size: int) -> None:
+    axes.set_xticks(*period_ticks(size))
     axes.set(xlabel="Period (even steps in frequency)", xlim=(0.5, 0.51 * size + 0.5))
+
+
+def top_legend(figure: Figure, axes: Axes, *more: Artist) -> None:
+    """One legend for all panels, with the labels of one of them."""
+    handles = [*axes.get_legend_handles_labels()[0], *more]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
 
 
 def shade_low_band(axes: Axes, size: int) -> None:
@@ -120,15 +140,22 @@ def heatmap(
     axes.figure.colorbar(image, ax=axes, label=label, pad=0.02, ticks=MaxNLocator(nbins=3))
 
 
-def save_figure(figure: Figure, folder: Path, name: str) -> bytes:
-    """Write the figure as PNG and SVG, and return the PNG."""
-    if layout := figure.get_layout_engine():  # Once, and not again for each file.
-        layout.execute(figure)
-        figure.set_layout_engine(None)
+def signed_heatmap(
+    axes: Axes, values: Float[np.ndarray, "rows columns"], first: int, label: str, limit: float
+) -> None:
+    heatmap(axes, values, first, label, cmap=SIGNED, vmin=-(limit or 1), vmax=limit or 1)
+
+
+def save_figure(figure: Figure, folder: Path, name: str) -> UInt8[np.ndarray, "height width 4"]:
+    """Write the figure as PNG and SVG, and return its pixels."""
+    renderer = FigureCanvasAgg(figure)
+    renderer.draw()
+    figure.set_layout_engine(None)  # The SVG need not be laid out again.
+    pixels = np.array(renderer.buffer_rgba())
     png, svg = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=150)
+    imsave(png, pixels, format="png", dpi=_DPI)
     with mpl.rc_context({"svg.hashsalt": name}):  # The same results give the same file.
-        figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
+        figure.savefig(svg, format="svg", dpi=_DPI, metadata={"Date": None})
     write_file(folder / f"{name}.png", png.getvalue())
     write_file(folder / f"{name}.svg", svg.getvalue())
-    return png.getvalue()
+    return pixels

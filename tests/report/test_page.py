@@ -12,7 +12,7 @@ from jaxfourier.analyses.embedding_spectra import embedding_spectra
 from jaxfourier.analyses.findings import Request, examine
 from jaxfourier.analyses.study_results import study_results
 from jaxfourier.models.subject import model_of
-from jaxfourier.report import page
+from jaxfourier.report import figures, page
 from jaxfourier.report.accuracy_figure import draw_accuracy
 from jaxfourier.report.embeddings_figure import draw_spectra
 from jaxfourier.runs.folder import RunFolder
@@ -31,7 +31,7 @@ def results(out, name):
 def test_the_page_stands_alone_and_keeps_text_as_text(finished):
     html = (finished[1] / "report.html").read_text()
     links = re.findall(r'(?:src|href)="(.*?)"', html)
-    assert [link[:14] for link in links] == ["data:image/png"] * len(FIGURES)
+    assert [link[:15] for link in links] == ["data:image/webp"] * len(FIGURES)
     assert {path.stem for path in finished[1].glob("figures/*.png")} == set(FIGURES)
     assert "<script" not in html
     assert "&lt;script&gt;alert(1)&lt;/script&gt; costs $5 &amp; $6" in html
@@ -88,7 +88,7 @@ def test_curves_show_each_seed_and_the_mean(finished):
 
 @pytest.mark.renders
 def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "ARMS_PER_FIGURE", 2)
+    monkeypatch.setattr(figures, "ARMS_PER_FIGURE", 2)
     study = study_results(RunFolder(finished[1]))
     run = examine(model_of(jaxfourier.load(finished[1], "tuned", 0)), Request(["errors"]))
     arms = [replace(study.arms[0], name=name) for name in "abc"]

@@ -1,0 +1,102 @@
+import base64
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.collections import QuadMesh
+from matplotlib.figure import Figure
+from PIL import Image
+
+import jaxfourier
+from jaxfourier.analyses.arm_findings import by_arm
+from jaxfourier.analyses.circuit.circuits import find_circuit
+from jaxfourier.analyses.file_errors import score_rows
+from jaxfourier.analyses.filters import FilterSettings
+from jaxfourier.analyses.findings import ABLATION, ANALYSES, Request, examine
+from jaxfourier.analyses.grid_comparison import GridRow
+from jaxfourier.analyses.seed_statistics import Spread
+from jaxfourier.analyses.study_results import study_results
+from jaxfourier.answers.reading import read_rows
+from jaxfourier.api.loading import each_model
+from jaxfourier.models.subject import model_of
+from jaxfourier.report import figures, module_figures, page, style
+from jaxfourier.report.errors_figure import draw_file_errors
+from jaxfourier.runs.folder import RunFolder
+
+TEMPLATES = Path(page.__file__).with_name("templates")
+
+
+def unlabelled(figure):
+    """What a reader could not name: axes without a label, and maps without a colour bar."""
+    bars = [axes for axes in figure.axes if axes.get_label() == "<colorbar>"]
+    faults = ["a colour bar" for bar in bars if not bar.get_xlabel() + bar.get_ylabel()]
+    for axes in figure.axes:
+        if axes in bars or not axes.get_visible():
+            continue
+        for name in "xy":
+            axis = getattr(axes, f"{name}axis")
+            sharing = getattr(axes, f"get_shared_{name}_axes")().get_siblings(axes)
+            is_named = any(getattr(each, f"get_{name}label")() for each in sharing)
+            if not is_named and any(label.get_text() for label in axis.get_ticklabels()):
+                faults.append(f"{name} of {axes.get_title('left')!r}")
+        is_map = axes.images or any(isinstance(each, QuadMesh) for each in axes.collections)
+        if is_map and not bars:
+            faults.append(f"the colours of {axes.get_title('left')!r}")
+    return faults
+
+
+def test_every_figure_has_labelled_axes_and_colour_bars(finished, grokked, tmp_path):
+    model = model_of(jaxfourier.load(finished[1], "tuned", 0))
+    study = study_results(RunFolder(finished[1]))
+    findings = by_arm([examine(model, Request([*ANALYSES, ABLATION]))])
+    by_layer = Request([ABLATION], filters=FilterSettings(["10,5"], by_layer=True, controls=1))
+    [grokker] = each_model(grokked, "groks", 0, None, None, "float32")
+    point = GridRow("point", "tuned", {"train.lr": 0.1}, 1, 1, *[Spread(0.5, None)] * 4)
+    (tmp_path / "answers.csv").write_text("a,b,answer\n1,2,13\n")
+    drawn = [
+        *figures.draw_all(findings, study, [find_circuit(grokker, RunFolder(grokked))]),
+        *figures.draw_all(by_arm([examine(model, by_layer)]), None, []),
+        *figures.draw_all([], replace(study, grid=[point], dynamics=[]), []),
+        (
+            "file",
+            0,
+            draw_file_errors("file", score_rows(read_rows(tmp_path / "answers.csv"), None)),
+        ),
+    ]
+    # A new figure cannot go unchecked, since the page shows it by its name.
+    templates = "".join(path.read_text("utf-8") for path in TEMPLATES.iterdir())
+    assert {name for name, *_ in drawn} == {*re.findall(r'call figure\("(.+?)"', templates), "file"}
+    assert [(name, fault) for name, _, figure in drawn for fault in unlabelled(figure)] == []
+
+
+@pytest.mark.renders
+@pytest.mark.parametrize(("inches", "kind"), [(1, "webp"), (110, "png")])
+def test_the_page_holds_the_pixels_of_the_file(tmp_path, inches, kind):
+    figure = Figure(figsize=(0.5, inches), dpi=150)
+    figure.figimage(np.random.default_rng(0).random((50, 50)))
+    header, content = page._saved(figure, tmp_path, "noise").split(",")
+    assert header == f"data:image/{kind};base64"
+    sources = io.BytesIO(base64.b64decode(content)), tmp_path / "noise.png"
+    held, saved = (np.array(Image.open(source).convert("RGB")) for source in sources)
+    assert saved.std() > 0
+    np.testing.assert_array_equal(held, saved)
+
+
+def test_no_peak_falls_between_the_pixels_of_a_map(tmp_path):
+    """A thousand numbers give more components than a panel has pixels."""
+    magnitude = np.zeros((1, 501))
+    magnitude[0, 100:500:7] = 1
+    figure, rows = style.panels(3, 2, 1.9)
+    spectra = dict.fromkeys(("magnitude", "baseline", "explained"), magnitude)
+    module_figures._draw_maps([row[0] for row in rows], "peaks", spectra)
+    for row in rows:
+        style.heatmap(row[1], magnitude, 1, "Beside it")
+    pixels = style.save_figure(figure, tmp_path, "peaks")
+    box = rows[0][0].bbox
+    line = pixels[len(pixels) - int(box.intervaly.mean()), int(box.x0) : int(box.x1)]
+    is_yellow = (line[:, 0] > 200) & (line[:, 2] < 100)
+    assert box.width < 500
+    assert (np.diff(is_yellow.astype(int)) == 1).sum() == magnitude.sum()
