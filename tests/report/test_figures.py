@@ -88,8 +88,9 @@ def test_the_page_holds_the_pixels_of_the_file(tmp_path, inches, kind):
 def test_no_peak_falls_between_the_pixels_of_a_map(tmp_path):
     """A thousand numbers give more components than a panel has pixels."""
     magnitude = np.zeros((1, 501))
-    magnitude[0, 100:500:7] = 1
+    magnitude[0, 100:500:5] = 1
     figure, rows = style.panels(3, 2, 1.9)
+    figure.set_figwidth(8)  # As narrow as long tick labels leave the panels.
     spectra = dict.fromkeys(("magnitude", "baseline", "explained"), magnitude)
     module_figures._draw_maps([row[0] for row in rows], "peaks", spectra)
     for row in rows:
@@ -98,5 +99,5 @@ def test_no_peak_falls_between_the_pixels_of_a_map(tmp_path):
     box = rows[0][0].bbox
     line = pixels[len(pixels) - int(box.intervaly.mean()), int(box.x0) : int(box.x1)]
     is_yellow = (line[:, 0] > 200) & (line[:, 2] < 100)
-    assert box.width < 500
+    assert box.width < 450
     assert (np.diff(is_yellow.astype(int)) == 1).sum() == magnitude.sum()
