@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.answer_files import file_errors
     from jaxfourier.api.arrays import (
         answer_errors,
+        examples,
         filtered_logits,
         head_spectra,
         helix,
@@ -52,6 +53,7 @@ __all__ = [
     "circuit",
     "custom_task",
     "embeddings",
+    "examples",
     "export",
     "file_errors",
     "filtered_logits",
@@ -84,6 +86,7 @@ _LAZY_HOMES = {
     "circuit": "api.analysing",
     "custom_task": "tasks.custom",
     "embeddings": "api.spectra",
+    "examples": "api.arrays",
     "export": "api.exporting",
     "file_errors": "api.answer_files",
     "filtered_logits": "api.arrays",

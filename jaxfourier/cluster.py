@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax._src import distributed  # No public name gives a barrier with a timeout.
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
 
 from jaxfourier.errors import InputError, Interrupted, PeerLost, StorageError
 
@@ -70,6 +71,14 @@ def together(action: Callable[[], Result]) -> Result:
     own: list[Result] = []
     each(lambda: own.append(action()))
     return own[0]
+
+
+def placed(tree: Any, mesh: Mesh, spec: Any) -> Any:
+    """Each process gives its own devices their parts of arrays that all processes have whole."""
+    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(
+        lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__), tree
+    )
 
 
 def to_host(array: jax.Array | np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
-"""The errors that a caller is expected to handle."""
+"""The errors that a caller is expected to handle, and the checks of input that raise them."""
 
 import difflib
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral
+from typing import Any
 
 
 class InputError(ValueError):
@@ -36,6 +37,11 @@ def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {prefix + nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def listed(given: Any) -> list[Any]:
+    """Where a list is wanted, one entry may stand alone."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def require_count(name: str, given: object, lowest: int, highest: float = math.inf) -> None:

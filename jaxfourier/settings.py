@@ -14,6 +14,8 @@ from pydantic import (
 
 BUILTIN_BASE = "builtin"
 GROKKING_BASE = "grokking"
+# Each tracker, and the module that it needs.
+TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 OWN_BASES = {BUILTIN_BASE, GROKKING_BASE}
 GROKKING_WIDTH = 128
 PAPER_MAX_OPERAND = 260
@@ -270,7 +272,7 @@ class Arm(_Table):
             return "edited"
         has_embedding = self.embedding_source != "random"
         if self.model.weights == "pretrained":
-            return "pretrained" if has_embedding else "other"
+            return "pretrained" if self.embedding_source == "pretrained" else "other"
         if self.embedding.frozen:
             return "frozen" if has_embedding else "other"
         return "other" if has_embedding else "scratch"

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from jaxfourier.errors import InputError, suggestion
+from jaxfourier.errors import InputError, listed, suggestion
 from jaxfourier.grid import GridPoint, combinations, grid_size
 from jaxfourier.settings import Arm, EmbeddingEdit
 
@@ -33,7 +33,7 @@ class Study:
 
     def select(self, names: Sequence[str] | None) -> dict[str, Arm]:
         """The named arms, or all."""
-        wanted = [names] if isinstance(names, str) else names or list(self.arms)
+        wanted = listed(names or self.arms)
         parents = {name: point.arm for name, point in self.grid_points.items()}
         known = self.names
         for name in wanted:

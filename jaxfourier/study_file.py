@@ -135,6 +135,7 @@ def _refuse_misspelt_arms(table: Mapping[str, Any], overrides: Mapping[str, Any]
 def _warn_of_shadowed_keys(
     table: Mapping[str, Any], study: Study, overrides: Mapping[str, Any]
 ) -> None:
+    overrides = flatten(overrides)
     points = study.grid_points.values() if "grid_points" not in table else ()
     varied = {f"{at}{key}" for p in points for key in p.keys for at in ("", f"arms.{p.arm}.")}
     for key in overrides:

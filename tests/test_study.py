@@ -139,3 +139,13 @@ def test_desk_is_two_cells_of_the_tuning_grid_on_other_seeds():
             == (arm.embedding_source, arm.embedding.frozen)
         ]
         assert not set(cell.seeds) & set(arm.seeds)
+
+
+def test_a_table_that_an_arm_overrides_is_told_too(caplog):
+    read_study("smoke", {"embedding": {"frozen": False}})
+    assert "Arm frozen keeps its own embedding.frozen" in caplog.text
+
+
+def test_a_rotated_embedding_is_no_pretrained_start():
+    [arm] = read_study("gpt2-finetune", {"embedding.source": "pca"}).arms.values()
+    assert arm.start == "other"

@@ -18,4 +18,5 @@ overrides = {
     "grid.task.split.train": arguments.shares,
 }
 for run in jaxfourier.sweep("grokking", arguments.out, overrides=overrides, report=False)["runs"]:
-    print(f"{run['arm']} {run['step']:6} steps, test {run['test_accuracy']:7.2%}")
+    ending = run.get("error") or f"test {run['test_accuracy']:7.2%}"
+    print(f"{run['arm']} {run['step']:6} steps, {ending}")

@@ -19,4 +19,4 @@ templates = ["Calculate {a} - {b}.", "Take {a} minus {b}."]
 task = jaxfourier.custom_task(difference, templates, max_operand=arguments.max_operand)
 summary = jaxfourier.sweep(arguments.study, arguments.out, overrides={"task": task, "seeds": [0]})
 for run in summary["runs"]:
-    print(run["arm"], run["seed"], f"{run['test_accuracy']:.1%}")
+    print(run["arm"], run["seed"], run.get("error") or f"{run['test_accuracy']:.1%}")

@@ -23,11 +23,12 @@ from jaxfourier.analyses.questions import Questions
 from jaxfourier.cluster import to_host
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Projection, Reply
+from jaxfourier.models.layerwise import Start
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import MODULE_SITES
+from jaxfourier.models.sites import MODULE_SITES, Site
 
 UNFILTERED = "none"
-_CAPTURED = tuple(MODULE_SITES.values())
+_CAPTURED = (*MODULE_SITES.values(), "resid")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class _Trial:
 
     def __init__(self, projector: Array, modules: Bool[np.ndarray, "sites layers"]) -> None:
         self.projection = Projection(projector, modules)
+        self.first_layer = int(modules.any(axis=0).argmax())
         self.errors = ErrorObserver()
 
 
@@ -135,13 +137,20 @@ def _run(
         on_context = sharing[0].projection if everywhere else None
         preamble = answering.read_preamble(model, questions.preamble, on_context)
         for batch in batches:
-            last_tokens = answering.read_context(model, batch, on_context, preamble)
+            context = answering.read_context(model, batch, on_context, preamble)
             truth = truth_of(batch, questions)
+            starts: dict[int, Start] = {}
             for trial in sharing:
+                # The layers before a filter's first are as in the unfiltered pass.
+                start = starts.get(trial.first_layer)
                 reply = answering.reply(
-                    model, last_tokens, questions.head, _CAPTURED, trial.projection
+                    model, context, questions.head, _CAPTURED, trial.projection, start
                 )
                 if trial is unfiltered:
+                    starts = {
+                        at: Start(at, reply.states[Site("resid", at - 1)])
+                        for at in range(1, model.config.layers)
+                    }
                     require_finite(model, reply)
                     covariance.add(reply, truth)
                 trial.errors.add(reply, truth)

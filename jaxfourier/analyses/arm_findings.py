@@ -81,11 +81,14 @@ def by_arm(runs: Iterable[RunFindings]) -> list[ArmFindings]:
 
 
 def _together(name: str, runs: list[RunFindings]) -> ArmFindings:
-    latest = max(run.step or 0 for run in runs)
-    compared = [run for run in runs if (run.step or 0) == latest or run.stopped_early]
+    sound = [run for run in runs if run.status != "failed"] or runs
+    latest = max(run.step or 0 for run in sound)
+    compared = [run for run in sound if (run.step or 0) == latest or run.stopped_early]
     names = {run.name for run in compared}
     if behind := [run.name for run in runs if run.name not in names]:
-        logger.warning("Behind the other seeds, so left out of the means: %s.", ", ".join(behind))
+        logger.warning(
+            "Behind the other seeds or failed, so left out of the means: %s.", ", ".join(behind)
+        )
     seeds = {
         analysis: [run.results[analysis] for run in compared if analysis in run.results]
         for analysis in compared[0].results

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from scipy import special
 
 from jaxfourier.analyses.arm_results import ArmResults
+from jaxfourier.analyses.bars import CONFIDENCE, MASTERED
 from jaxfourier.models.embedding_edits import EditEffect
-
-MASTERY = 0.99
-CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def outcomes(arm: ArmResults) -> list[SeedOutcome]:
         SeedOutcome(
             seed.seed,
             seed.standing.test_accuracy,
-            next((at.step for at in seed.metrics if at.val_accuracy >= MASTERY), None),
+            next((at.step for at in seed.metrics if at.val_accuracy >= MASTERED), None),
         )
         for seed in arm.seeds
         if seed.standing.test_accuracy is not None

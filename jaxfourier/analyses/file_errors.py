@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from jaxfourier.analyses.bars import CONFIDENCE
 from jaxfourier.analyses.error_counts import ErrorCounts, count_errors
 from jaxfourier.answers.parsing import Unreadable, answer_in
 from jaxfourier.answers.reading import Row
 from jaxfourier.errors import InputError, require_choice
 
 TASKS = ("addition", "rpn", "multiplication")
-CONFIDENCE = 0.95
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +94,11 @@ def _task_of(rows: Sequence[Row], given: str | None) -> str:
     if len({name == "multiplication" for name in recorded}) > 1:
         raise InputError(f"The file mixes the tasks {' and '.join(recorded)}. Give each its own.")
     if given is None:
+        if unknown := sorted({row.task for row in rows if row.task} - set(TASKS)):
+            raise InputError(
+                f"The file's rows name the task {unknown[0]!r:.80}. Say with --task how to score "
+                f"them: {', '.join(TASKS)}."
+            )
         return recorded[0] if recorded else "addition"
     require_choice("task", given, TASKS)
     if recorded and (given == "multiplication") != (recorded[0] == "multiplication"):

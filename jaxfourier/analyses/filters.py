@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxfourier.errors import InputError, require_choice, require_count
+from jaxfourier.errors import Unanalysable, require_choice, require_count
 from jaxfourier.fourier.bands import NAMED_BANDS, parse_band
 from jaxfourier.fourier.basis import basis_for, high_band_start
 from jaxfourier.fourier.projection import directions, projector_without, random_directions
@@ -111,7 +111,7 @@ def _layer_range(given: Layers, model: Model) -> range:
     else:
         layers = range(0)
     if not layers or layers.step != 1 or layers.start < 0 or layers.stop > depth:
-        raise InputError(
+        raise Unanalysable(
             f"{model.name} has layers 0..{depth - 1}; got {given!r:.80}. Give one layer, or the "
             f"first and the last, as in 0-{depth - 1}."
         )

@@ -43,7 +43,7 @@ def module_logits(
 def reply_to(model: Model, prompt: str, preamble: Sequence[int] = ()) -> Reply:
     tokens = encode_prompts(model, [prompt], len(preamble))
     [batch] = answering.batches(model, np.insert(tokens, [0] * len(preamble), preamble, axis=1))
-    last_tokens = answering.read_context(model, batch)
-    reply = answering.reply(model, last_tokens, capture=tuple(MODULE_SITES.values()))
+    context = answering.read_context(model, batch)
+    reply = answering.reply(model, context, capture=tuple(MODULE_SITES.values()))
     require_finite(model, reply)
     return jax.tree.map(to_host, reply)

@@ -19,7 +19,7 @@ class NumberClusters:
     """Adjusted mutual information with the tenth of the range, and with the last digit."""
 
 
-def cluster_numbers(embedding: Float[np.ndarray, "numbers width"], seed: int = 0) -> NumberClusters:
+def cluster_numbers(embedding: Float[np.ndarray, "numbers width"]) -> NumberClusters:
     # scikit-learn takes a second to import, and only this analysis needs it.
     from sklearn.cluster import KMeans
     from sklearn.manifold import TSNE
@@ -31,11 +31,11 @@ def cluster_numbers(embedding: Float[np.ndarray, "numbers width"], seed: int = 0
         perplexity=min(_PERPLEXITY, (count - 1) / 3),
         init="pca" if width > 1 else "random",
         max_iter=500,
-        random_state=seed,
+        random_state=0,
     )
     with threadpool_limits(1):  # Sums across threads come in any order, and t-SNE is chaotic.
         points = layout.fit_transform(embedding)
-        clusters = KMeans(CLUSTERS, n_init=10, random_state=seed).fit_predict(embedding)
+        clusters = KMeans(CLUSTERS, n_init=10, random_state=0).fit_predict(embedding)
     numbers = np.arange(count)
     return NumberClusters(
         points=points,

@@ -41,8 +41,8 @@ def observe(model: Model, questions: Questions, observers: Iterable[Observer]) -
     progress = Progress(model.name, len(questions.examples))
     preamble = answering.read_preamble(model, questions.preamble)
     for batch in answering.batches(model, questions.examples.prompts):
-        last_tokens = answering.read_context(model, batch, preamble=preamble)
-        reply = answering.reply(model, last_tokens, questions.head, _CAPTURED)
+        context = answering.read_context(model, batch, preamble=preamble)
+        reply = answering.reply(model, context, questions.head, _CAPTURED)
         require_finite(model, reply)
         truth = truth_of(batch, questions)
         for observer in observers:

@@ -14,8 +14,8 @@ from jaxfourier.analyses.findings import ABLATION, USUAL_ANALYSES, Request, RunF
 from jaxfourier.analyses.grid_comparison import GridRow, compare_grid
 from jaxfourier.analyses.questions import Asking
 from jaxfourier.errors import Unanalysable
-from jaxfourier.runs.arm_files import load_model
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.loading import load_model
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, 
 from jaxfourier.analyses.findings import ABLATION, ANALYSES, USUAL_ANALYSES, Request, examine
 from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.api.loading import analyse_each, each_model
-from jaxfourier.errors import InputError, require_choice
+from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.models.grokking import is_weights_file
 from jaxfourier.models.model import Model
@@ -83,7 +83,7 @@ def ablate(
     With `out`, that folder also gets ablation.html, figures/ and results/.
     """
     filters = FilterSettings(
-        _listed(bands), _words(sites), layers, by_layer, position, tau, controls
+        listed(bands), _words(sites), layers, by_layer, position, tau, controls
     )
     request = Request(
         [ABLATION], Asking(task, split, limit, head, shots), None, unembedding, basis, filters
@@ -109,25 +109,21 @@ def circuit(
     page, folder = _page(out, "circuit.html"), None
     if not isinstance(source, Subject):
         if found := find_runs(source, arm, seed, step):
-            folder = found[0] if progress else None
+            folder = found[0]
         elif not is_weights_file(locate(source)):  # Refused before a language model is downloaded.
             raise InputError(
                 f"{source} is neither a run folder nor a weights file. `circuit` reads what "
                 "`jaxfourier sweep grokking` writes, or a .safetensors file of a one-layer model."
             )
     models = each_model(source, arm, seed, step, None, "float32")
-    circuits = analyse_each(models, lambda model: find_circuit(model, folder))
+    circuits = analyse_each(models, lambda model: find_circuit(model, folder, progress))
     if page:
         write_report(page, _title(source), [], circuits=circuits)
     return circuit_document(circuits)
 
 
-def _listed(given: Sequence[str]) -> list[str]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
 def _words(given: Sequence[str]) -> list[str]:
-    return [word.strip() for each in _listed(given) for word in str(each).split(",")]
+    return [word.strip() for each in listed(given) for word in str(each).split(",")]
 
 
 def _page(out: PathLike | None, name: str) -> Path | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfourier.analyses import module_logits as one_prompt
 from jaxfourier.analyses.answer_errors import AnswerErrors, ErrorObserver
@@ -27,8 +27,19 @@ from jaxfourier.fourier.moments import Spectra
 from jaxfourier.models import answering
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, encode_prompts, model_of
+from jaxfourier.tasks.arithmetic import prompt_text
 
 logger = logging.getLogger(__name__)
+
+
+def examples(
+    subject: Subject, *, task: TaskChoice = None, split: str = "test", limit: int | None = None
+) -> tuple[list[str], Int[np.ndarray, " prompts"]]:
+    """The prompts that the analyses ask this model, and their right answers."""
+    questions = Asking(task, split, limit).questions_for(_model(subject))
+    asked = questions.examples
+    chosen = zip(asked.templates.tolist(), asked.operands.tolist(), strict=True)
+    return [prompt_text(questions.task, at, a, b) for at, (a, b) in chosen], asked.answers.copy()
 
 
 def logit_lens(

@@ -11,7 +11,7 @@ from jaxfourier.cloud.gcloud import default_project
 from jaxfourier.cloud.job import plan_job
 from jaxfourier.cloud.supervisor import planned_commands, supervise
 from jaxfourier.cloud.tpu import request_tpu
-from jaxfourier.errors import InputError, require_count
+from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.settings import Arm
 from jaxfourier.study_file import read_study
 
@@ -82,4 +82,4 @@ def _require_fit(arms: dict[str, Arm], accelerator_type: str, report: bool) -> N
 
 
 def _names(given: Sequence[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
+    return list(dict.fromkeys(listed(given or ())))

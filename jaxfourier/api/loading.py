@@ -12,11 +12,11 @@ from jaxfourier.models.grokking import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
-from jaxfourier.runs.arm_files import load_model
 from jaxfourier.runs.files import PathLike, locate
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.loading import load_each, load_model
 from jaxfourier.runs.run import Run
-from jaxfourier.runs.sources import find_runs, runs_saved_at
+from jaxfourier.runs.sources import find_runs
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -56,7 +56,7 @@ def each_model(
     revision: str | None,
     dtype: str,
 ) -> Iterator[Model]:
-    """Every model that a source names, loaded one at a time."""
+    """Every model that a source names, loaded one at a time. Those that cannot be are left out."""
     if isinstance(source, Subject):
         if (arm, seed, step, revision, dtype) != (None, None, None, None, "float32"):
             raise InputError(
@@ -64,9 +64,7 @@ def each_model(
             )
         yield model_of(source)
     elif found := _find(source, arm, seed, step, revision, dtype):
-        folder, runs = found
-        for run in runs_saved_at(runs, step):
-            yield load_model(folder, run, step)
+        yield from load_each(*found, step)
     else:
         yield _pretrained(source, revision, dtype, needs_numbers=True)
 

@@ -12,7 +12,7 @@ import jax
 from jaxfourier import cluster
 from jaxfourier.analyses.study_results import study_circuits, study_findings, study_results
 from jaxfourier.devices import prepare_jax, use_every_core
-from jaxfourier.errors import InputError, Interrupted
+from jaxfourier.errors import InputError, Interrupted, listed
 from jaxfourier.joining import join
 from jaxfourier.report.page import write_report
 from jaxfourier.runs import files
@@ -53,7 +53,7 @@ def sweep(
     use_every_core()
     join(coordinator, processes, process_id, repr((study, out, overrides, arms)))
     prepare_jax()
-    trackers = [trackers] if isinstance(trackers, str) else trackers
+    trackers = listed(trackers)
     described = cluster.together(lambda: read_study(study, overrides))
     chosen = cluster.together(lambda: described.select(arms))
     folder = cluster.together(lambda: RunFolder(out))

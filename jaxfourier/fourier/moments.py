@@ -1,7 +1,7 @@
 """Spectra over many prompts: each batch is reduced on its device, and summed on the host."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,9 +128,9 @@ class MomentSums:
         )
 
 
-def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Zero where the whole is."""
-    return np.where(whole > 0, part / np.where(whole > 0, whole, 1), 0)
+def share(part: Any, whole: Any) -> Any:
+    """`part / whole`, and 0 where there is nothing to share."""
+    return np.where(whole > 0, part, 0) / np.where(whole > 0, whole, 1)
 
 
 def _random_state_magnitudes(

@@ -10,23 +10,24 @@ Each of the model's devices takes an equal share of a batch, as a tree of its ow
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.cluster import to_host
 from jaxfourier.models.attention import Earlier, LastTokens
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.model import PROMPT_AXIS, Model
+from jaxfourier.models.layerwise import Memory, Start, Stream, by_prompt, run_layers, without_depth
+from jaxfourier.models.model import Model
 from jaxfourier.models.sites import MODULE_SITES, Edits, Site
-from jaxfourier.models.weights import bind
+from jaxfourier.models.weights import bind, outer_weights
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.packing import Rows
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
@@ -52,6 +53,14 @@ class Batch(NamedTuple):
     """The devices' trees, one after another."""
     tokens: Int[np.ndarray, " prompts"]
     positions: Int[np.ndarray, " prompts"]
+
+
+class Context(NamedTuple):
+    """A batch that has been read up to its last tokens."""
+
+    last_tokens: LastTokens
+    earlier: Memory
+    preamble: Memory
 
 
 class Reply(NamedTuple):
@@ -84,48 +93,60 @@ def batches(model: Model, prompts: Prompts, most: int = sys.maxsize) -> Iterator
     capacity = max(int(packing.count_nodes(contexts[at]).max()) for at in order)
     capacity += -capacity % packing.BLOCK_ROWS  # Lets similar calls share a compilation.
     for number, shares in enumerate(order):
-        trees, at = packing.pack(contexts[shares], capacity), shares.ravel()
-        rows = Rows(*(np.concatenate(field) for field in trees))
+        rows, at = packing.joined(packing.pack(contexts[shares], capacity)), shares.ravel()
         yield Batch(at[: len(prompts) - number * len(at)], rows, prompts[at, last[at]], last[at])
 
 
 def read_preamble(
     model: Model, tokens: Sequence[int], projection: Projection | None = None
-) -> Earlier | None:
+) -> Memory:
     """Each device reads it for itself."""
     if not tokens:
-        return None
+        return ()
     trees = packing.pad(np.tile(np.array(tokens, np.int32), (model.mesh.size, 1, 1)))
-    rows = model.shared_out(Rows(*(np.concatenate(field) for field in trees)))
-    return _keys_and_values(model.config, model.mesh, model.weights, rows, None, projection)
+    return _keys_and_values(model, packing.joined(trees), (), projection)
 
 
 def read_context(
-    model: Model,
-    batch: Batch,
-    projection: Projection | None = None,
-    preamble: Earlier | None = None,
-) -> LastTokens:
-    context = model.shared_out(batch.context), preamble
-    earlier = _keys_and_values(model.config, model.mesh, model.weights, *context, projection)
+    model: Model, batch: Batch, projection: Projection | None = None, preamble: Memory = ()
+) -> Context:
+    earlier = _keys_and_values(model, batch.context, preamble, projection)
     # Rows are numbered on each device, where its last tokens follow its context.
     paths, own = np.array(batch.context.paths), np.arange(len(batch.tokens))
     rows, share = len(batch.context.tokens) // model.mesh.size, len(own) // model.mesh.size
     paths[own, batch.positions] = rows + own % share
-    tokens, positions, paths = model.shared_out((batch.tokens, batch.positions, paths))
-    return LastTokens(tokens, positions, paths, earlier, preamble)
+    last_tokens = model.shared_out(LastTokens(batch.tokens, batch.positions, paths))
+    return Context(last_tokens, earlier, preamble)
 
 
 def reply(
     model: Model,
-    last_tokens: LastTokens,
+    context: Context,
     head: str = "numbers",
     capture: tuple[str, ...] = (),
     projection: Projection | None = None,
+    start: Start | None = None,
 ) -> Reply:
     """The answers, and the states at the answer position of the sites in `capture`."""
-    arguments = model.weights, last_tokens, model.tokenizer.number_ids, projection
-    return _reply(model.config, model.mesh, head, capture, *arguments)
+    stream, states = run_layers(
+        model,
+        context.last_tokens,
+        capture,
+        earlier=context.earlier,
+        preamble=context.preamble,
+        edits=_edits(projection),
+        start=start,
+    )
+    return reply_from(model, stream, head)._replace(states=states)
+
+
+def reply_from(model: Model, stream: Stream, head: str = "numbers") -> Reply:
+    """From the last layer's stream at the answer position."""
+    weights, numbers = outer_weights(model.weights), model.tokenizer.number_ids
+    logits, log_total, answers = _scores(
+        without_depth(model.config), model.mesh, head, weights, stream, numbers
+    )
+    return Reply(logits, log_total, answers, {})
 
 
 def number_logits(
@@ -133,73 +154,47 @@ def number_logits(
 ) -> Float[np.ndarray, "prompts numbers"]:
     logits = np.empty((len(prompts), len(model.tokenizer.number_ids)), np.float32)
     for batch in batches(model, prompts):
-        last_tokens = read_context(model, batch, projection if everywhere else None)
-        replied = reply(model, last_tokens, projection=projection)
+        context = read_context(model, batch, projection if everywhere else None)
+        replied = reply(model, context, projection=projection)
         logits[batch.indices] = to_host(replied.number_logits)[: len(batch.indices)]
     return logits
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+def remembered(captured: dict[Site, Array], layers: int) -> list[Earlier]:
+    return [Earlier(*(captured[Site(name, at)] for name in REMEMBERED)) for at in range(layers)]
+
+
 def _keys_and_values(
-    config: DecoderConfig,
-    mesh: Mesh,
-    weights: dict[str, Array],
-    rows: Rows,
-    preamble: Earlier | None,
-    projection: Projection | None,
-) -> Earlier:
-    def on_device(
-        own: tuple[Rows, Earlier | None], weights: dict[str, Array], projection: Projection | None
-    ) -> Earlier:
-        decoder, edits = bind(config, weights), _edits(projection)
-        # The compiler drops the rest of the last layer, which nothing here reads.
-        _, kept = decoder(
-            own[0], answers_only=False, capture=REMEMBERED, edits=edits, preamble=own[1]
-        )
-        return remembered(kept, config.layers)
-
-    return by_prompt(on_device, mesh, (rows, preamble), weights, projection)
+    model: Model, rows: Rows, preamble: Memory, projection: Projection | None
+) -> Memory:
+    rows, edits = model.shared_out(rows), _edits(projection)
+    _, kept = run_layers(
+        model, rows, REMEMBERED, preamble=preamble, edits=edits, needs_stream=False
+    )
+    return remembered(kept, model.config.layers)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _reply(
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _scores(
     config: DecoderConfig,
     mesh: Mesh,
     head: str,
-    capture: tuple[str, ...],
     weights: dict[str, Array],
-    last_tokens: LastTokens,
+    stream: Stream,
     number_ids: Int[Array, " numbers"],
-    projection: Projection | None,
-) -> Reply:
-    def on_device(
-        last_tokens: LastTokens,
-        weights: dict[str, Array],
-        number_ids: Array,
-        projection: Projection | None,
-    ) -> Reply:
-        decoder, edits = bind(config, weights), _edits(projection)
-        final, states = decoder(last_tokens, answers_only=False, capture=capture, edits=edits)
+) -> tuple[Float[Array, "rows numbers"], Float[Array, " rows"], Int[Array, " rows"]]:
+    def on_device(stream: Array, weights: dict[str, Array], number_ids: Array) -> Any:
+        decoder = bind(config, weights)
+        final = decoder.final_norm(stream)
         if head == "numbers":
             logits = decoder.logits(final, number_ids)
-            return Reply(logits, jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1), states)
+            return logits, jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1)
         logits = decoder.logits(final)
         matches = logits.argmax(axis=-1)[:, None] == number_ids
         answers = jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), NOT_A_NUMBER)
-        return Reply(logits[:, number_ids], jax.nn.logsumexp(logits, axis=-1), answers, states)
+        return logits[:, number_ids], jax.nn.logsumexp(logits, axis=-1), answers
 
-    return by_prompt(on_device, mesh, last_tokens, weights, number_ids, projection)
-
-
-def remembered(captured: dict[Site, Array], layers: int) -> Earlier:
-    return Earlier(*([captured[Site(name, at)] for at in range(layers)] for name in REMEMBERED))
-
-
-def by_prompt(function: Callable[..., Any], mesh: Mesh, shared_out: Any, *common: Any) -> Any:
-    own = PartitionSpec(PROMPT_AXIS)
-    specs = own, *(PartitionSpec() for _ in common)
-    on_mesh = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)
-    return on_mesh(shared_out, *common)
+    return by_prompt(on_device, mesh, stream, weights, number_ids)
 
 
 def _edits(projection: Projection | None) -> Edits:

@@ -19,11 +19,10 @@ _einsum = partial(jnp.einsum, precision="highest")
 
 
 class Earlier(NamedTuple):
-    """Tokens that have been read already. Each list runs over the layers."""
+    """What one layer has kept of tokens that have been read already."""
 
-    keys: list[Array]
-    values: list[Array]
-    """Each is (rows, key width)."""
+    keys: Float[Array, "rows key_width"]
+    values: Float[Array, "rows key_width"]
 
 
 class LastTokens(NamedTuple):
@@ -33,9 +32,6 @@ class LastTokens(NamedTuple):
     positions: Int[np.ndarray | Array, " prompts"]
     paths: Int[np.ndarray | Array, "prompts length"]
     """As in Rows, where these rows follow the earlier ones."""
-    earlier: Earlier
-    preamble: Earlier | None = None
-    """What stands before every prompt."""
 
 
 class Attention(nnx.Module):
@@ -54,18 +50,22 @@ class Attention(nnx.Module):
         answers_only: bool,
         numerics: Numerics,
         tap: Tap,
+        earlier: Earlier | None,
         preamble: Earlier | None,
     ) -> Float[Array, "queries width"]:
-        """Attend from every row, block by block, or from each prompt's last row to its path."""
+        """Attend from every row, block by block, or from each prompt's last row to its path.
+
+        Last tokens come with their `earlier` ones. A `preamble` stands before every prompt.
+        """
         positions = jnp.asarray(rows.positions)
         keys = tap("key", layer, self._turned(self.key(state, numerics), positions))
         values = tap("value", layer, self.value(state, numerics))
         if answers_only:
             state, positions = state[answer_rows(rows)], positions[answer_rows(rows)]
         queries = self._turned(self.query(state, numerics), positions)
-        if isinstance(rows, LastTokens):
-            keys = jnp.concatenate([rows.earlier.keys[layer], keys])
-            values = jnp.concatenate([rows.earlier.values[layer], values])
+        if earlier:
+            keys = jnp.concatenate([earlier.keys, keys])
+            values = jnp.concatenate([earlier.values, values])
         if answers_only or isinstance(rows, LastTokens):
             queries, keys, values = queries[:, None], keys[rows.paths], values[rows.paths]
             visible = jnp.asarray(rows.paths != NO_ROW)[:, None]
@@ -80,7 +80,7 @@ class Attention(nnx.Module):
         scores = _einsum("bqhd,bkhd->bhqk", queries, self._by_head(keys))
         scores = jnp.where(visible[:, None], scores, -jnp.inf)
         if preamble:
-            common = _einsum("bqhd,khd->bhqk", queries, self._by_head(preamble.keys[layer]))
+            common = _einsum("bqhd,khd->bhqk", queries, self._by_head(preamble.keys))
             scores = jnp.concatenate([common, scores], axis=-1)
         pattern = jax.nn.softmax(scores)
         if (rate := self.config.attention_rate) != 1:
@@ -89,7 +89,7 @@ class Attention(nnx.Module):
         own = keys.shape[1]
         mixed = _einsum("bhqk,bkhd->bqhd", pattern[..., -own:], self._by_head(values))
         if preamble:
-            common = self._by_head(preamble.values[layer])
+            common = self._by_head(preamble.values)
             mixed += _einsum("bhqk,khd->bqhd", pattern[..., :-own], common)
         heads = tap("heads", layer, mixed.reshape(-1, self.config.query_width))
         return self.output(heads, numerics)

@@ -41,10 +41,13 @@ class Block(nnx.Module):
         answers_only: bool,
         numerics: Numerics,
         tap: Tap,
+        earlier: Earlier | None = None,
         preamble: Earlier | None = None,
     ) -> Float[Array, "kept width"]:
         normed = self.attention_norm(state)
-        attended = self.attention(normed, rows, layer, answers_only, numerics, tap, preamble)
+        attended = self.attention(
+            normed, rows, layer, answers_only, numerics, tap, earlier, preamble
+        )
         if answers_only:
             state = state[answer_rows(rows)]
         before = state
@@ -74,29 +77,24 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        rows: Rows | LastTokens,
+        rows: Rows,
         *,
         answers_only: bool,
         numerics: Numerics | None = None,
         capture: Collection[str] = (),
         edits: Edits | None = None,
-        preamble: Earlier | None = None,
     ) -> tuple[Float[Array, "kept width"], dict[Site, Array]]:
         """The normed final states, and the values at the sites named in `capture`.
 
         With `answers_only`, the last layer runs at each prompt's last token alone, so its sites
-        and the result have one row for each prompt. Rows follow the `preamble`, and their positions
-        count from its end.
+        and the result have one row for each prompt.
         """
         numerics = numerics or Numerics()
         tap = Tap(capture, edits or {})
-        preamble = rows.preamble if isinstance(rows, LastTokens) else preamble
-        if preamble:
-            rows = rows._replace(positions=rows.positions + len(preamble.keys[0]))
         state = tap("embed", 0, self.embed(rows, numerics))
         for layer, block in enumerate(self.blocks):
             is_last = block is self.blocks[-1]
-            state = block(state, rows, layer, answers_only and is_last, numerics, tap, preamble)
+            state = block(state, rows, layer, answers_only and is_last, numerics, tap)
         return self.final_norm(state), tap.captured
 
     def embed(self, rows: Rows | LastTokens, numerics: Numerics) -> Float[Array, "rows width"]:

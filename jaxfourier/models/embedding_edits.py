@@ -1,7 +1,8 @@
 """Edits of the number tokens' embedding rows, before training starts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ from jaxtyping import Float, Int
 
 from jaxfourier.errors import InputError
 from jaxfourier.fourier.bands import parse_band
-from jaxfourier.fourier.basis import MIN_COUNT, Basis, basis_for, high_band_start
+from jaxfourier.fourier.basis import MIN_COUNT, basis_for, high_band_start
+from jaxfourier.fourier.circle import keep_frequencies
 from jaxfourier.settings import Band, EmbeddingEdit
 from jaxfourier.tasks.tokenizer import Tokenizer
 
@@ -56,6 +58,14 @@ def read_array(name: str, count: int, width: int) -> Float[np.ndarray, "_count w
     return np.array(array[:count], np.float64)
 
 
+def check_edits(edits: Sequence[EmbeddingEdit], tokens: Tokens) -> None:
+    """Refuses what it can without the embedding."""
+    for edit in edits:
+        for form in _forms(edit, tokens):
+            with _blaming(edit, form):
+                _removed(edit, len(tokens[form]))
+
+
 def apply_edits(
     embedding: Float[np.ndarray, "vocabulary width"],
     tokens: Tokens,
@@ -66,25 +76,33 @@ def apply_edits(
     start = {form: embedding[ids].astype(np.float64) for form, ids in tokens.items()}
     current, effects = dict(start), []
     for number, edit in enumerate(edits):
-        if edit.tokens not in ("both", *tokens):
-            raise InputError(f"embedding.edits: there are no {edit.tokens} number tokens to edit.")
-        for form in (form for form in tokens if edit.tokens in ("both", form)):
+        for form in _forms(edit, tokens):
             # Both forms draw the same, so that they share the directions of their sinusoids.
             random = np.random.RandomState([seed, 3, number])
-            try:
+            with _blaming(edit, form):
                 rows, removed = _edited(edit, current[form], start[form], arrays, random)
                 if edit.restore_norm and not edit.match_norms:
                     rows = _as_spread_as(current[form], rows)
-            except InputError as error:
-                raise InputError(
-                    f"embedding.edits, {edit} on the {form} tokens: {error}"
-                ) from error
             current[form] = rows
             effects.append(EditEffect(str(edit), form, removed))
     edited = embedding.copy()
     for form, rows in current.items():
         edited[tokens[form]] = rows
     return edited, effects
+
+
+def _forms(edit: EmbeddingEdit, tokens: Tokens) -> list[str]:
+    if edit.tokens not in ("both", *tokens):
+        raise InputError(f"embedding.edits: there are no {edit.tokens} number tokens to edit.")
+    return [form for form in tokens if edit.tokens in ("both", form)]
+
+
+@contextmanager
+def _blaming(edit: EmbeddingEdit, form: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"embedding.edits, {edit} on the {form} tokens: {error}") from error
 
 
 def _edited(
@@ -108,13 +126,14 @@ def _edited(
         waves = np.hstack([np.cos(angles), np.sin(angles)])
         mixing = random.standard_normal((waves.shape[1], rows.shape[1]))
         return rows.mean(axis=0) + (waves - waves.mean(axis=0)) @ mixing, 1.0
-    if edit.keep:
-        gone = set(range(1, size // 2 + 1)) - _components(edit.keep, size)
-    else:
-        gone = _components(edit.remove, size) - _components(edit.sparing, size)
-    waves = Basis(size, size).rows(np.array(sorted(gone), int)).reshape(-1, size)
-    part = waves.T @ (waves @ rows)
+    part = keep_frequencies(rows, sorted(_removed(edit, size)))
     return rows - part, float(np.square(part).sum() / (_energy(rows) or 1))
+
+
+def _removed(edit: EmbeddingEdit, size: int) -> set[int]:
+    if edit.keep:
+        return set(range(1, size // 2 + 1)) - _components(edit.keep, size)
+    return _components(edit.remove, size) - _components(edit.sparing, size)
 
 
 def _components(band: Band | None, size: int) -> set[int]:

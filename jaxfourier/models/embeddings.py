@@ -14,16 +14,19 @@ def random_embedding(
     return (std * stream.standard_normal((vocabulary, width))).astype(np.float32)
 
 
+def require_pca_width(width: int, tokens: int, full_width: int) -> None:
+    if width > (available := min(tokens - 1, full_width)):
+        raise InputError(
+            f'embedding.source = "pca" gives at most {available} components here ({tokens} '
+            f"task tokens of width {full_width}). Lower model.width from {width}."
+        )
+
+
 def reduce_by_pca(
     embedding: Float[np.ndarray, "vocabulary full"], fit_on: Int[np.ndarray, " tokens"], width: int
 ) -> Float[np.ndarray, "vocabulary width"]:
     """Centre all rows and project them on the top principal components of the rows `fit_on`."""
-    available = min(len(fit_on) - 1, embedding.shape[1])
-    if width > available:
-        raise InputError(
-            f'embedding.source = "pca" gives at most {available} components here ({len(fit_on)} '
-            f"task tokens of width {embedding.shape[1]}). Lower model.width from {width}."
-        )
+    require_pca_width(width, len(fit_on), embedding.shape[1])
     sample = embedding[fit_on].astype(np.float64)
     mean = sample.mean(axis=0)
     axes = np.linalg.svd(sample - mean, full_matrices=False).Vh[:width]

@@ -18,10 +18,12 @@ from jaxtyping import Array, Bool, Int
 from jaxfourier.cluster import to_host
 from jaxfourier.errors import InputError
 from jaxfourier.models import answering
+from jaxfourier.models.answering import Context
 from jaxfourier.models.attention import Earlier, LastTokens
 from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.layerwise import Stream, by_prompt, run_layers, without_depth
 from jaxfourier.models.model import Model
-from jaxfourier.models.weights import bind
+from jaxfourier.models.weights import bind, outer_weights
 from jaxfourier.tasks.packing import NO_ROW
 from jaxfourier.tasks.quiz import Question, encode_shots, shots_as_text
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer
@@ -55,11 +57,11 @@ def complete(
     each_prompt = 8 * config.layers * config.key_width * (prompts.shape[1] + max_tokens)
     preamble = answering.read_preamble(model, tokens)
     for batch in answering.batches(model, prompts, _CACHE_BYTES // each_prompt):
-        last_tokens = answering.read_context(model, batch, preamble=preamble)
+        context = answering.read_context(model, batch, preamble=preamble)
         if model.training:
-            answers = _one_token(model, last_tokens, model.training.head)
+            answers = _one_token(model, context, model.training.head)
         else:
-            answers = _decode(model, last_tokens, max_tokens, "" if shots else string.whitespace)
+            answers = _decode(model, context, max_tokens, "" if shots else string.whitespace)
         yield [Completion(int(at), *answers[row]) for row, at in enumerate(batch.indices)]
 
 
@@ -79,22 +81,22 @@ def _encode(
     return prompts[0, :common].tolist(), prompts[:, common:]
 
 
-def _one_token(model: Model, last_tokens: LastTokens, head: str) -> list[tuple[str, bool]]:
+def _one_token(model: Model, context: Context, head: str) -> list[tuple[str, bool]]:
     """Training teaches the answer's one token, and never to stop after it."""
     ids = model.tokenizer.number_ids if head == "numbers" else None
-    _, chosen = _next_tokens(model, _with_room(model.mesh, 1, last_tokens), 0, 1, ids)
+    _, chosen = _next_tokens(model, _with_room(model.mesh, 1, context), 1, ids)
     return [(model.tokenizer.decode([token]), False) for token in chosen]
 
 
 def _decode(
-    model: Model, last_tokens: LastTokens, max_tokens: int, skipped: str
+    model: Model, context: Context, max_tokens: int, skipped: str
 ) -> list[tuple[str, bool]]:
-    tokenizer, last_tokens = model.tokenizer, _with_room(model.mesh, max_tokens, last_tokens)
+    tokenizer, context = model.tokenizer, _with_room(model.mesh, max_tokens, context)
     ends = set(tokenizer.special_tokens.values())
-    written: list[list[int]] = [[] for _ in range(len(last_tokens.tokens))]
+    written: list[list[int]] = [[] for _ in range(len(context.last_tokens.tokens))]
     texts, going = [""] * len(written), set(range(len(written)))
     for step in range(max_tokens):
-        last_tokens, chosen = _next_tokens(model, last_tokens, step, max_tokens, None)
+        context, chosen = _next_tokens(model, context, max_tokens - step, None)
         for row in list(going):
             written[row].append(chosen[row])
             texts[row], line_end, _ = tokenizer.decode(written[row]).lstrip(skipped).partition("\n")
@@ -106,66 +108,76 @@ def _decode(
 
 
 def _next_tokens(
-    model: Model,
-    last_tokens: LastTokens,
-    step: int,
-    room: int,
-    among: Int[np.ndarray, " classes"] | None,
-) -> tuple[LastTokens, list[int]]:
-    earlier, rest = last_tokens.earlier, last_tokens._replace(earlier=Earlier([], []))
-    following, is_finite = _step(
-        model.config, model.mesh, earlier, rest, model.weights, room - step, among
-    )
+    model: Model, context: Context, steps_left: int, among: Int[np.ndarray, " classes"] | None
+) -> tuple[Context, list[int]]:
+    """The tokens just read move into the room, and leave their rows to those that follow."""
+    last, earlier, preamble = context
+    stream, kept = run_layers(model, last, answering.REMEMBERED, earlier=earlier, preamble=preamble)
+    rows, share = (len(at) // model.mesh.size for at in (earlier[0].keys, last.tokens))
+    start, new = rows - steps_left * share, answering.remembered(kept, model.config.layers)
+    earlier = [_written(model.mesh, *pair, start) for pair in zip(earlier, new, strict=True)]
+    config, weights = without_depth(model.config), outer_weights(model.weights)
+    last, is_finite = _following(config, model.mesh, weights, stream, last, start, rows, among)
     if not to_host(is_finite).all():
         raise InputError(f"{model.name} gives logits that are not finite.")
-    return following._replace(preamble=rest.preamble), to_host(following.tokens).tolist()
+    return Context(last, earlier, preamble), to_host(last.tokens).tolist()
+
+
+def _with_room(mesh: Mesh, steps: int, context: Context) -> Context:
+    room = steps * len(context.last_tokens.tokens) // mesh.size
+    earlier = [_padded(mesh, room, layer) for layer in context.earlier]
+    return Context(_past_room(mesh, steps, context.last_tokens), earlier, context.preamble)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _with_room(mesh: Mesh, steps: int, last_tokens: LastTokens) -> LastTokens:
+def _padded(mesh: Mesh, room: int, earlier: Earlier) -> Earlier:
+    pad = partial(jnp.pad, pad_width=((0, room), (0, 0)))
+    return by_prompt(partial(jax.tree.map, pad), mesh, earlier)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _past_room(mesh: Mesh, steps: int, last_tokens: LastTokens) -> LastTokens:
     def on_device(last: LastTokens) -> LastTokens:
-        room = steps * len(last.tokens)
         own = jnp.arange(len(last.tokens))
-        paths = jnp.asarray(last.paths).at[own, last.positions].add(room)
-        return last._replace(
-            paths=jnp.pad(paths, ((0, 0), (0, steps)), constant_values=NO_ROW),
-            earlier=jax.tree.map(lambda rows: jnp.pad(rows, ((0, room), (0, 0))), last.earlier),
-        )
+        paths = jnp.asarray(last.paths).at[own, last.positions].add(steps * len(own))
+        return last._replace(paths=jnp.pad(paths, ((0, 0), (0, steps)), constant_values=NO_ROW))
 
-    return answering.by_prompt(on_device, mesh, last_tokens)
+    return by_prompt(on_device, mesh, last_tokens)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _step(
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _written(mesh: Mesh, earlier: Earlier, new: Earlier, start: Int[Array, ""]) -> Earlier:
+    def on_device(both: tuple[Earlier, Earlier], start: Array) -> Earlier:
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, *both)
+
+    return by_prompt(on_device, mesh, (earlier, new), start)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _following(
     config: DecoderConfig,
     mesh: Mesh,
-    earlier: Earlier,
-    rest: LastTokens,
     weights: dict[str, Array],
-    steps_left: Int[Array, ""],
+    stream: Stream,
+    last_tokens: LastTokens,
+    start: Int[Array, ""],
+    rows: Int[Array, ""],
     among: Int[Array, " classes"] | None,
 ) -> tuple[LastTokens, Bool[Array, " prompts"]]:
-    """The tokens that follow. Those just read move into the room, and leave them their rows."""
-
     def on_device(
-        last: LastTokens, weights: dict[str, Array], steps_left: Array, among: Array | None
+        read: tuple[Array, LastTokens],
+        weights: dict[str, Array],
+        start: Array,
+        rows: Array,
+        among: Array | None,
     ) -> tuple[LastTokens, Array]:
-        decoder, own = bind(config, weights), jnp.arange(len(last.tokens))
-        final, kept = decoder(last, answers_only=False, capture=answering.REMEMBERED)
-        logits = decoder.logits(final, slice(None) if among is None else among)
-        best = logits.argmax(axis=-1).astype(last.tokens.dtype)
-        rows = len(last.earlier.keys[0])
-        start = rows - steps_left * len(own)
-        earlier = jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 0),
-            last.earlier,
-            answering.remembered(kept, config.layers),
-        )
+        (stream, last), decoder = read, bind(config, weights)
+        logits = decoder.logits(decoder.final_norm(stream), slice(None) if among is None else among)
+        best, own = logits.argmax(axis=-1).astype(last.tokens.dtype), jnp.arange(len(stream))
         paths = jnp.asarray(last.paths).at[own, last.positions].set(start + own)
         paths = paths.at[own, last.positions + 1].set(rows + own)
-        tokens = best if among is None else among[best]
-        following = LastTokens(tokens, last.positions + 1, paths, earlier)
+        following = LastTokens(best if among is None else among[best], last.positions + 1, paths)
         return following, jnp.isfinite(logits.max(axis=-1))
 
-    last_tokens = rest._replace(earlier=earlier)
-    return answering.by_prompt(on_device, mesh, last_tokens, weights, steps_left, among)
+    return by_prompt(on_device, mesh, (stream, last_tokens), weights, start, rows, among)

@@ -8,9 +8,10 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Float, Int
 
+from jaxfourier.cluster import placed
 from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.weights import EMBEDDING, HEAD, Weights, count_parameters
@@ -92,18 +93,11 @@ class Model:
             )
 
     def on_every_device(self, tree: Any) -> Any:
-        return self._placed(tree, PartitionSpec())
+        return placed(tree, self.mesh, PartitionSpec())
 
     def shared_out(self, tree: Any) -> Any:
         """Each array's first axis is divided among the devices."""
-        return self._placed(tree, PartitionSpec(PROMPT_AXIS))
-
-    def _placed(self, tree: Any, spec: PartitionSpec) -> Any:
-        sharding = NamedSharding(self.mesh, spec)
-        return jax.tree.map(
-            lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__),
-            tree,
-        )
+        return placed(tree, self.mesh, PartitionSpec(PROMPT_AXIS))
 
     @cached_property
     def weights_on_one_device(self) -> dict[str, jax.Array]:

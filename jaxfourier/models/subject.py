@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfourier.errors import InputError, require_count, suggestion
+from jaxfourier.errors import InputError, listed, require_count, suggestion
 from jaxfourier.models import answering
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.model import Model
@@ -29,6 +29,7 @@ class Subject:
 
     def __init__(self, model: Model) -> None:
         self.name = model.name
+        self.layers = model.config.layers
         self._model = model
         self._config = model.config
 
@@ -55,7 +56,7 @@ class Subject:
 
         `embed` has no layer axis, and `attn_pattern` is (layers, batch, heads, query, key).
         """
-        names = (sites,) if isinstance(sites, str) else tuple(sites)
+        names = tuple(listed(sites))
         for name in names:
             _require_site(name)
         ids = self._checked(token_ids)
@@ -165,7 +166,7 @@ def _require_room(values: int) -> None:
 
 
 def _padded(ids: Prompts) -> Rows:
-    return packing.only_batch(packing.pad(ids[None]))
+    return packing.joined(packing.pad(ids[None]))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -24,7 +24,7 @@ Weights = dict[str, np.ndarray]
 
 
 def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    return dict(_shapes(config))
+    return dict(_shapes(Decoder, config))
 
 
 def count_parameters(config: DecoderConfig) -> int:
@@ -39,6 +39,16 @@ def bind(config: DecoderConfig, weights: Mapping[str, Array]) -> Decoder:
 def bind_block(config: DecoderConfig, weights: Mapping[str, Array]) -> Block:
     """One block, from weights that are named without their `blocks.N.`."""
     return _bind(Block, config, weights)
+
+
+def block_weights(config: DecoderConfig, weights: Mapping[str, Any], layer: int) -> dict[str, Any]:
+    """One layer's, as `bind_block` takes them."""
+    return {name: weights[f"blocks.{layer}.{name}"] for name in _shapes(Block, config)}
+
+
+def outer_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of no block: all that a decoder without layers needs."""
+    return {name: weight for name, weight in weights.items() if not name.startswith("blocks.")}
 
 
 def _bind(module: type, config: DecoderConfig, weights: Mapping[str, Array]) -> Any:
@@ -82,8 +92,8 @@ def _abstract(module: type, config: DecoderConfig) -> tuple[nnx.GraphDef, nnx.St
 
 
 @cache
-def _shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    weights = nnx.to_flat_state(_abstract(Decoder, config)[1])
+def _shapes(module: type, config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    weights = nnx.to_flat_state(_abstract(module, config)[1])
     return {_name(path): weight.shape for path, weight in weights}
 
 

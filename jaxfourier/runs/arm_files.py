@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -11,20 +9,17 @@ from jaxtyping import Int
 from safetensors import SafetensorError
 
 from jaxfourier.models.embedding_edits import EditEffect
-from jaxfourier.models.embeddings import random_embedding
-from jaxfourier.models.model import Model, Training
-from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_head
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
 from jaxfourier.runs.files import damaged, read_bytes, read_json, write_file, write_json
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.logs import parse
-from jaxfourier.runs.run import Run
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 _TOKENIZER = "tokenizer.json"
 _EDITS = "edits.json"
 _EMBEDDING = "embedding.safetensors"
 # The weights with a row for each token, and the keys of their initial values in that file.
-_STARTS = {EMBEDDING: "initial", HEAD: "initial_head", HEAD_BIAS: "initial_head_bias"}
+STARTS = {EMBEDDING: "initial", HEAD: "initial_head", HEAD_BIAS: "initial_head_bias"}
 
 
 def write_arm_files(
@@ -41,7 +36,7 @@ def write_arm_files(
         tensors["head_tokens"] = head_tokens
     for name, initial in shared_start.items():
         if len(trained_tokens if name == EMBEDDING else head_tokens) < len(initial):
-            tensors[_STARTS[name]] = initial
+            tensors[STARTS[name]] = initial
     write_file(folder.path / arm / _TOKENIZER, tokenizer.to_json())
     write_file(folder.path / arm / _EMBEDDING, safetensors.numpy.save(tensors))
 
@@ -65,42 +60,9 @@ def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
         raise damaged(path, error) from error
 
 
-def load_model(
-    folder: RunFolder, run: Run, step: int | None = None, devices: Sequence[Any] | None = None
-) -> Model:
-    """The run's model at a saved step, over the tokenizer's whole vocabulary."""
-    step = run.saved_step(step)
-    position, weights = run.checkpoints.restore_weights(step)
-
-    path = folder.path / run.arm / _EMBEDDING
+def read_arm_tensors(folder: RunFolder, arm: str) -> dict[str, np.ndarray]:
+    path = folder.path / arm / _EMBEDDING
     try:
-        tensors = safetensors.numpy.load(read_bytes(path))
+        return safetensors.numpy.load(read_bytes(path))
     except SafetensorError as error:
         raise damaged(path, error) from error
-    record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
-    config, std = record.decoder, arm.model.init_std
-    drawn = {
-        EMBEDDING: lambda: random_embedding(config.vocabulary, config.width, run.seed, std),
-        HEAD: lambda: random_head(config, run.seed, std)[HEAD],
-        HEAD_BIAS: lambda: np.zeros(config.vocabulary, np.float32),
-    }
-    for name in weights.keys() & _STARTS:
-        trained = tensors["trained_tokens"]
-        trained = trained if name == EMBEDDING else tensors.get("head_tokens", trained)
-        if len(trained) == config.vocabulary:
-            whole = np.empty_like(weights[name])
-        else:
-            is_frozen = name == EMBEDDING and arm.embedding.frozen
-            scale = np.float32(1 if is_frozen else position.untrained_row_scale)
-            whole = scale * (tensors[_STARTS[name]] if _STARTS[name] in tensors else drawn[name]())
-        whole[trained] = weights[name]
-        weights[name] = whole
-    status = run.standing().status if run.has_ended else "unfinished"
-    is_final = status == "finished" and step == run.standing().step
-    ending = is_final, is_final and step < record.total_steps
-    trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(run.arm, run.seed, step, status, *trained_on, *ending)
-    tokenizer = partial(read_tokenizer, folder, run.arm)
-    return Model(
-        run.name, config, weights, tokenizer, training, devices, arm.task.modulus, arm.start
-    )

@@ -20,6 +20,8 @@ _BUCKET_PATH = re.compile(r"gs://[a-z0-9][\w.-]+(/[^*?#\[\]\n]*)?")
 
 def locate(path: PathLike) -> Path:
     """An absolute path, as Orbax wants. One on gs:// has only the methods of `etils.epath`."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Expected one path or name; got {path!r:.80}.")
     text = os.fspath(path)
     if not text:  # Likely an unset shell variable.
         raise InputError('A path is empty. For the working directory, give ".".')

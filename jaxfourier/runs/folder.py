@@ -186,6 +186,8 @@ class RunFolder:
         manifest = self.manifest()
         held = self.study() if self.exists else Study("", {})
         arms = held.arms | {name: study.arms[name] for name in records}
+        # In the study's order, whichever arm was started first: the first is the reference.
+        arms = {name: arms[name] for name in study.arms if name in arms} | arms
         points = {at: point for at, point in study.grid_points.items() if at in arms}
         manifest["study"] = Study(study.description, arms, held.grid_points | points).to_table()
         manifest["arms"] |= {name: asdict(record) for name, record in records.items()}

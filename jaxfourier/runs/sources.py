@@ -1,15 +1,9 @@
 """Which runs a path names."""
 
-import logging
-
 from jaxfourier.errors import InputError, suggestion
 from jaxfourier.runs.files import PathLike, exists, is_remote, locate
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
-
-_REASONS_SHOWN = 10
-
-logger = logging.getLogger(__name__)
 
 
 def find_runs(
@@ -33,6 +27,10 @@ def find_runs(
     if folder is None and is_remote(path):
         raise InputError(f"There is no run folder at {source}. Model folders must be on a disk.")
     if folder is None or exists(path / "config.json"):
+        if path.match("seed-*/checkpoints/*"):
+            raise InputError(
+                f"{source} is one checkpoint. Give {path.parent.parent} and step {path.name}."
+            )
         if exists(path / "metrics.jsonl"):
             raise InputError(
                 f"{source} is a seed's folder outside its run folder. It needs manifest.json, "
@@ -60,19 +58,3 @@ def find_runs(
         names = ", ".join(run.name for run in everything)
         raise InputError(f"No run at {source} matches. The folder has: {names}.")
     return folder, runs
-
-
-def runs_saved_at(runs: list[Run], step: int | None) -> list[Run]:
-    """The runs with a checkpoint at `step`, or with any. It is an error only if none has."""
-    saved, reasons = [], []
-    for run in runs:
-        try:
-            run.saved_step(step)
-            saved.append(run)
-        except InputError as error:
-            reasons.append(str(error))
-    if not saved:
-        raise InputError("\n".join(reasons[:_REASONS_SHOWN]))
-    for reason in reasons:
-        logger.warning("Left out: %s", reason)
-    return saved

@@ -85,10 +85,8 @@ class Problems:
     splits: dict[str, np.ndarray]
 
 
-def build_task(
-    settings: TaskSettings, tokenizer: Tokenizer, context: int, split_as: TaskSettings | None = None
-) -> Task:
-    return encode_task(draw_problems(settings, tokenizer, split_as), tokenizer, context)
+def build_task(settings: TaskSettings, tokenizer: Tokenizer, context: int) -> Task:
+    return encode_task(draw_problems(settings, tokenizer), tokenizer, context)
 
 
 def encode_task(problems: Problems, tokenizer: Tokenizer, context: int, preamble: int = 0) -> Task:

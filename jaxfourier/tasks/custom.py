@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxfourier.errors import InputError, require_count
+from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.settings import MAX_CUSTOM_OPERAND, PAPER_MAX_OPERAND, TaskSettings
 
 _LEFT_OUT = -1
@@ -31,7 +31,7 @@ def custom_task(
     table = np.array([_answer(function, a, b) for a in operands for b in operands], _STORED)
     return {
         "name": "custom",
-        "templates": [templates] if isinstance(templates, str) else list(templates),
+        "templates": listed(templates),
         "min_operand": int(min_operand),
         "max_operand": int(max_operand),
         "answers": base64.b64encode(zlib.compress(table.tobytes())).decode(),

@@ -111,9 +111,9 @@ def find_origins(whole: Rows, pieces: Rows, places: Int[np.ndarray, "pieces prom
     )
 
 
-def only_batch(rows: Rows) -> Rows:
-    """A stack of one batch, without its leading axis."""
-    return Rows(*(field[0] for field in rows))
+def joined(rows: Rows) -> Rows:
+    """A stack of batches, one after another. Each still numbers its own rows from 0."""
+    return Rows(*(np.concatenate(field) for field in rows))
 
 
 def worst_case_rows(prompts: Prompts, batch_size: int) -> int:

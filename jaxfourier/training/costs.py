@@ -17,17 +17,24 @@ _PROJECTORS = 20
 INPUT_BYTES_PER_TOKEN = 24
 
 
-def step_flops(recipe: Recipe, feed: Feed, division: Division) -> float:
-    """Of the weight products of one step, forward and backward, on all its devices."""
+def layer_products(config: DecoderConfig) -> tuple[int, int]:
+    """The multiplications of one row in one layer: for its key and value, and for the rest."""
+    others = 2 * config.query_width + (2 + config.gated_mlp) * config.mlp_width
+    return 2 * config.width * config.key_width, config.width * others
+
+
+def step_flops(recipe: Recipe, feed: Feed, division: Division, rows: float | None = None) -> float:
+    """Of the weight products of one step, forward and backward, on all its devices.
+
+    `rows` are those of a piece, and by default the most that it can need.
+    """
     config = recipe.config
-    rows, prompts = feed.rows(division.pieces), feed.prompts(division.pieces)
+    rows, prompts = rows or feed.rows(division.pieces), feed.prompts(division.pieces)
     if recipe.form:
         return 6.0 * division.pieces * tabled_products(config, recipe.form, prompts)
-    keys_and_values = 2 * config.width * config.key_width
-    others = 2 * config.query_width + (2 + config.gated_mlp) * config.mlp_width
-    layer = keys_and_values + config.width * others
-    early = (config.layers - 1) * layer * rows
-    last = keys_and_values * rows + (layer - keys_and_values) * prompts
+    keys_and_values, others = layer_products(config)
+    early = (config.layers - 1) * (keys_and_values + others) * rows
+    last = keys_and_values * rows + others * prompts
     head = recipe.classes * config.width * prompts
     return 2.0 * division.pieces * (3 * (early + last + head) + division.recompute * early)
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 from jaxtyping import Float
 
-from jaxfourier.cluster import to_host, together
+from jaxfourier.cluster import placed, to_host, together
 from jaxfourier.training.dynamics import Sample
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.placement import Placement
@@ -69,7 +68,9 @@ class Ensemble:
         by_slot = [stretches.get(run, idle) for run in self._seated]
         by_slot += [idle] * (self.layout.slots - len(by_slot))
         stacked = jax.tree.map(lambda *fields: np.stack(fields), *by_slot)
-        inputs = Stretch(*map(self._spread, stacked, STRETCH_SPECS))
+        inputs = Stretch(
+            *(placed(at, self._mesh, spec) for at, spec in zip(stacked, STRETCH_SPECS, strict=True))
+        )
         self._state, losses = self._call(
             self._programs.train, self._state, inputs, stacked.length.max()
         )
@@ -79,7 +80,9 @@ class Ensemble:
     def evaluate(self, batches: Sequence[Batch]) -> dict[Any, Scores]:
         """Of each seated run."""
         evaluate = partial(self._call, self._programs.evaluate, self._state.weights)
-        results = (jax.tree.map(to_host, evaluate(self._spread(at, BATCH_SPEC))) for at in batches)
+        results = (
+            jax.tree.map(to_host, evaluate(placed(at, self._mesh, BATCH_SPEC))) for at in batches
+        )
         sums, samples = zip(*results, strict=True)
         count = sum(int(batch.counted.sum()) for batch in batches)
         means = np.stack(sums).sum(axis=0, dtype=np.float64) / count
@@ -100,10 +103,3 @@ class Ensemble:
         if program not in self._executables:
             self._executables[program] = together(lambda: program.lower(*arguments).compile())
         return self._executables[program](*arguments)
-
-    def _spread(self, tree: Any, spec: Any) -> Any:
-        sharding = NamedSharding(self._mesh, spec)
-        return jax.tree.map(
-            lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__),
-            tree,
-        )

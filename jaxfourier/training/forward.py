@@ -14,7 +14,7 @@ from jaxfourier.models.decoder import Decoder
 from jaxfourier.models.layers import Numerics
 from jaxfourier.models.sites import MODULE_SITES, Layer, Site, Tap
 from jaxfourier.models.tabled import tabled_logits
-from jaxfourier.models.weights import bind, bind_block
+from jaxfourier.models.weights import bind, bind_block, outer_weights
 from jaxfourier.tasks.modular import Form
 from jaxfourier.tasks.packing import Rows
 from jaxfourier.training.sharding import STACKED, Division, held_arrays
@@ -102,7 +102,7 @@ def _in_a_loop(
 
     # Gathered weights are never kept for the backward pass: together they are the whole model.
     kept = None if division.recompute else jax.checkpoint_policies.dots_saveable
-    outer = {at: held[at].gathered(weights[at]) for at in weights if not at.startswith("blocks.")}
+    outer = {at: held[at].gathered(weights[at]) for at in outer_weights(weights)}
     shell = bind(replace(config, layers=0), outer)
     carry = shell.embed(rows, numerics), numerics.dropout.key
     last, by_layer = config.layers - 1, []

@@ -9,7 +9,7 @@ from jaxfourier.models.weights import count_parameters
 from jaxfourier.settings import MAX_DEVICES, LayoutSettings
 from jaxfourier.training import costs
 from jaxfourier.training.feed import Feed
-from jaxfourier.training.hardware import GB, Hardware
+from jaxfourier.training.hardware import GB, Hardware, named_hardware
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import Recipe
 
@@ -167,7 +167,7 @@ def _ways_to_fit(work: Work, hardware: Hardware) -> Iterator[str]:
             yield f"--set layout.accumulate={enough}{flag}"
             break
     # More CPU devices bring no more memory, so there the advice is for the smallest TPU chips.
-    kind = Hardware("", "tpu", 1, 1, int(14.4 * GB)) if hardware.is_cpu else hardware
+    kind = named_hardware("v5e-1") if hardware.is_cpu else hardware
     counts = (kind.count * 2**power for power in range(MAX_DEVICES.bit_length()))
     larger = (replace(kind, count=count) for count in counts if count <= MAX_DEVICES)
     if found := next((at for at in larger if fits_with(at, data=None, shard=None)), None):

@@ -12,7 +12,8 @@ import numpy as np
 from jaxfourier.errors import InputError
 from jaxfourier.models import grokking
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.embedding_edits import edited_tokens
+from jaxfourier.models.embedding_edits import check_edits, edited_tokens
+from jaxfourier.models.embeddings import require_pca_width
 from jaxfourier.models.hf import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING
@@ -91,6 +92,7 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
     edited = (
         edited_tokens(base.tokenizer, settings.task.max_operand) if settings.embedding.edits else {}
     )
+    check_edits(settings.embedding.edits, edited)
     reached = shared.once((*task_key, "tokens"), task.token_ids)
     if edited and not config.tied_head and not np.isin(numbers, reached).any():
         logger.warning(
@@ -98,6 +100,8 @@ def _outline(name: str, settings: Arm, shared: Shared) -> Outline:
             "the operands alone, and not the answers.",
             name,
         )
+    if settings.embedding_source == "pca":
+        require_pca_width(config.width, len(np.union1d(numbers, reached)), base.config.width)
     reached = np.union1d(reached, np.concatenate([numbers, *edited.values()]))
 
     def build_feed() -> Feed:

@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.runs import files
 from jaxfourier.runs.run import Metrics, Standing
+from jaxfourier.settings import TRACKERS
 from jaxfourier.study import flatten
 from jaxfourier.training.trainee import Trainee
 
@@ -84,23 +85,18 @@ class _WeightsAndBiases:
         self._run.finish(exit_code=int(has_failed))
 
 
-class _Kind(NamedTuple):
-    module: str
-    open: Callable[[Trainee, int], _Log]
-
-
-TRACKERS = {
-    "tensorboard": _Kind("tensorboardX", _TensorBoard),
-    "wandb": _Kind("wandb", _WeightsAndBiases),
+_LOGS: dict[str, Callable[[Trainee, int], _Log]] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _WeightsAndBiases,
 }
 
 
 def require_trackers(names: Sequence[str]) -> None:
     for name in names:
         require_choice("tracker", name, TRACKERS)
-        if not importlib.util.find_spec(TRACKERS[name].module):
+        if not importlib.util.find_spec(TRACKERS[name]):
             raise InputError(
-                f"The tracker {name} is not installed. Run: pip install {TRACKERS[name].module}"
+                f"The tracker {name} is not installed. Run: pip install {TRACKERS[name]}"
             )
 
 
@@ -138,7 +134,7 @@ class Tracker:
         try:
             for trainee, step, values, status in iter(self._events.get, None):
                 if trainee not in logs:
-                    logs[trainee] = TRACKERS[self._name].open(trainee, step)
+                    logs[trainee] = _LOGS[self._name](trainee, step)
                 logs[trainee].add(step, {name: at for name, at in values.items() if at is not None})
                 if status:
                     logs.pop(trainee).close(status == "failed")

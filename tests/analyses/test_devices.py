@@ -6,7 +6,7 @@ import pytest
 
 import jaxfourier
 from jaxfourier.analyses import ablation, lens, module_spectra
-from jaxfourier.models import answering, model
+from jaxfourier.models import answering, layerwise, model
 from jaxfourier.models.subject import encode_prompts, model_of
 
 TASK = {"max_operand": 20}
@@ -39,7 +39,8 @@ def test_each_device_answers_its_share_and_the_results_are_those_of_one(tiny_gpt
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_their_programs_lower_for_accelerators_at_full_precision(tiny_gpt2, monkeypatch, platform):
     programs = {
-        answering: ["_keys_and_values", "_reply"],
+        layerwise: ["_through_block"],
+        answering: ["_scores"],
         lens: ["_top_numbers"],
         module_spectra: ["_module_moments", "_head_readers", "_head_moments"],
         ablation: ["_add_moments"],

@@ -11,6 +11,7 @@ from scipy import stats
 import jaxfourier
 from jaxfourier.analyses import findings
 from jaxfourier.analyses.ablation import AblationRow
+from jaxfourier.analyses.arm_findings import by_arm
 from jaxfourier.analyses.arm_results import SeedResults
 from jaxfourier.analyses.claims.addition import addition_claims
 from jaxfourier.analyses.contrasts import Interval, contrast_arms
@@ -154,3 +155,9 @@ def test_a_report_opens_with_the_claims_that_its_runs_test(grokked):
     assert (found["excluded", "groks"], found["frozen", None]) == ("holds", "not tested")
     assert ("excluded", "memorises") not in found
     assert (grokked / "report.html").read_text().split("<h2>")[1].startswith("The papers' claims")
+
+
+def test_a_failed_seed_is_left_out_however_far_it_came():
+    early = RunFindings("a/seed-0", "a", 0, 10, "finished", {}, {}, stopped_early=True)
+    [found] = by_arm([early, RunFindings("a/seed-1", "a", 1, 20, "failed", {}, {})])
+    assert found.compared == [early]

@@ -11,7 +11,7 @@ from jaxfourier import InputError
 from jaxfourier.analyses import ablation, lens, module_spectra
 from jaxfourier.analyses.questions import Asking
 from jaxfourier.api import loading
-from jaxfourier.models import answering
+from jaxfourier.models import answering, layerwise
 from jaxfourier.models.subject import model_of
 from tests.support import dot_products, snapshot, write_study
 
@@ -197,14 +197,15 @@ def test_logits_that_overflow_are_refused(tiny_gpt2):
 @pytest.mark.parametrize("position", ["answer", "all"])
 def test_the_whole_table_compiles_once(tiny_gpt2, monkeypatch, position):
     monkeypatch.setattr(answering, "MAX_BATCH_PROMPTS", 20)
-    programs = (answering._keys_and_values, answering._reply)
+    programs = (layerwise._embedded, layerwise._through_block, answering._scores)
     for program in programs:
         program.clear_cache()
     subject = jaxfourier.load(tiny_gpt2)
     rows = jaxfourier.ablate(subject, position=position)["rows"]
     assert len({row["rank"] for row in rows if not row["degenerate"]}) == 3
     jaxfourier.ablate(subject, bands=["5"], by_layer=True, unembedding="folded", position=position)
-    assert [program._cache_size() for program in programs] == [1, 1]
+    # For the context and for the last tokens. The context's last layer stops at its values.
+    assert [program._cache_size() for program in programs] == [2, 3, 1]
 
 
 def test_device_memory_does_not_grow_with_the_prompts(tiny_gpt2, monkeypatch):
@@ -240,6 +241,7 @@ def test_every_product_asks_for_the_highest_precision(tiny_gpt2, monkeypatch):
         for name, value in vars(module).copy().items():
             if hasattr(value, "trace") and hasattr(value, "lower"):
                 watch(module, name)
+    watch(layerwise, "_through_block")
     jaxfourier.analyze(tiny_gpt2, only=["lens", "spectra", "heads"])
     jaxfourier.ablate(tiny_gpt2, bands="5", position="all")
     assert len(precisions) == 7

@@ -124,6 +124,7 @@ def test_an_unfinished_seed_is_marked_and_does_not_stand_for_the_rest(grokked, t
     (out / "groks/seed-0/outcome.json").unlink()
     document = jaxfourier.circuit(out, arm="groks", progress=False)
     assert document["name"] == "groks/seed-1"
+    assert all(run["curve"]["steps"] and not run["progress"] for run in document["runs"])
     assert "(unfinished)" in tables.circuit(document).splitlines()[0]
 
 

@@ -85,3 +85,30 @@ def test_other_bad_sources(finished, tiny_gpt2, tmp_path):
         jaxfourier.load(shutil.copytree(finished[1] / "tuned/seed-0", tmp_path / "seed-0"))
     with pytest.raises(InputError, match="remote path"):
         jaxfourier.load("s3://bucket/run")
+
+
+def test_what_is_no_source_is_told_what_to_give(finished):
+    with pytest.raises(InputError, match=r"Give .*seed-0 and step 10"):
+        jaxfourier.load(finished[1] / "tuned/seed-0/checkpoints/10")
+    with pytest.raises(InputError, match="one path or name"):
+        jaxfourier.embeddings(["a", "b"])
+
+
+def test_a_damaged_seed_does_not_cost_the_others_their_analysis(finished, tmp_path, caplog):
+    out = shutil.copytree(finished[1], tmp_path / "out")
+    shutil.rmtree(out / "tuned/seed-0/checkpoints/10/weights")
+    [arm] = jaxfourier.analyze(out, only="errors", arm="tuned")["errors"]["arms"]
+    assert [seed["seed"] for seed in arm["seeds"]] == [1]
+    assert "Left out" in caplog.text
+
+
+def test_examples_are_the_prompts_that_the_run_was_scored_on(finished):
+    subject = jaxfourier.load(finished[1], "tuned", 0)
+    prompts, answers = jaxfourier.examples(subject)
+    loss = torch.nn.functional.cross_entropy(
+        torch.from_numpy(subject.number_logits(prompts)), torch.from_numpy(answers).long()
+    )
+    assert float(loss) == pytest.approx(
+        jaxfourier.status(finished[1])["runs"][0]["test_loss"], 1e-5
+    )
+    assert not set(prompts) & set(jaxfourier.examples(subject, split="train")[0])

@@ -83,7 +83,7 @@ def test_gradients_match_pytorch(tmp_path, lay_out):
 
     def loss(weights):
         decoder = bind(config, weights)
-        final, _ = decoder(packing.only_batch(lay_out(IDS[None])), answers_only=True)
+        final, _ = decoder(packing.joined(lay_out(IDS[None])), answers_only=True)
         return -jax.nn.log_softmax(decoder.logits(final))[(0, 1, 2), (5, 6, 7)].mean()
 
     gradients = jax.jit(jax.grad(loss))(weights)
@@ -108,18 +108,18 @@ def test_a_prompt_has_the_same_states_alone_padded_and_packed(tiny_gpt2, float64
         every_token = bind(config, weights)(rows, answers_only=False)[0][rows.paths]
         return every_token * (rows.paths >= 0)[..., None], answers, gradients
 
-    packed_rows = packing.only_batch(packing.pack(prompts[None]))
+    packed_rows = packing.joined(packing.pack(prompts[None]))
     assert len(packed_rows.block_ancestors) > 1
-    packed, padded = run(packed_rows), run(packing.only_batch(packing.pad(prompts[None])))
+    packed, padded = run(packed_rows), run(packing.joined(packing.pad(prompts[None])))
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, atol=1e-11), packed, padded)
     np.testing.assert_allclose(packed[1], packed[0][np.arange(40), lengths - 1], atol=1e-12)
-    alone = run(packing.only_batch(packing.pad(prompts[None, :1, : lengths[0]])))
+    alone = run(packing.joined(packing.pad(prompts[None, :1, : lengths[0]])))
     np.testing.assert_allclose(alone[0][0], packed[0][0, : lengths[0]], atol=1e-12)
 
 
 def test_a_row_depends_on_its_ancestors_alone(tiny_gpt2):
     config, weights = read(tiny_gpt2)
-    rows = packing.only_batch(packing.pack(np.array([[[1, 2, 3], [1, 4, 5], [6, 7, 8]]])))
+    rows = packing.joined(packing.pack(np.array([[[1, 2, 3], [1, 4, 5], [6, 7, 8]]])))
 
     def state_of_token_4(nudge):
         edits = {Site("embed"): Partial(jnp.add, nudge)}
@@ -138,7 +138,7 @@ def test_an_edit_reaches_later_layers_and_a_new_one_compiles_nothing(tmp_path):
     def forward(weights, edits):
         traces.append(None)
         decoder = bind(config, weights)
-        rows = packing.only_batch(packing.pack(IDS[None]))
+        rows = packing.joined(packing.pack(IDS[None]))
         return decoder.logits(decoder(rows, answers_only=True, edits=edits)[0])
 
     def apply(matrix, state):

@@ -152,7 +152,7 @@ def test_a_16_bit_model_is_widened_one_matrix_at_a_time():
     shapes = {
         name: jax.ShapeDtypeStruct(at, "bfloat16") for name, at in weight_shapes(config).items()
     }
-    rows = packing.only_batch(packing.pad(IDS[None]))
+    rows = packing.joined(packing.pad(IDS[None]))
     program = _all_logits.lower(config, shapes, rows).compile()
     assert program.memory_analysis().temp_size_in_bytes < 1.5 * 4 * 1024 * 4096
 

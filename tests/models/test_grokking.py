@@ -33,7 +33,7 @@ def tiny(template, rate=1.0):
 )
 def test_tables_give_the_decoders_logits_and_gradients(float64, template, rate):
     config, form, weights, prompts = tiny(template, rate)
-    rows = packing.only_batch(packing.pad(np.array(prompts)[None]))
+    rows = packing.joined(packing.pad(np.array(prompts)[None]))
 
     def plain(weights):
         decoder = bind(config, weights)
@@ -60,7 +60,7 @@ def test_tables_ask_for_the_highest_precision():
 def test_the_attention_rate_mixes_in_ones_and_stays_causal():
     def pattern(rate):
         config, _, weights, prompts = tiny("{a} {b} =", rate)
-        rows = packing.only_batch(packing.pad(np.array(prompts)[None]))
+        rows = packing.joined(packing.pad(np.array(prompts)[None]))
         run = jax.jit(
             lambda at: bind(config, at)(rows, answers_only=False, capture=["attn_pattern"])
         )

@@ -69,10 +69,10 @@ def test_added_seeds_train_alone_and_outdate_the_report(copied):
 
 def test_arms_can_be_trained_one_at_a_time(finished, tmp_path):
     study, out = finished
-    summary = jaxfourier.sweep(study, tmp_path, arms=["tuned"], report=False)
-    assert {run["arm"] for run in summary["runs"]} == {"tuned"}
-    both = jaxfourier.sweep(study, tmp_path, arms=["scratch"], report=False)
-    assert both == jaxfourier.status(out)
+    summary = jaxfourier.sweep(study, tmp_path, arms=["scratch"], report=False)
+    assert {run["arm"] for run in summary["runs"]} == {"scratch"}
+    both = jaxfourier.sweep(study, tmp_path, arms=["tuned"], report=False)
+    assert both == jaxfourier.status(out)  # In the study's order: the first arm is the reference.
 
 
 def test_a_folder_with_other_files_is_refused(finished, tmp_path):

@@ -23,7 +23,7 @@ def prefixes(prompts):
 
 @given(prompt_lists(60), st.integers(0, 90))
 def test_each_prefix_has_one_row_that_sees_exactly_its_ancestors(prompts, spare):
-    rows = packing.only_batch(packing.pack(padded(prompts)[None], len(prefixes(prompts)) + spare))
+    rows = packing.joined(packing.pack(padded(prompts)[None], len(prefixes(prompts)) + spare))
     assert len(np.unique(rows.paths[rows.paths >= 0])) == len(prefixes(prompts))
     block_rows = len(rows.tokens) // len(rows.block_ancestors)
     for prompt, path in zip(prompts, rows.paths, strict=True):
@@ -53,7 +53,7 @@ def test_batches_are_packed_apart():
 
 
 def test_keys_per_row_do_not_grow_with_the_batch():
-    rows = packing.only_batch(packing.pack(np.random.default_rng(0).integers(0, 99, (1, 4000, 8))))
+    rows = packing.joined(packing.pack(np.random.default_rng(0).integers(0, 99, (1, 4000, 8))))
     blocks, ancestors = rows.block_ancestors.shape
     assert len(rows.tokens) > 20_000
     assert len(rows.tokens) // blocks + ancestors < packing.BLOCK_ROWS + 8

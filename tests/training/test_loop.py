@@ -50,6 +50,7 @@ def assert_identical(out, reference, seeds=SEEDS, arm="main"):
     for seed in seeds:
         one, other = RunFolder(out).run(arm, seed), RunFolder(reference).run("main", seed)
         assert one.metrics() == other.metrics()
+        assert one.dynamics() == other.dynamics() != []
         assert one.standing() == other.standing()
         states = [
             (run.checkpoints.restore_weights(STEPS)[1], run.checkpoints.restore_optimizer(STEPS))

@@ -189,3 +189,15 @@ def test_gpt2_xl_compiles_for_eight_devices_of_16_gb_as_planned():
     assert compiled["held_bytes"] == pytest.approx(12 * planned["parameters"] / 8, rel=0.02)
     assert compiled["compiler_bytes"] < 16e9
     assert planned["memory_per_device_bytes"] == pytest.approx(compiled["compiler_bytes"], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"embedding.edits": [{"remove": "moduler"}]}, "no band 'moduler'"),
+        ({"embedding.source": "pca", "model.width": 32, "model.weights": "random"}, "at most 16"),
+    ],
+)
+def test_an_embedding_that_cannot_be_made_is_refused_before_a_launch(finished, changes, message):
+    with pytest.raises(InputError, match=message):
+        jaxfourier.plan(finished[0], overrides=changes)

@@ -92,7 +92,7 @@ def assert_same_losses(out, reference):
 
 def assert_identical(out, reference, steps=STEPS):
     ours, expected = (RunFolder(at).run("main", 3) for at in (out, reference))
-    for name in ("metrics.jsonl", "outcome.json"):
+    for name in ("metrics.jsonl", "dynamics.jsonl", "outcome.json"):
         assert (ours.path / name).read_text() == (expected.path / name).read_text()
     states = [
         (run.checkpoints.restore_weights(steps)[1], run.checkpoints.restore_optimizer(steps))

@@ -9,7 +9,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
-from jaxfourier.analyses.circuit.passes import CircleModel, Maps, share, sums
+from jaxfourier.analyses.circuit.passes import CircleModel, Maps, sums
+from jaxfourier.fourier.moments import share
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.sites import Site
 from jaxfourier.models.weights import bind

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxfourier.analyses.circuit.passes import share
 from jaxfourier.fourier.circle import plane_terms
+from jaxfourier.fourier.moments import share
 from jaxfourier.tasks.modular import Form
 
 _CONSTANT_BELOW = 1e-6

@@ -64,7 +64,7 @@ class Circuit:
     """For the figures. They are too large for JSON."""
 
 
-def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
+def find_circuit(model: Model, folder: RunFolder | None = None, progress: bool = True) -> Circuit:
     """With the model's `folder`, the progress measures are taken from its earlier checkpoints."""
     modulus, run = _require_analysable(model), model.training
     logger.info("Analysing the circuit of %s.", model.name)
@@ -93,7 +93,8 @@ def find_circuit(model: Model, folder: RunFolder | None = None) -> Circuit:
     if folder and run and task:
         saved = folder.run(run.arm, run.seed)
         curve = read_curve(saved, run.step)
-        history = trace_history(circle, task, key, folder, saved, run.step)
+        if progress:
+            history = trace_history(circle, task, key, folder, saved, run.step)
     return Circuit(
         name=model.name,
         arm=run.arm if run else None,

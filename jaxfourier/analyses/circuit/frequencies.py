@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxfourier.analyses.bars import MASTERED
 from jaxfourier.analyses.circuit.logits import LogitWaves
 from jaxfourier.analyses.circuit.neurons import Neurons, contributions
-from jaxfourier.analyses.circuit.passes import Score, score, share
+from jaxfourier.analyses.circuit.passes import Score, score
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.fourier.circle import Terms, Waves
+from jaxfourier.fourier.moments import share
 
 # Shares of the largest amplitude.
 LEAST_AMPLITUDE = 0.02
@@ -18,7 +20,6 @@ HARMONICS = (2, 3, 4)
 TUNED_FIT = 0.5
 LEAST_FROM_TUNED = 0.5
 LEAST_EXPLAINED = 0.1
-MASTERED = 0.99
 SPARSE = 0.5
 
 

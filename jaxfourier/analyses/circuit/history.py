@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxfourier.analyses.bars import MASTERED
 from jaxfourier.analyses.circuit.logits import LogitWaves
-from jaxfourier.analyses.circuit.passes import CircleModel, score, share
+from jaxfourier.analyses.circuit.passes import CircleModel, score
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.errors import InputError
 from jaxfourier.fourier.circle import circle_spectrum
-from jaxfourier.runs.arm_files import load_model
+from jaxfourier.fourier.moments import share
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.loading import load_model
 from jaxfourier.runs.run import Run
 from jaxfourier.tasks.arithmetic import Examples, Task
 
 MAX_CHECKPOINTS = 200
-GROKKED = 0.99
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Curve:
     train_loss: list[float | None]
     val_loss: list[float]
     grokked_at: int | None
-    """The first validation above GROKKED."""
+    """The first validation that reaches MASTERED."""
     largest_rise: float | None
     """The most that the training loss stood above its lowest until then, as a factor."""
 
@@ -60,7 +61,7 @@ def read_curve(run: Run, last: int) -> Curve:
         steps=[line.step for line in lines],
         train_loss=[line.train_loss for line in lines],
         val_loss=[line.val_loss for line in lines],
-        grokked_at=next((line.step for line in lines if line.val_accuracy > GROKKED), None),
+        grokked_at=next((line.step for line in lines if line.val_accuracy >= MASTERED), None),
         largest_rise=float((losses / np.minimum.accumulate(losses)).max()) if len(losses) else None,
     )
 

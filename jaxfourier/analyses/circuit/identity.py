@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfourier.analyses.circuit.neurons import contributions
-from jaxfourier.analyses.circuit.passes import States, share
+from jaxfourier.analyses.circuit.passes import States
 from jaxfourier.fourier.circle import COS, SIN, Terms, Waves, plane_terms
+from jaxfourier.fourier.moments import share
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfourier.analyses.circuit.passes import Logits, Maps, Score, score, share, sums
+from jaxfourier.analyses.circuit.passes import Logits, Maps, Score, score, sums
 from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.circle import keep_frequencies
+from jaxfourier.fourier.moments import share
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfourier.analyses.circuit.passes import share
 from jaxfourier.fourier.circle import Terms, Waves
+from jaxfourier.fourier.moments import share
 
 # Weight decay leaves an unused neuron tiny rather than zero.
 DEAD_BELOW = 1e-4

@@ -63,7 +63,7 @@ class CircleModel:
 
     @cached_property
     def rows(self) -> Rows:
-        return packing.only_batch(packing.pad(self._prompts[None]))
+        return packing.joined(packing.pad(self._prompts[None]))
 
     @property
     def embedding(self) -> Float[np.ndarray, "size width"]:
@@ -137,11 +137,6 @@ def score_answers(logits: Any, answers: np.ndarray, where: np.ndarray | None = N
         odds, hits = odds[where], hits[where]
     odds = odds.astype(np.float64)
     return Score(float(np.logaddexp(0, odds).mean()), float(hits.mean()), float(-odds.mean()))
-
-
-def share(part: Any, whole: Any) -> Any:
-    """`part / whole`, and 0 where there is nothing to share."""
-    return np.where(whole > 0, part, 0) / np.where(whole > 0, whole, 1)
 
 
 _tabled = jax.jit(tabled_logits, static_argnums=(0, 1))

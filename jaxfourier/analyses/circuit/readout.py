@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxfourier.analyses.circuit.passes import Maps, share
+from jaxfourier.analyses.circuit.passes import Maps
 from jaxfourier.fourier.circle import circle_waves, keep_frequencies, plane_terms
+from jaxfourier.fourier.moments import share
 
 
 @dataclass(frozen=True)

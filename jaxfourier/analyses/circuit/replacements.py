@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfourier.analyses.circuit.logits import LogitWaves
-from jaxfourier.analyses.circuit.passes import CircleModel, Maps, States, score, share
+from jaxfourier.analyses.circuit.passes import CircleModel, Maps, States, score
+from jaxfourier.fourier.moments import share
 
 DEGREES = {"linear": 1, "quadratic": 2}
 _NEURONS_AT_ONCE = 64

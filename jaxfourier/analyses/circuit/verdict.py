@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from jaxfourier.analyses.circuit.algorithm import Algorithm
-from jaxfourier.analyses.circuit.frequencies import MASTERED
+from jaxfourier.analyses.bars import MASTERED
+from jaxfourier.analyses.circuit.algorithm import PIZZA_IRRELEVANCE, Algorithm
 from jaxfourier.analyses.circuit.mechanism import Mechanism
-from jaxfourier.analyses.circuit.passes import share
+from jaxfourier.fourier.moments import share
 
 MEMORISED_BELOW = 0.5
 SURVIVES = 0.5
@@ -138,7 +138,8 @@ def _identity(mechanism: Mechanism) -> tuple[str, str]:
 
 def _algorithm(algorithm: Algorithm) -> tuple[str, str]:
     lead = {"clock": "Clock.", "pizza": "Pizza.", "mixed": "Neither: the two measures disagree."}
-    text = f"Distance irrelevance is {algorithm.distance_irrelevance:.2f} (Pizza: below 0.4)"
+    text = f"Distance irrelevance is {algorithm.distance_irrelevance:.2f}"
+    text += f" (Pizza: below {PIZZA_IRRELEVANCE})"
     if (symmetricity := algorithm.gradient_symmetricity) is not None:
         text += f", and gradient symmetricity {symmetricity:.2f} (Pizza: near 1)"
     return algorithm.name, f"{lead[algorithm.name]} {text}."

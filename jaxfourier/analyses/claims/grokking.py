@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxfourier.analyses.bars import MASTERED
 from jaxfourier.analyses.circuit.circuits import Circuit
-from jaxfourier.analyses.circuit.frequencies import MASTERED
 from jaxfourier.analyses.claims.verdicts import Claim, Rule, judge
 
 SOURCE = "Nanda et al."

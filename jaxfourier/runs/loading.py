@@ -1,0 +1,72 @@
+"""A checkpoint and its arm's files, put together as a whole model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxfourier.errors import InputError
+from jaxfourier.models.embeddings import random_embedding
+from jaxfourier.models.model import Model, Training
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, random_head
+from jaxfourier.runs.arm_files import STARTS, read_arm_tensors, read_tokenizer
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.run import Run
+
+_REASONS_SHOWN = 10
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(
+    folder: RunFolder, run: Run, step: int | None = None, devices: Sequence[Any] | None = None
+) -> Model:
+    """The run's model at a saved step, over the tokenizer's whole vocabulary."""
+    step = run.saved_step(step)
+    position, weights = run.checkpoints.restore_weights(step)
+    tensors = read_arm_tensors(folder, run.arm)
+    record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
+    config, std = record.decoder, arm.model.init_std
+    drawn = {
+        EMBEDDING: lambda: random_embedding(config.vocabulary, config.width, run.seed, std),
+        HEAD: lambda: random_head(config, run.seed, std)[HEAD],
+        HEAD_BIAS: lambda: np.zeros(config.vocabulary, np.float32),
+    }
+    for name in weights.keys() & STARTS:
+        trained = tensors["trained_tokens"]
+        trained = trained if name == EMBEDDING else tensors.get("head_tokens", trained)
+        if len(trained) == config.vocabulary:
+            whole = np.empty_like(weights[name])
+        else:
+            is_frozen = name == EMBEDDING and arm.embedding.frozen
+            scale = np.float32(1 if is_frozen else position.untrained_row_scale)
+            whole = scale * (tensors[STARTS[name]] if STARTS[name] in tensors else drawn[name]())
+        whole[trained] = weights[name]
+        weights[name] = whole
+    status = run.standing().status if run.has_ended else "unfinished"
+    is_final = status == "finished" and step == run.standing().step
+    ending = is_final, is_final and step < record.total_steps
+    trained_on = arm.task, arm.train.head, record.data_hash
+    training = Training(run.arm, run.seed, step, status, *trained_on, *ending)
+    tokenizer = partial(read_tokenizer, folder, run.arm)
+    return Model(
+        run.name, config, weights, tokenizer, training, devices, arm.task.modulus, arm.start
+    )
+
+
+def load_each(
+    folder: RunFolder, runs: Sequence[Run], step: int | None, devices: Sequence[Any] | None = None
+) -> Iterator[Model]:
+    """A run without that checkpoint, or with a damaged one, is an error only if all are."""
+    reasons = []
+    for run in runs:
+        try:
+            yield load_model(folder, run, step, devices)
+        except InputError as error:
+            reasons.append(str(error))
+    if len(reasons) == len(runs):
+        raise InputError("\n".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]))
+    for reason in reasons:
+        logger.warning("Left out: %s", reason)
