@@ -100,21 +100,17 @@ def train_stretch(
     """
     frozen = {name: state.weights[name] for name in recipe.frozen}
     trained = {name: state.weights[name] for name in state.first_moment}
-    adam = optax.scale_by_adam(*recipe.betas, eps=recipe.eps)
     dropout_keys = jax.random.fold_in(jax.random.key(stretch.seed, impl="threefry2x32"), 0)
 
     def take_step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         before, losses = carry
-        weights, first, second = before
         is_shared = len(stretch.batches.answers) == 1
         batch = jax.tree.map(itemgetter(0 if is_shared else index), stretch.batches)
         step = stretch.first_step + index
         key = jax.random.fold_in(dropout_keys, step)
-        loss, gradients = _loss_and_gradients(recipe, division, weights, frozen, batch, key)
-        updates, moments = adam.update(gradients, optax.ScaleByAdamState(step, first, second))
+        loss, gradients = _loss_and_gradients(recipe, division, before.weights, frozen, batch, key)
         rate, decay = stretch.learning_rates[index], stretch.weight_decay
-        weights = jax.tree.map(lambda old, new: old - rate * (new + decay * old), weights, updates)
-        after = State(weights, moments.mu, moments.nu)
+        after = _adamw(recipe, before, gradients, step + 1, rate, decay)
         if lockstep is not None:
             is_active = index < stretch.length
             after = jax.tree.map(lambda new, old: jnp.where(is_active, new, old), after, before)
@@ -144,6 +140,22 @@ def evaluate_batch(
         return sums, None
     sample = take_sample(head[:numbers], outputs, guesses, piece.answers, piece.counted > 0)
     return sums, jax.tree.map(itemgetter(None), sample)
+
+
+def _adamw(
+    recipe: Recipe, state: State, gradients: dict[str, Array], count: Any, rate: Any, decay: Any
+) -> State:
+    """Not `optax.adamw`, which divides three times for each weight where once will do."""
+    first_beta, second_beta = recipe.betas
+    first = optax.tree.update_moment(gradients, state.first_moment, first_beta, 1)
+    second = optax.tree.update_moment(gradients, state.second_moment, second_beta, 2)
+    first_scale, second_scale = 1 / (1 - first_beta**count), (1 - second_beta**count) ** -0.5
+
+    def moved(weight: Array, mean: Array, square: Array) -> Array:
+        update = first_scale * mean / (second_scale * jnp.sqrt(square) + recipe.eps)
+        return weight - rate * (update + decay * weight)
+
+    return State(jax.tree.map(moved, state.weights, first, second), first, second)
 
 
 def _loss_and_gradients(
