@@ -24,7 +24,7 @@ def draw_probes(arms: Sequence[ArmFindings], _: style.Palette) -> Figure:
                 place = site, slice(None), at
                 _curve(axes, arm.spreads["probes"], "kappa", place, at, f"mod {modulus}", first=0)
             style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
-            axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(-0.3, 1.05))
+            axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(min(-0.3, axes.get_ylim()[0]), 1.05))
     style.top_legend(figure, rows[0][0])
     return figure
 
