@@ -1,47 +1,85 @@
 """The peer of the analyses: TransformerLens, set up as well as we know how.
 
-Only the two hooks of each layer, which keep the last position alone; no unembedding; prompts
-grouped by length, so nothing is padded; fused GELU; and the transform folded into W_U.
+Only the needed hooks, which touch the last position alone; no unembedding but the number tokens';
+prompts grouped by length, so nothing is padded; fused GELU; and the transform folded into W_U.
 """
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from transformer_lens import TransformerBridge
 
+from scripts.benchmarks.race import Turn
+
 BATCH = 128
+_MODULES = ("attn", "mlp")
+
+Filter = tuple[np.ndarray, np.ndarray]
+"""A projector, and a (module, layer) mask of where it applies."""
 
 
-class LensPeer:
-    def __init__(self, name: str, reader: np.ndarray, prompts: np.ndarray) -> None:
-        """`reader` is (cosine or sine, component, width), and `prompts` is padded with -1."""
-        fast = {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-        self._model = TransformerBridge.boot_transformers(name, fast, device="cpu").eval()
-        self._reader = torch.from_numpy(reader.reshape(-1, reader.shape[-1]).T).float()
-        lengths = (prompts >= 0).sum(axis=1)
-        self._count = len(prompts)
-        self._batches = [
-            batch
-            for length in np.unique(lengths)
-            for batch in torch.from_numpy(prompts[lengths == length, :length]).long().split(BATCH)
-        ]
+def spectra(name: str, prompts: np.ndarray, reader: np.ndarray) -> Callable[[], Turn]:
+    """`reader` is (cosine or sine, component, width), and `prompts` is padded with -1."""
+    model, batches = _load(name), _by_length(prompts)
+    matrix = torch.from_numpy(reader.reshape(-1, reader.shape[-1]).T).float()
+    layers = model.cfg.n_layers
+
+    def add_to(total: torch.Tensor, output: torch.Tensor, hook: object) -> None:
+        total.add_(torch.hypot(*(output[:, -1] @ matrix).chunk(2, dim=-1)).sum(dim=0))
 
     @torch.inference_mode()
-    def magnitudes(self) -> np.ndarray:
-        layers = self._model.cfg.n_layers
-        totals = torch.zeros(2, layers, self._reader.shape[1] // 2)
+    def turn() -> Turn:
+        totals = torch.zeros(len(_MODULES), layers, reader.shape[1])
+        places = np.ndindex(len(_MODULES), layers)
+        with model.hooks(fwd_hooks=[(_hook(*at), partial(add_to, totals[at])) for at in places]):
+            for _, batch in batches:
+                model(batch, stop_at_layer=layers)
+        return Turn(1, (totals / len(prompts)).numpy())
 
-        def add_to(total: torch.Tensor):
-            def hook(output: torch.Tensor, hook: object) -> None:
-                total.add_(torch.hypot(*(output[:, -1] @ self._reader).chunk(2, dim=-1)).sum(dim=0))
+    return turn
 
-            return hook
 
-        hooks = [
-            (f"blocks.{layer}.{name}.hook_out", add_to(totals[site, layer]))
-            for site, name in enumerate(("attn", "mlp"))
-            for layer in range(layers)
-        ]
-        with self._model.hooks(fwd_hooks=hooks):
-            for batch in self._batches:
-                self._model(batch, stop_at_layer=layers)
-        return (totals / self._count).numpy()
+def ablation(
+    name: str, prompts: np.ndarray, answers: np.ndarray, head: np.ndarray, filters: Sequence[Filter]
+) -> Callable[[], Turn]:
+    """The loss under each filter. `head` is the number tokens' rows of the unembedding."""
+    model, batches = _load(name), _by_length(prompts)
+    numbers, truths = torch.from_numpy(head.T).float(), torch.from_numpy(answers).long()
+
+    def project(projector: torch.Tensor, output: torch.Tensor, hook: object) -> torch.Tensor:
+        output[:, -1] = output[:, -1] @ projector
+        return output
+
+    @torch.inference_mode()
+    def loss(projector: np.ndarray, modules: np.ndarray) -> float:
+        edit, total = partial(project, torch.from_numpy(projector)), 0.0
+        with model.hooks(fwd_hooks=[(_hook(*at), edit) for at in np.argwhere(modules)]):
+            for chosen, batch in batches:
+                final = model.ln_final(model(batch, stop_at_layer=model.cfg.n_layers)[:, -1:])
+                logits = final[:, 0] @ numbers
+                total += torch.nn.functional.cross_entropy(logits, truths[chosen], reduction="sum")
+        return float(total) / len(prompts)
+
+    return lambda: Turn(len(filters), [loss(*each) for each in filters])
+
+
+def _load(name: str) -> Any:
+    fast = {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
+    return TransformerBridge.boot_transformers(name, fast, device="cpu").eval()
+
+
+def _hook(module: int, layer: int) -> str:
+    return f"blocks.{layer}.{_MODULES[module]}.hook_out"
+
+
+def _by_length(prompts: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each batch's places among the prompts, and its tokens."""
+    lengths, tokens = (prompts >= 0).sum(axis=1), torch.from_numpy(prompts).long()
+    return [
+        (chosen, tokens[chosen, :length])
+        for length in np.unique(lengths)
+        for chosen in torch.from_numpy(np.flatnonzero(lengths == length)).split(BATCH)
+    ]

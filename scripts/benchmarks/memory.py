@@ -16,7 +16,7 @@ from jaxfourier.models.hf import gpt2, gptj
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.tensors import INDEX
 from jaxfourier.models.weights import count_parameters
-from scripts.benchmarks.rounds import note
+from scripts.benchmarks.hosts import note
 
 _KEYS_IN_A_SHARD = 40
 _ASKED = ["--dtype", "float16", "--shots", "4", "--limit", "32"]
@@ -24,7 +24,15 @@ _ASKED = ["--dtype", "float16", "--shots", "4", "--limit", "32"]
 _PAPERS_ANALYSES = "embeddings,clusters,errors,lens,spectra,heads,prompt,reconstruction"
 
 
-def peak_memory(_rounds: int, layers: int) -> dict[str, Any]:
+def small(_rounds: int) -> dict[str, Any]:
+    return {"memory": _peak_memory(layers=4)}
+
+
+def gptj_sized(_rounds: int) -> dict[str, Any]:
+    return {"memory-gptj": _peak_memory(layers=28)}
+
+
+def _peak_memory(layers: int) -> dict[str, Any]:
     """Runs once, each command in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         note(f"writing {layers} layers to {folder}")

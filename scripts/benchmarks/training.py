@@ -1,67 +1,171 @@
-"""Training steps. Both sides train in float32, from the same weights, on the same batches."""
+"""The training cases. All sides start from the same weights, and see the same batches."""
 
-import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxfourier.devices import use_every_core
+from jaxfourier.devices import usable_cores
+from jaxfourier.models.hf import gpt2
+from jaxfourier.models.weights import EMBEDDING, weight_shapes
+from jaxfourier.settings import Arm
 from jaxfourier.study import parse_study
 from jaxfourier.study_file import read_study
+from jaxfourier.tasks.packing import count_nodes
+from jaxfourier.tasks.tokenizer import PADDING
+from jaxfourier.training import costs
 from jaxfourier.training.arms import PreparedArm, prepare_arms
 from jaxfourier.training.outlines import outline_arms
-from scripts.benchmarks.rounds import OURS, note, take_turns
-from scripts.benchmarks.sides import JobMaker, Mode, Ours, Theirs, grokking_job, peer_job
+from jaxfourier.training.schedule import learning_rates
+from jaxfourier.training.sharding import Division
+from scripts.benchmarks import gpt2_peer, own_training, torch_training
+from scripts.benchmarks.grokking_peer import OneLayer
+from scripts.benchmarks.machine import Cost
+from scripts.benchmarks.race import OURS, Race
 
-use_every_core()
-CORES = jax.local_device_count()
-THREADED = [Mode(1, CORES, compiled) for compiled in (False, True)]
-RUN_PER_CORE = [Mode(CORES, 1, compiled) for compiled in (False, True)]
-DESK_MODES = list(dict.fromkeys(THREADED + RUN_PER_CORE))
+CORES = usable_cores()
+_BFLOAT16_TOLERANCE = 0.05
+# A weight and its two moments are each read and written.
+_ADAMW_BYTES = 6 * 4
+
+NetworkMaker = Callable[[PreparedArm, int, int], torch_training.Network]
+"""From the arm, the seed and the number of steps."""
+
+
+class _Training(Race):
+    def __init__(self, arms: dict[str, Arm], steps: int, rounds: int, runs: int = 1) -> None:
+        self._arms = prepare_arms(outline_arms(arms))
+        self._steps, self._total = steps, steps * (rounds + 1)
+        cost = Cost(*np.mean(list(map(_step_cost, self._arms)), axis=0).tolist())
+        super().__init__(cost, "step", compared=slice(4))  # Rounding grows from step to step.
+        self.enter(OURS, [partial(own_training.trainer, arms, runs, steps)])
+
+    def enter_peer(
+        self,
+        network: NetworkMaker,
+        compiled: bool,
+        *,
+        label: str = "PyTorch",
+        processes: int = 1,
+        autocast: bool = False,
+    ) -> str:
+        words = [label, "compiled" if compiled else "eager"]
+        words += ["a run on each core"] * (processes > 1) + ["bfloat16"] * autocast
+        mode = self._steps, CORES // processes, compiled, autocast
+        jobs = (
+            [job(arm, network(arm, seed, self._total), self._total) for arm in self._arms]
+            for seed in range(processes)
+        )
+        makers = [partial(torch_training.trainer, each, *mode) for each in jobs]
+        self.enter(name := ", ".join(words), makers, *[_BFLOAT16_TOLERANCE] * autocast)
+        return name
 
 
 def gpt2_step(rounds: int) -> dict[str, Any]:
     """A fine-tuning step of the real GPT-2-small at batch 16."""
-    settings = {"model": {"weights": "pretrained"}, "train": {"lr": 1e-5, "head": "numbers"}}
-    arms = prepare_arms(outline_arms(parse_study(settings).arms))
-    return _race(arms, THREADED, partial(peer_job, compact=False), 1, steps=16, rounds=rounds)
+
+    def arms(precision: str) -> dict[str, Arm]:
+        train = {"lr": 1e-5, "head": "numbers", "precision": precision}
+        return parse_study({"model": {"weights": "pretrained"}, "train": train}).arms
+
+    steps, network, narrow = 6, partial(gpt2_network, compact=False), f"{OURS}, bfloat16"
+    with _Training(arms("float32"), steps, rounds) as race:
+        own = partial(own_training.trainer, arms("bfloat16"), 1, steps)
+        race.enter(narrow, [own], _BFLOAT16_TOLERANCE)
+        wide = [race.enter_peer(network, compiled) for compiled in (False, True)]
+        cast = [race.enter_peer(network, False, autocast=True)]
+        # Without bfloat16 instructions its products are emulated, and compiling cannot mend that.
+        if race.sides[cast[0]].first_seconds < 1.5 * race.sides[wide[0]].first_seconds:
+            cast.append(race.enter_peer(network, True, autocast=True))
+        race.run(rounds)
+        return {
+            "gpt2-step": race.result([OURS], wide),
+            "gpt2-step-fastest": race.result([OURS, narrow], wide + cast),
+        }
 
 
 def desk_step(rounds: int) -> dict[str, Any]:
     """A step of one desk run, averaged over both arms, with every core at work."""
-    arms = prepare_arms(outline_arms(read_study("desk").arms))
-    return _race(arms, DESK_MODES, partial(peer_job, compact=True), CORES, steps=100, rounds=rounds)
+    with _Training(read_study("desk").arms, 100, rounds, runs=CORES) as race:
+        peers = [
+            race.enter_peer(partial(gpt2_network, compact=True), compiled, processes=processes)
+            for processes in sorted({1, CORES})
+            for compiled in (False, True)
+        ]
+        race.run(rounds)
+        return {"desk-step": race.result([OURS], peers)}
 
 
-def grokking_step(rounds: int, trimmed: bool = False) -> dict[str, Any]:
+def grokking_step(rounds: int) -> dict[str, Any]:
     """A full-batch step of one grokking seed, with every core at work."""
-    arms = prepare_arms(outline_arms(read_study("grokking").arms))
-    return _race(arms, THREADED, partial(grokking_job, trimmed=trimmed), 1, steps=50, rounds=rounds)
+    with _Training(read_study("grokking").arms, 20, rounds) as race:
+        plain, trimmed = (
+            [
+                race.enter_peer(
+                    partial(grokking_network, trimmed=is_trimmed), compiled, label=label
+                )
+                for compiled in (False, True)
+            ]
+            for label, is_trimmed in (("PyTorch", False), ("PyTorch, trimmed", True))
+        )
+        race.run(rounds)
+        return {
+            "grokking-step": race.result([OURS], plain),
+            "grokking-step-trimmed": race.result([OURS], trimmed),
+        }
 
 
-def _race(
-    arms: list[PreparedArm],
-    modes: list[Mode],
-    make_job: JobMaker,
-    runs_at_once: int,
-    steps: int,
-    rounds: int,
-) -> dict[str, Any]:
-    peers = {str(mode): Theirs(arms, mode, steps, steps * (rounds + 1), make_job) for mode in modes}
-    sides = {OURS: Ours(arms, runs_at_once, steps), **peers}
-    first_losses, warm_up = {}, {}
-    for name, side in sides.items():
-        note(f"warming up {name}")
-        started = time.perf_counter()
-        first_losses[name] = side.advance()[0][:10]
-        warm_up[name] = time.perf_counter() - started
-        # A timing means nothing unless both sides do the same work.
-        np.testing.assert_allclose(first_losses[name], first_losses[OURS], rtol=1e-3, err_msg=name)
+def job(arm: PreparedArm, network: torch_training.Network, steps: int) -> torch_training.Job:
+    train = arm.settings.train
+    adamw = {"betas": tuple(train.betas), "eps": train.eps, "weight_decay": train.weight_decay}
+    rates = learning_rates(train, arm.record.total_steps, np.arange(steps))
+    return torch_training.Job(network, adamw, rates)
 
-    turns = {name: lambda side=side: len(side.advance()) * steps for name, side in sides.items()}
-    result = take_turns(turns, rounds, "step")
-    for side in peers.values():
-        side.close()
-    return result | {"warm_up_seconds": warm_up}
+
+def _step_cost(arm: PreparedArm) -> Sequence[float]:
+    """For the rows that an average batch needs, which are fewer than the program's."""
+    recipe, feed, rows = arm.recipe, arm.feed, None
+    if not recipe.form:
+        rows = count_nodes(feed.task.train.prompts[feed.order(0, 0, 100)]).mean()
+    shapes = weight_shapes(recipe.config)
+    trained = sum(np.prod(shapes[name]) for name in shapes.keys() - set(recipe.frozen))
+    return costs.step_flops(recipe, feed, Division(), rows), _ADAMW_BYTES * trained
+
+
+def gpt2_network(arm: PreparedArm, seed: int, steps: int, compact: bool) -> gpt2_peer.Gpt2:
+    """With `compact`, the peer too holds only the embedding rows that the task uses."""
+    config, feed, examples = arm.record.decoder, arm.feed, arm.feed.task.train
+    weights, renumbered = arm.initial_weights(seed), np.arange(config.vocabulary)
+    if compact:
+        renumbered[:] = 0
+        renumbered[feed.trained_tokens] = np.arange(len(feed.trained_tokens))
+    else:
+        weights[EMBEDDING] = arm.embedding
+
+    def batch(chosen: np.ndarray) -> gpt2_peer.Batch:
+        prompts = examples.prompts[chosen]
+        last = (prompts != PADDING).sum(axis=1) - 1
+        return renumbered[np.maximum(prompts, 0)], last, examples.answers[chosen].astype(np.int64)
+
+    return gpt2_peer.Gpt2(
+        config={
+            "vocab_size": len(weights[EMBEDDING]),
+            "n_positions": config.context,
+            "n_embd": config.width,
+            "n_layer": config.layers,
+            "n_head": config.heads,
+        },
+        weights={
+            gpt2.FAMILY.short_key(key): stored.join(weights)
+            for key, stored in gpt2.FAMILY.key_table(config).items()
+        },
+        frozen=arm.settings.embedding.frozen,
+        number_ids=renumbered[arm.tokenizer.number_ids],
+        batches=[batch(row[row >= 0]) for row in feed.order(seed, 0, steps)],
+    )
+
+
+def grokking_network(arm: PreparedArm, seed: int, _steps: int, trimmed: bool) -> OneLayer:
+    examples, heads = arm.feed.task.train, arm.record.decoder.heads
+    return OneLayer(arm.initial_weights(seed), heads, examples.prompts, examples.answers, trimmed)

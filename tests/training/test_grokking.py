@@ -18,8 +18,7 @@ from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import Division
 from jaxfourier.training.step import fresh_state, train_stretch
 from jaxfourier.training.trainee import Trainee
-from scripts.benchmarks.grokking_peer import Job
-from scripts.benchmarks.sides import grokking_job
+from scripts.benchmarks import torch_training, training
 from tests.circuits import TINY_GROKKING, prepare_grokking
 
 STEPS = 30
@@ -34,10 +33,11 @@ def test_full_batch_training_equals_pytorch_in_float64(float64, tmp_path, pack):
     train = jax.jit(partial(train_stretch, arm.recipe, Division()))
     state, losses = train(fresh_state(arm.recipe, weights), stretch)
 
-    job = grokking_job(arm, 0, STEPS, trimmed=False)
-    peer = Job(**vars(job) | {"weights": weights}).trainer(compiled=False)
-    np.testing.assert_allclose(losses, peer.train(STEPS), atol=1e-10, rtol=0)
-    for name, expected in peer.weights.items():
+    network = training.grokking_network(arm, 0, STEPS, trimmed=False)
+    network.weights.update(weights)
+    peer = torch_training.Run(training.job(arm, network, STEPS), compiled=False)
+    np.testing.assert_allclose(losses, [peer.step() for _ in range(STEPS)], atol=1e-10, rtol=0)
+    for name, expected in zip(network.weights, peer.weights, strict=True):
         assert expected.dtype == torch.float64
         np.testing.assert_allclose(state.weights[name], expected.detach(), atol=1e-9, rtol=0)
 

@@ -1,0 +1,84 @@
+"""The analyses' cases, against TransformerLens. Both sides get token ids, and work in float32."""
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxfourier.analyses.filters import FilterSettings, choose_places, choose_subspaces
+from jaxfourier.fourier.basis import basis_for
+from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.hf.gpt2 import SMALLEST
+from jaxfourier.tasks.packing import count_nodes
+from jaxfourier.training.costs import layer_products
+from scripts.benchmarks import own_analyses
+from scripts.benchmarks.hosts import Host, note
+from scripts.benchmarks.machine import Cost
+from scripts.benchmarks.own_analyses import READING, asked
+from scripts.benchmarks.race import OURS, Race
+
+PEER = "TransformerLens"
+_ABLATED_PROMPTS = 256
+
+
+def spectra(rounds: int) -> dict[str, Any]:
+    from scripts.benchmarks import lens_peer  # It takes long to import.
+
+    model, questions = asked("test", None)
+    config, prompts = model.config, questions.examples.prompts
+    matrix = model.unembedding(READING[0])
+    basis = basis_for(len(matrix))
+    reader = basis.rows() @ matrix[: basis.points]
+    products = _one_pass(config, prompts) + len(prompts) * 2 * config.layers * reader.size
+    with Race(Cost(2.0 * products), "pass") as race:
+        race.enter(OURS, [own_analyses.spectra])
+        race.enter(PEER, [partial(lens_peer.spectra, SMALLEST, prompts, reader)])
+        race.run(rounds)
+        return {"spectra": race.result([OURS], [PEER])}
+
+
+def ablation(rounds: int) -> dict[str, Any]:
+    """We make the whole table. The peer leaves out the controls, which cost it as much a pass."""
+    from scripts.benchmarks import lens_peer
+
+    (model, questions), settings = asked("test", _ABLATED_PROMPTS), FilterSettings()
+    config, examples, head = model.config, questions.examples, model.unembedding(READING[0])
+    filtered = [
+        (np.array(subspace.projector()), place.modules(config.layers))
+        for subspace in choose_subspaces(model, settings, *READING)
+        for place in choose_places(model, settings)
+        if not subspace.degenerate
+    ]
+    filters = [(filtered[0][0], np.zeros_like(filtered[0][1])), *filtered]
+
+    repeats = 1 + settings.controls
+    each = config.layers * sum(layer_products(config)) + head.size
+    again = sum(each + modules.sum() * config.width**2 for _, modules in filtered)
+    products = _one_pass(config, examples.prompts) + len(examples) * repeats * again
+    with Race(Cost(2.0 * products / (1 + repeats * len(filtered))), "pass") as race:
+        race.enter(OURS, [partial(own_analyses.ablation, _ABLATED_PROMPTS)])
+        job = SMALLEST, examples.prompts, examples.answers, head, filters
+        race.enter(PEER, [partial(lens_peer.ablation, *job)])
+        race.run(rounds)
+        return {"ablation": race.result([OURS], [PEER])}
+
+
+def spectra_scale(_rounds: int) -> dict[str, Any]:
+    """Runs once at each size, in a process of its own."""
+    passes = []
+    for prompts in (2_735, 27_350):
+        note(f"{prompts:,} prompts")
+        host, started = Host(partial(own_analyses.spectra, "train", prompts)), time.perf_counter()
+        host.start().result()
+        seconds, peak = time.perf_counter() - started, host.peak_bytes() / 1e9
+        passes.append({"prompts": prompts, "seconds": seconds, "peak_gigabytes": peak})
+        host.close()
+    return {"spectra-scale": {"passes": passes}}
+
+
+def _one_pass(config: DecoderConfig, prompts: np.ndarray) -> int:
+    """Multiplications, if the prompts were one prefix tree."""
+    keys_and_values, others = layer_products(config)
+    rows = int(count_nodes(prompts[None])[0])
+    return rows * (config.layers * (keys_and_values + others) - others) + len(prompts) * others

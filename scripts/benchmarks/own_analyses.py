@@ -1,0 +1,43 @@
+"""Our side of the analyses' cases, on GPT-2-small. Tokenizing is not timed."""
+
+from collections.abc import Callable
+
+import jaxfourier
+from jaxfourier.analyses.ablation import ablation_table
+from jaxfourier.analyses.filters import FilterSettings
+from jaxfourier.analyses.module_spectra import ModuleObserver
+from jaxfourier.analyses.observing import observe
+from jaxfourier.analyses.questions import Asking, Questions
+from jaxfourier.models.hf.gpt2 import SMALLEST
+from jaxfourier.models.model import Model
+from jaxfourier.models.subject import model_of
+from scripts.benchmarks.race import Turn
+
+READING = "raw", "default"
+
+
+def asked(split: str, limit: int | None) -> tuple[Model, Questions]:
+    model = model_of(jaxfourier.load(SMALLEST))
+    return model, Asking(split=split, limit=limit).questions_for(model)
+
+
+def spectra(split: str = "test", limit: int | None = None) -> Callable[[], Turn]:
+    model, questions = asked(split, limit)
+
+    def turn() -> Turn:
+        observer = ModuleObserver(model, *READING)
+        observe(model, questions, [observer])
+        return Turn(1, observer.result().magnitude)
+
+    return turn
+
+
+def ablation(limit: int) -> Callable[[], Turn]:
+    (model, questions), settings = asked("test", limit), FilterSettings()
+
+    def turn() -> Turn:
+        rows = ablation_table(model, questions, settings, *READING)
+        losses = [row.loss for row in rows if not row.degenerate]
+        return Turn(1 + (len(losses) - 1) * (1 + settings.controls), losses)
+
+    return turn

@@ -1,0 +1,103 @@
+"""Times the sides of a case in turns, so that a change in the machine's speed reaches them all."""
+
+import statistics
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from scripts.benchmarks.hosts import Host, Maker, note
+from scripts.benchmarks.machine import Cost, Rates, gauge, machine_name
+
+OURS = "jaxfourier"
+
+
+class Turn(NamedTuple):
+    """What a side's work returns."""
+
+    units: int
+    evidence: Any
+    """Numbers on which all sides must agree."""
+
+
+@dataclass
+class Side:
+    hosts: list[Host]
+    first_seconds: float = 0.0
+    units: int = 1
+    seconds: list[float] = field(default_factory=list)
+    """Of one unit, in each round."""
+
+    def turn(self) -> tuple[float, Any]:
+        started = time.perf_counter()
+        turns = [future.result() for future in [host.start() for host in self.hosts]]
+        self.units = sum(turn.units for turn in turns)
+        return time.perf_counter() - started, turns[0].evidence
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "seconds": self.median,
+            "compile_seconds": max(0.0, self.first_seconds - self.units * self.median),
+            "peak_gigabytes": sum(host.peak_bytes() for host in self.hosts) / 1e9,
+        }
+
+
+class Race:
+    def __init__(self, cost: Cost, unit: str, compared: slice = slice(None)) -> None:
+        self._compared = compared
+        self._cost, self._unit, self._gauge = cost, unit, Host(gauge)
+        self._evidence: Any = None
+        self._rates: list[Rates] = []
+        self.sides: dict[str, Side] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for host in (self._gauge, *(host for side in self.sides.values() for host in side.hosts)):
+            host.close()
+
+    def enter(self, name: str, makers: Sequence[Maker], tolerance: float = 1e-3) -> None:
+        """With a process for each maker. Its first turn compiles, and is checked."""
+        note(f"warming up {name}")
+        side = self.sides[name] = Side(list(map(Host, makers)))
+        side.first_seconds, evidence = side.turn()
+        self._evidence = evidence if self._evidence is None else self._evidence
+        # A timing means nothing unless all sides do the same work.
+        np.testing.assert_allclose(
+            evidence[self._compared], self._evidence[self._compared], rtol=tolerance, err_msg=name
+        )
+
+    def run(self, rounds: int) -> None:
+        for number in range(rounds):
+            self._rates.append(self._gauge.start().result())
+            for side in self.sides.values():
+                side.seconds.append(side.turn()[0] / side.units)
+            times = (f"{name} {1e3 * side.seconds[-1]:,.1f}" for name, side in self.sides.items())
+            note(f"round {number + 1} of {rounds}, ms for a {self._unit}: {'; '.join(times)}")
+
+    def result(self, ours: Collection[str], peers: Collection[str]) -> dict[str, Any]:
+        """The fastest of `ours` against the fastest of `peers`."""
+        own, peer = (min(names, key=lambda at: self.sides[at].median) for names in (ours, peers))
+        seconds = np.array(self.sides[own].seconds)
+        ratios = self.sides[peer].seconds / seconds
+        limits = [rates.seconds_for(self._cost) for rates in self._rates]
+        return {
+            "machine": machine_name(),
+            "rounds": len(seconds),
+            "unit": self._unit,
+            "ours": own,
+            "best_peer": peer,
+            "ratio": float(np.median(ratios)),
+            "ratio_range": [float(ratios.min()), float(ratios.max())],
+            "share_of_limit": float(np.median(limits / seconds)),
+            "needs": self._cost._asdict(),
+            "rates": dict(zip(Rates._fields, np.median(self._rates, axis=0).tolist(), strict=True)),
+            "sides": {name: self.sides[name].summary() for name in (*ours, *peers)},
+        }
