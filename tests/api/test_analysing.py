@@ -10,9 +10,9 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.analyses import ablation, lens, module_spectra
 from jaxfourier.analyses.questions import Asking
-from jaxfourier.api import loading
 from jaxfourier.models import answering, layerwise
 from jaxfourier.models.subject import model_of
+from jaxfourier.runs import loading
 from tests.support import dot_products, snapshot, write_study
 
 
@@ -95,8 +95,8 @@ def test_a_failed_run_is_named_and_a_diverged_one_costs_the_others_nothing(
     (out / "tuned/seed-1/outcome.json").write_text('{"status": "failed", "step": 10}')
     load_model = loading.load_model
 
-    def diverged(folder, run, step):
-        model = load_model(folder, run, step)
+    def diverged(folder, run, *others):
+        model = load_model(folder, run, *others)
         model.weights["final_norm.gain"] *= np.nan if run.seed == 0 else 1
         return model
 

@@ -122,7 +122,8 @@ def test_a_model_that_trains_sharded_but_is_too_large_to_analyse_is_told_at_once
 
 
 def test_sweep_refuses_it_before_it_makes_anything(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_USABLE", 1e-6)
+    small = hardware.psutil.virtual_memory()._replace(total=10**6)
+    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: small)
     with pytest.raises(
         InputError, match=r"Arm frozen: .* needs about .* It would fit with \d+ TPU"
     ):
