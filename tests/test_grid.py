@@ -9,6 +9,7 @@ from jaxfourier import InputError
 from jaxfourier.analyses.grid_comparison import GridRow
 from jaxfourier.analyses.seed_statistics import Spread
 from jaxfourier.analyses.study_results import study_results
+from jaxfourier.analyses.study_runs import RunAnalyses
 from jaxfourier.report.grid_figure import draw_grid
 from jaxfourier.report.page import write_report
 from jaxfourier.runs.folder import RunFolder
@@ -101,7 +102,7 @@ def test_a_wider_grid_trains_only_its_new_points_and_is_compared(tiny_gpt2, tmp_
     assert jaxfourier.sweep(out / "study.toml", out, report=False) == runs
     assert len(jaxfourier.embeddings(out / "main_lr-0.01_weight_decay-1")["models"]) == 1
 
-    write_report(out / "report.html", "grid", [], study_results(RunFolder(out)))
+    write_report(out / "report.html", "grid", RunAnalyses(), study_results(RunFolder(out)))
     rows = json.loads((out / "results/grid.json").read_text())["rows"]
     assert [row["values"]["train.lr"] for row in rows[4:]] == [1e30, 1e30]
     scores = [(-row["val_accuracy"]["mean"], row["val_loss"]["mean"]) for row in rows[:4]]

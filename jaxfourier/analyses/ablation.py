@@ -23,7 +23,7 @@ from jaxfourier.analyses.questions import Questions
 from jaxfourier.cluster import to_host
 from jaxfourier.models import answering
 from jaxfourier.models.answering import Projection, Reply
-from jaxfourier.models.layerwise import Start
+from jaxfourier.models.layerwise import start_at
 from jaxfourier.models.model import Model
 from jaxfourier.models.sites import MODULE_SITES, Site
 
@@ -139,18 +139,14 @@ def _run(
         for batch in batches:
             context = answering.read_context(model, batch, on_context, preamble)
             truth = truth_of(batch, questions)
-            starts: dict[int, Start] = {}
+            unchanged: dict[Site, Array] = {}
             for trial in sharing:
-                # The layers before a filter's first are as in the unfiltered pass.
-                start = starts.get(trial.first_layer)
+                start = start_at(trial.first_layer, unchanged)
                 reply = answering.reply(
                     model, context, questions.head, _CAPTURED, trial.projection, start
                 )
                 if trial is unfiltered:
-                    starts = {
-                        at: Start(at, reply.states[Site("resid", at - 1)])
-                        for at in range(1, model.config.layers)
-                    }
+                    unchanged = reply.states
                     require_finite(model, reply)
                     covariance.add(reply, truth)
                 trial.errors.add(reply, truth)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from jaxfourier.errors import InputError, require_choice, require_count
+from jaxfourier.files import PathLike
 from jaxfourier.models.model import Model
-from jaxfourier.runs.files import PathLike
 from jaxfourier.settings import PAPER_MAX_OPERAND, Head, TaskSettings
 from jaxfourier.study import merged, parse_study
 from jaxfourier.study_file import preset_names, read_study

@@ -9,8 +9,8 @@ from typing import Any
 
 import filelock
 
+from jaxfourier import files
 from jaxfourier.errors import InputError
-from jaxfourier.runs import files
 
 FORMAT = 1
 

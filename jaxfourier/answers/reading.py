@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxfourier import files
 from jaxfourier.answers.numerals import whole_number
 from jaxfourier.errors import InputError
-from jaxfourier.runs import files
 
 MAX_FILE_BYTES = 256 * 10**6
 COLUMNS = ("a", "b", "answer")

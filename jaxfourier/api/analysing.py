@@ -10,15 +10,16 @@ from jaxfourier.analyses.circuit.circuits import find_circuit
 from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
 from jaxfourier.analyses.findings import ABLATION, ANALYSES, USUAL_ANALYSES, Request, examine
 from jaxfourier.analyses.questions import Asking, TaskChoice
+from jaxfourier.analyses.study_runs import RunAnalyses
 from jaxfourier.api.loading import analyse_each, each_model
 from jaxfourier.errors import InputError, listed, require_choice
+from jaxfourier.files import PathLike, locate, require_writable
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.models.grokking import is_weights_file
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject
 from jaxfourier.report.documents import circuit_document, findings_documents
 from jaxfourier.report.page import write_report
-from jaxfourier.runs.files import PathLike, locate, require_writable
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.sources import find_runs
 
@@ -118,7 +119,7 @@ def circuit(
     models = each_model(source, arm, seed, step, None, "float32")
     circuits = analyse_each(models, lambda model: find_circuit(model, folder, progress))
     if page:
-        write_report(page, _title(source), [], circuits=circuits)
+        write_report(page, _title(source), RunAnalyses(circuits=circuits))
     return circuit_document(circuits)
 
 
@@ -142,7 +143,9 @@ def _run(
     source: PathLike | Subject, models: Iterable[Model], request: Request, page: Path | None
 ) -> dict[str, Any]:
     findings = by_arm(analyse_each(models, lambda model: examine(model, request)))
-    return write_report(page, _title(source), findings) if page else findings_documents(findings)
+    if page:
+        return write_report(page, _title(source), RunAnalyses(findings))
+    return findings_documents(findings)
 
 
 def _title(source: PathLike | Subject) -> str:

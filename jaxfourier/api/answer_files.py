@@ -7,7 +7,7 @@ from typing import Any
 from jaxfourier.analyses.file_errors import FileErrors, score_rows
 from jaxfourier.answers.reading import read_rows
 from jaxfourier.errors import InputError
-from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
+from jaxfourier.files import PathLike, locate, require_writable, write_json
 
 
 def file_errors(

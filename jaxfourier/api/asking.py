@@ -20,11 +20,11 @@ from jaxfourier.answers.journal import Journal, journal_path, open_journal
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import each_model, load
 from jaxfourier.errors import InputError, require_count
+from jaxfourier.files import PathLike, exists, locate
 from jaxfourier.models.generating import complete
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
 from jaxfourier.models.weights import EMBEDDING
-from jaxfourier.runs.files import PathLike, exists, locate
 from jaxfourier.runs.sources import find_runs
 from jaxfourier.tasks.quiz import Question, Quiz
 

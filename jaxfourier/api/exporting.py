@@ -4,13 +4,13 @@ import logging
 import os
 from typing import Any
 
+from jaxfourier import files
 from jaxfourier.api.loading import DTYPES, is_hugging_face, load
 from jaxfourier.errors import InputError, require_choice
+from jaxfourier.files import PathLike
 from jaxfourier.models.hf.exporting import exported_files
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.subject import model_of
-from jaxfourier.runs import files
-from jaxfourier.runs.files import PathLike
 
 # A Hugging Face source keeps these as they are.
 _COMPANIONS = (

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError, Unanalysable, require_choice
+from jaxfourier.files import PathLike, locate
 from jaxfourier.models.grokking import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
-from jaxfourier.runs.files import PathLike, locate
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.loading import load_each, load_model
 from jaxfourier.runs.run import Run

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxfourier.runs.files import PathLike
+from jaxfourier.files import PathLike
 from jaxfourier.runs.folder import RunFolder
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxfourier.devices import prepare_jax
-from jaxfourier.runs.files import PathLike
+from jaxfourier.files import PathLike
 from jaxfourier.study_file import read_study
 from jaxfourier.training.hardware import named_hardware, present_hardware
 from jaxfourier.training.outlines import outline_arms

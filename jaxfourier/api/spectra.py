@@ -9,10 +9,10 @@ from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_sp
 from jaxfourier.api.loading import analyse_each, each_model, is_hugging_face
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
+from jaxfourier.files import PathLike, locate, require_writable, write_json
 from jaxfourier.models.hf.token_embedding import number_rows
-from jaxfourier.report.embeddings_figure import draw_spectra
-from jaxfourier.report.style import colour, save_figure
-from jaxfourier.runs.files import PathLike, locate, require_writable, write_json
+from jaxfourier.report.embeddings_figure import draw_compared
+from jaxfourier.report.style import save_figure
 
 MAX_MODELS_IN_FIGURE = 100
 
@@ -46,8 +46,7 @@ def embeddings(
         if len(drawn) < len(models):
             logger.warning("The figure shows the first %d models; the JSON has all.", len(drawn))
         write_json(locate(out) / "embeddings.json", document)
-        figure = draw_spectra(drawn, map(colour, range(len(drawn))))
-        save_figure(figure, locate(out), "embeddings")
+        save_figure(draw_compared(drawn), locate(out), "embeddings")
     return document
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import jax
 
-from jaxfourier import cluster
-from jaxfourier.analyses.study_results import study_circuits, study_findings, study_results
+from jaxfourier import cluster, files
+from jaxfourier.analyses.study_results import study_results
+from jaxfourier.analyses.study_runs import analyse_runs
 from jaxfourier.devices import prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted, listed
+from jaxfourier.files import PathLike
 from jaxfourier.joining import join
 from jaxfourier.report.page import write_report
-from jaxfourier.runs import files
-from jaxfourier.runs.files import PathLike
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.locks import locked
 from jaxfourier.study import Study
@@ -81,12 +81,11 @@ def sweep(
         summary = cluster.by_writer(folder.refresh_summary)
         if report and not cluster.by_writer(lambda: files.exists(folder.report)):
             results = cluster.together(lambda: study_results(folder))
-            findings = study_findings(folder, results, jax.devices())
-            circuits = cluster.together(lambda: study_circuits(folder, results))
+            analyses = analyse_runs(folder, results.arms, together=True)
 
             def write() -> None:
                 require_lock()
-                write_report(folder.report, folder.path.name, findings, results, *circuits)
+                write_report(folder.report, folder.path.name, analyses, results)
 
             cluster.by_writer(write)
         return summary
@@ -101,9 +100,8 @@ def rebuild_report(folder: PathLike) -> dict[str, Any]:
     files.require_writable(run_folder.path)
     while True:
         summary, results = run_folder.summary(), study_results(run_folder)
-        findings = study_findings(run_folder, results, jax.local_devices())
-        circuits = study_circuits(run_folder, results)
-        write_report(run_folder.report, run_folder.path.name, findings, results, *circuits)
+        analyses = analyse_runs(run_folder, results.arms, together=False)
+        write_report(run_folder.report, run_folder.path.name, analyses, results)
         run_folder.write_summary(summary)
         # A sweep that ended meanwhile must not be left with this older report.
         if summary == run_folder.summary() or not all(run.has_ended for run in run_folder.runs()):

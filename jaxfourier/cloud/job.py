@@ -14,7 +14,7 @@ import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
 from jaxfourier.errors import InputError, require_choice
-from jaxfourier.runs.files import locate
+from jaxfourier.files import locate
 from jaxfourier.settings import OWN_BASES, TRACKERS
 from jaxfourier.study import Study
 

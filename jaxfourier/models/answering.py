@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfourier.cluster import to_host
 from jaxfourier.models.attention import Earlier, LastTokens
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.layerwise import Memory, Start, Stream, by_prompt, run_layers, without_depth
+from jaxfourier.models.layerwise import Memory, Start, Stream, by_prompt, run_layers
 from jaxfourier.models.model import Model
 from jaxfourier.models.sites import MODULE_SITES, Edits, Site
 from jaxfourier.models.weights import bind, outer_weights
@@ -144,7 +144,7 @@ def reply_from(model: Model, stream: Stream, head: str = "numbers") -> Reply:
     """From the last layer's stream at the answer position."""
     weights, numbers = outer_weights(model.weights), model.tokenizer.number_ids
     logits, log_total, answers = _scores(
-        without_depth(model.config), model.mesh, head, weights, stream, numbers
+        model.config.without_depth, model.mesh, head, weights, stream, numbers
     )
     return Reply(logits, log_total, answers, {})
 

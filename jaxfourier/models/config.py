@@ -1,6 +1,6 @@
 """The shape of a decoder. Run folders record it, so a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
@@ -56,6 +56,11 @@ class DecoderConfig:
         """The inverse of `dataclasses.asdict`."""
         rotary = Rotary(**table["rotary"]) if table.get("rotary") else None
         return cls(**{key: at for key, at in table.items() if key != "rotary"}, rotary=rotary)
+
+    @property
+    def without_depth(self) -> "DecoderConfig":
+        """For programs that take the layers one at a time, so that all depths share them."""
+        return replace(self, layers=0)
 
     @property
     def query_width(self) -> int:

@@ -5,7 +5,6 @@ any layer. Each of the model's devices runs its own rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,6 +32,12 @@ class Start(NamedTuple):
     stream: Stream
 
 
+def start_at(layer: int, unchanged: Mapping[Site, Array]) -> Start | None:
+    """The layers before a change are as in the `unchanged` pass, if that captured the stream."""
+    stream = unchanged.get(Site("resid", layer - 1))
+    return None if stream is None else Start(layer, stream)
+
+
 class _Changes(NamedTuple):
     shared_out: Edits
     common: Edits
@@ -56,7 +61,7 @@ def run_layers(
     Every device has the whole arrays of `edits`, and its own prompts' part of those of `patches`.
     Rows follow the `preamble`, and their positions count from its end.
     """
-    config, mesh, depth = without_depth(model.config), model.mesh, model.config.layers
+    config, mesh, depth = model.config.without_depth, model.mesh, model.config.layers
     captured: dict[Site, Array] = {}
 
     def changes(layer: int, at_embedding: bool = False) -> _Changes:
@@ -77,11 +82,6 @@ def run_layers(
         stream, kept = _through_block(*shape, weights, layer, stream, rows, *before, changes(layer))
         captured |= {Site(site.name, layer): value for site, value in kept.items()}
     return stream, captured
-
-
-def without_depth(config: DecoderConfig) -> DecoderConfig:
-    """For programs that hold no loop over the layers, so that all depths share them."""
-    return replace(config, layers=0)
 
 
 def by_prompt(function: Callable[..., Any], mesh: Mesh, shared_out: Any, *common: Any) -> Any:

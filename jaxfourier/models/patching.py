@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.cluster import to_host
 from jaxfourier.models import answering
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.layerwise import Start, by_prompt, run_layers
+from jaxfourier.models.layerwise import by_prompt, run_layers, start_at
 from jaxfourier.models.model import Model
 from jaxfourier.models.sites import Site
 from jaxfourier.tasks import packing
@@ -52,9 +52,17 @@ class Patcher:
         return {site: np.concatenate(each)[: len(prompts)] for site, each in by_site}
 
     def logits(
-        self, prompts: Prompts, site: Site, positions: Positions, states: np.ndarray | None
+        self,
+        prompts: Prompts,
+        site: Site,
+        positions: Positions,
+        states: np.ndarray | None,
+        only_once: bool = False,
     ) -> Float[np.ndarray, "prompts numbers"]:
-        """With `states` in place of the site's values, or with None, as they are."""
+        """With `states` in place of the site's values, or with None, as they are.
+
+        Unless these prompts are patched `only_once`, it pays to keep their unpatched streams.
+        """
         model, parts = self._model, []
         for at, rows, places in self._batches(prompts, positions):
             patches, start = {}, None
@@ -62,10 +70,8 @@ class Patcher:
                 values = model.shared_out(states[at].astype(np.float32))
                 put = _put_pattern if site.name == "attn_pattern" else _put_row
                 patches = {site: Partial(put, *places, values)}
-            # Studies patch one batch many times, and the layers before a patch stay as they are.
-            if site.layer and len(prompts) <= len(at):
-                streams = self._unpatched(prompts[at], rows, _STREAM)
-                start = Start(site.layer, streams[Site("resid", site.layer - 1)])
+            if site.layer and len(prompts) <= len(at) and not only_once:
+                start = start_at(site.layer, self._unpatched(prompts[at], rows, _STREAM))
             stream, _ = run_layers(
                 model, rows, (), preamble=self._preamble, patches=patches, start=start
             )

@@ -96,7 +96,8 @@ class Subject:
             raise InputError(f"states must be numbers that broadcast to {shape}.") from error
         if not np.isfinite(values).all():
             raise InputError("states holds NaN or infinity.")
-        return Patcher(self._model, len(tokens)).logits(tokens, place, positions, values)
+        patcher = Patcher(self._model, len(tokens))
+        return patcher.logits(tokens, place, positions, values, only_once=True)
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
         """Row n is the embedding of the token "n", or with `spaced`, of " n"."""

@@ -23,6 +23,14 @@ def draw_spectra(models: Sequence[EmbeddingSpectra], colours: Iterable[str]) -> 
     return figure
 
 
+def draw_compared(models: Sequence[EmbeddingSpectra]) -> Figure:
+    return style.captioned(
+        draw_spectra(models, map(style.colour, range(len(models)))),
+        "Fourier spectra of the number embeddings. Grey is the low band, which carries a number's "
+        "size. Peaks at periods 2, 2.5, 3.33, 5 and 10 carry its last digit. Outliers are marked.",
+    )
+
+
 def draw_embeddings(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
     return draw_spectra([arm.pooled["embeddings"] for arm in arms], [palette[a.name] for a in arms])
 

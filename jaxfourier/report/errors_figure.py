@@ -38,7 +38,11 @@ def draw_file_errors(name: str, errors: FileErrors) -> Figure:
     digits.set(xlabel="(Answer − truth) mod 10", xticks=range(10), xlim=(-0.6, 9.6))
     style.share_axis(digits, "Wrong answers")
     digits.legend(frameon=False, fontsize=8, loc="upper right")
-    return figure
+    return style.captioned(
+        figure,
+        "Errors of 1 or 2 mean that a model estimates the answer but misses its last digit. A bar "
+        "above chance at 0, on the right, means the reverse.",
+    )
 
 
 def draw_histogram(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> None:

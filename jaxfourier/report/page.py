@@ -4,19 +4,19 @@ import base64
 import io
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
-from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.arm_results import ArmResults
-from jaxfourier.analyses.circuit.circuits import Circuit
 from jaxfourier.analyses.claims.addition import addition_claims
 from jaxfourier.analyses.claims.grokking import grokking_claims
 from jaxfourier.analyses.study_results import StudyResults
+from jaxfourier.analyses.study_runs import RunAnalyses
+from jaxfourier.files import write_file
 from jaxfourier.report.documents import (
     circuit_document,
     claims_document,
@@ -27,7 +27,6 @@ from jaxfourier.report.figures import ARMS_IN_DETAIL, circuits_in_detail, draw_a
 from jaxfourier.report.markup import page_template
 from jaxfourier.report.results import write_results
 from jaxfourier.report.style import save_figure
-from jaxfourier.runs.files import write_file
 
 _LOSSLESS = {"lossless": True, "method": 1, "quality": 20}
 _TALLEST_WEBP = 16_383
@@ -36,15 +35,11 @@ logger = logging.getLogger(__name__)
 
 
 def write_report(
-    page: Path,
-    title: str,
-    findings: Sequence[ArmFindings],
-    study: StudyResults | None = None,
-    circuits: Sequence[Circuit] = (),
-    left_out: Sequence[str] = (),
+    page: Path, title: str, analyses: RunAnalyses, study: StudyResults | None = None
 ) -> dict[str, Any]:
     """Write the page, with figures/ and results/ beside it, and return the findings."""
     logger.info("Writing the report.")
+    findings, circuits = analyses.findings, analyses.circuits
     found = findings_documents(findings)
     claims = addition_claims(findings, study.arms if study else []) + grokking_claims(circuits)
     documents = found | {"claims": claims_document(claims)}
@@ -67,7 +62,7 @@ def write_report(
         analyses=documents.keys(),
         circuits=circuits,
         detailed=circuits_in_detail(circuits),
-        left_out=left_out,
+        left_out=analyses.left_out,
         pictures=pictures,
         shared_settings=shared,
         differing_settings=differing,

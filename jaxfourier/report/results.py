@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxfourier.analyses.arm_findings import ArmFindings
 from jaxfourier.analyses.circuit.circuits import Circuit
+from jaxfourier.files import write_file, write_json
 from jaxfourier.report.figures import circuits_in_detail, file_name
 from jaxfourier.report.sheets import sheets
-from jaxfourier.runs.files import write_file, write_json
 
 
 def write_results(

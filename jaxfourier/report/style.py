@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from jaxfourier.files import write_file
 from jaxfourier.fourier.basis import high_band_start
-from jaxfourier.runs.files import write_file
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -26,6 +27,7 @@ _DASHES = ("-", "--", ":", "-.")
 _LABEL_SPACING = 0.1
 _WIDTH_INCHES = 9.0
 _DPI = 150
+_CAPTION_COLUMNS = 135
 SIGNED = "RdBu_r"  # Red and blue stay apart for the colour-blind, and white is zero.
 MARKERS = "os^Dv<>PX*"
 MODULES = ("attention", "MLP")
@@ -80,6 +82,14 @@ def panel_blocks(
 def title(axes: Axes, text: str) -> None:
     # A stated height spares Matplotlib a slow search for one.
     axes.set_title(text, loc="left", fontsize=10, parse_math=False, y=1)
+
+
+def captioned(figure: Figure, text: str) -> Figure:
+    """For a figure that has no page to explain it."""
+    figure.set_figheight(figure.get_figheight() + 0.4)
+    lines = textwrap.fill(text, _CAPTION_COLUMNS)
+    figure.supxlabel(lines, x=0.01, ha="left", fontsize=9, color="0.3")
+    return figure
 
 
 def short(name: str, length: int = 24) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxfourier import files
 from jaxfourier.errors import StorageError
-from jaxfourier.runs import files
 
 Arrays = dict[str, np.ndarray]
 

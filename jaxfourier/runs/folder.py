@@ -12,10 +12,10 @@ from typing import Any
 
 import tomli_w
 
+from jaxfourier import files
 from jaxfourier.errors import InputError
+from jaxfourier.files import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.runs import files
-from jaxfourier.runs.files import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run
 from jaxfourier.settings import Arm

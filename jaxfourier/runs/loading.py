@@ -13,7 +13,7 @@ from jaxfourier.models.model import Model, Training
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, random_head
 from jaxfourier.runs.arm_files import STARTS, read_arm_tensors, read_tokenizer
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.run import Run
+from jaxfourier.runs.run import Run, Standing
 
 _REASONS_SHOWN = 10
 
@@ -45,25 +45,23 @@ def load_model(
             whole = scale * (tensors[STARTS[name]] if STARTS[name] in tensors else drawn[name]())
         whole[trained] = weights[name]
         weights[name] = whole
-    status = run.standing().status if run.has_ended else "unfinished"
-    is_final = status == "finished" and step == run.standing().step
+    standing = run.standing() if run.has_ended else Standing("unfinished", step)
+    is_final = standing.status == "finished" and step == standing.step
     ending = is_final, is_final and step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(run.arm, run.seed, step, status, *trained_on, *ending)
+    training = Training(run.arm, run.seed, step, standing.status, *trained_on, *ending)
     tokenizer = partial(read_tokenizer, folder, run.arm)
     return Model(
         run.name, config, weights, tokenizer, training, devices, arm.task.modulus, arm.start
     )
 
 
-def load_each(
-    folder: RunFolder, runs: Sequence[Run], step: int | None, devices: Sequence[Any] | None = None
-) -> Iterator[Model]:
+def load_each(folder: RunFolder, runs: Sequence[Run], step: int | None) -> Iterator[Model]:
     """A run without that checkpoint, or with a damaged one, is an error only if all are."""
     reasons = []
     for run in runs:
         try:
-            yield load_model(folder, run, step, devices)
+            yield load_model(folder, run, step)
         except InputError as error:
             reasons.append(str(error))
     if len(reasons) == len(runs):

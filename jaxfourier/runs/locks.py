@@ -11,8 +11,8 @@ from pathlib import Path
 
 import filelock
 
+from jaxfourier import files
 from jaxfourier.errors import InputError, StorageError
-from jaxfourier.runs import files
 
 LOCK = ".lock"
 LEASE_SECONDS = 60.0

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from jaxfourier.runs import files
-from jaxfourier.runs.files import damaged, write_file, writing
+from jaxfourier import files
+from jaxfourier.files import damaged, write_file, writing
 
 # A bucket cannot append to a file, and refuses to rewrite one more than once a second.
 _UPLOAD_EVERY_SECONDS = 10

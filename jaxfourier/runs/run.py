@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from jaxfourier import files
 from jaxfourier.errors import InputError
-from jaxfourier.runs import files
+from jaxfourier.files import read_json, write_file, write_json
 from jaxfourier.runs.checkpoints import Checkpoints
-from jaxfourier.runs.files import read_json, write_file, write_json
 from jaxfourier.runs.logs import Log, parse
 
 DIGIT_MODULI = (2, 5, 10)
@@ -51,11 +51,13 @@ class Standing:
 
 class Run:
     def __init__(self, root: Path, arm: str, seed: int) -> None:
+        self.root = root
         self.arm = arm
         self.seed = seed
         self.name = f"{arm}/seed-{seed}"
         self.path = root / self.name
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.tensorboard = self.path / "tensorboard"
         self._metrics = Log(self.path / "metrics.jsonl", Metrics)
         self._dynamics = Log(self.path / _DYNAMICS, Glimpse)
         self._outcome = self.path / "outcome.json"

@@ -1,7 +1,7 @@
 """Which runs a path names."""
 
 from jaxfourier.errors import InputError, suggestion
-from jaxfourier.runs.files import PathLike, exists, is_remote, locate
+from jaxfourier.files import PathLike, exists, is_remote, locate
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 

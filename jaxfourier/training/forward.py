@@ -103,7 +103,7 @@ def _in_a_loop(
     # Gathered weights are never kept for the backward pass: together they are the whole model.
     kept = None if division.recompute else jax.checkpoint_policies.dots_saveable
     outer = {at: held[at].gathered(weights[at]) for at in outer_weights(weights)}
-    shell = bind(replace(config, layers=0), outer)
+    shell = bind(config.without_depth, outer)
     carry = shell.embed(rows, numerics), numerics.dropout.key
     last, by_layer = config.layers - 1, []
     if last:

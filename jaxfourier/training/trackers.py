@@ -10,8 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from jaxfourier import files
 from jaxfourier.errors import InputError, require_choice
-from jaxfourier.runs import files
 from jaxfourier.runs.run import Metrics, Standing
 from jaxfourier.settings import TRACKERS
 from jaxfourier.study import flatten
@@ -36,7 +36,7 @@ class _TensorBoard:
     def __init__(self, trainee: Trainee, first_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter
 
-        folder = trainee.run.path / "tensorboard"
+        folder = trainee.run.tensorboard
         if not files.is_remote(folder):
             folder.mkdir(exist_ok=True)
         self._writer = EventsWriter(str(folder / "events"))
@@ -64,7 +64,7 @@ class _WeightsAndBiases:
     def __init__(self, trainee: Trainee, first_step: int) -> None:
         import wandb
 
-        run, folder = trainee.run, trainee.run.path.parent.parent
+        run = trainee.run
         config = flatten(trainee.arm.settings.model_dump(exclude={"seeds"}))
         self._run = wandb.init(
             project=wandb.env.get_project() or "jaxfourier",
@@ -72,7 +72,7 @@ class _WeightsAndBiases:
             resume="allow",
             reinit="create_new",
             name=run.name,
-            group=f"{folder.name}/{run.arm}"[-128:],
+            group=f"{run.root.name}/{run.arm}"[-128:],
             config=config | {"arm": run.arm, "seed": run.seed},
             dir=Path.cwd() if files.is_remote(run.path) else run.path,
             settings=wandb.Settings(silent=True, console="off"),

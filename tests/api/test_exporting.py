@@ -7,11 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier import InputError, StorageError
+from jaxfourier import InputError, StorageError, files
 from jaxfourier.cli.commands import app
 from jaxfourier.models.hf import exporting
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.runs import files
 from tests.support import snapshot
 
 

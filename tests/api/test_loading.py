@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -112,3 +113,14 @@ def test_examples_are_the_prompts_that_the_run_was_scored_on(finished):
         jaxfourier.status(finished[1])["runs"][0]["test_loss"], 1e-5
     )
     assert not set(prompts) & set(jaxfourier.examples(subject, split="train")[0])
+
+
+def test_a_damaged_seed_does_not_cost_the_others_their_report(finished, tmp_path):
+    out = shutil.copytree(finished[1], tmp_path / "out")
+    for run in ("tuned/seed-0", "scratch/seed-0", "scratch/seed-1"):
+        shutil.rmtree(out / run / "checkpoints/10/weights")
+    jaxfourier.rebuild_report(out)
+    assert (out / "report.html").read_text().count("Left out: ") == 3
+    for name in ("errors", "clusters"):
+        [arm] = json.loads((out / f"results/{name}.json").read_text())["arms"]
+        assert [run["name"] for run in arm["seeds"]] == ["tuned/seed-1"]

@@ -11,6 +11,7 @@ from jaxfourier.analyses.arm_findings import by_arm
 from jaxfourier.analyses.embedding_spectra import embedding_spectra
 from jaxfourier.analyses.findings import Request, examine
 from jaxfourier.analyses.study_results import study_results
+from jaxfourier.analyses.study_runs import RunAnalyses
 from jaxfourier.models.subject import model_of
 from jaxfourier.report import figures, page
 from jaxfourier.report.accuracy_figure import draw_accuracy
@@ -96,7 +97,7 @@ def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
     page.write_report(
         tmp_path / "report.html",
         "many",
-        findings,
+        RunAnalyses(findings),
         replace(study, arms=arms, contrasts=[], dynamics=[]),
     )
     assert (tmp_path / "figures/errors-2.png").exists()

@@ -3,8 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxfourier import InputError
-from jaxfourier.runs import files
+from jaxfourier import InputError, files
 from jaxfourier.runs.checkpoints import Checkpoints, Position
 
 WEIGHTS = {"weight": np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)}
