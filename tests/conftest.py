@@ -39,9 +39,9 @@ def no_real_cloud():
 def own_compilation_cache(tmp_path_factory):
     """Not the user's. Tests and their child processes compile many programs alike."""
     folder = str(shared_root(tmp_path_factory) / "compiled")
+    # No limit on its size: with one, JAX reads the whole folder again for every new entry.
     settings = {
         "jax_compilation_cache_dir": folder,
-        "jax_compilation_cache_max_size": 2**33,  # With a limit, JAX locks the folder to write.
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
     for name, value in settings.items():

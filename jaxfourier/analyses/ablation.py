@@ -1,8 +1,10 @@
 """What happens to the answers when a band is filtered out of the modules?"""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxfourier.analyses.answer_errors import AnswerErrors, ErrorObserver
 from jaxfourier.analyses.filters import (
+    FILTER_SITES,
     FilterSettings,
     Place,
     Subspace,
@@ -22,13 +25,15 @@ from jaxfourier.analyses.progress import Progress
 from jaxfourier.analyses.questions import Questions
 from jaxfourier.cluster import to_host
 from jaxfourier.models import answering
-from jaxfourier.models.answering import Projection, Reply
-from jaxfourier.models.layerwise import start_at
+from jaxfourier.models.answering import Context, Projection, Reply
+from jaxfourier.models.layerwise import Start, start_at
 from jaxfourier.models.model import Model
-from jaxfourier.models.sites import MODULE_SITES, Site
+from jaxfourier.models.sites import MODULE_SITES
 
 UNFILTERED = "none"
 _CAPTURED = (*MODULE_SITES.values(), "resid")
+_MAX_COPIES = 8
+_PLACES_KEPT = len(FILTER_SITES)
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,16 @@ class AblationRow:
 
 
 class _Trial:
-    """One projector on one set of modules."""
+    """Projectors that are tried in one pass, each by itself, on one set of modules."""
 
-    def __init__(self, projector: Array, modules: Bool[np.ndarray, "sites layers"]) -> None:
-        self.projection = Projection(projector, modules)
+    def __init__(self, projectors: Array, modules: Bool[np.ndarray, "sites layers"]) -> None:
+        self.projection = Projection(projectors, modules)
         self.first_layer = int(modules.any(axis=0).argmax())
-        self.errors = ErrorObserver()
+        self.errors = [ErrorObserver() for _ in range(len(projectors))]
+
+    def add(self, reply: Reply, truth: Truth) -> None:
+        for errors, own in zip(self.errors, reply.by_copy(len(self.errors)), strict=True):
+            errors.add(own, truth)
 
 
 def ablation_table(
@@ -65,24 +74,23 @@ def ablation_table(
 ) -> list[AblationRow]:
     places = choose_places(model, settings)
     subspaces = choose_subspaces(model, settings, unembedding, basis)
-    depth, controls = model.config.layers, range(settings.controls)
+    depth, everywhere = model.config.layers, settings.position == "all"
+    # A band and its controls share passes, unless each needs its own context.
+    kinds = [None, *range(settings.controls)]
+    passes = len(kinds) if everywhere else math.ceil(len(kinds) / _MAX_COPIES)
     trials: dict[tuple[Subspace, Place], list[_Trial]] = {}
     for subspace in subspaces:
         if not subspace.degenerate:
-            made = [np.asarray(subspace.projector(control)) for control in (None, *controls)]
-            projectors = model.on_every_device(made)
+            made = np.stack(list(map(subspace.projector, kinds)))
+            stacks = model.on_every_device(np.array_split(made, passes))
             for place in places:
-                trials[subspace, place] = [_Trial(at, place.modules(depth)) for at in projectors]
+                trials[subspace, place] = [_Trial(at, place.modules(depth)) for at in stacks]
 
-    # A filter on no module, so that the unfiltered row runs the same program as the others.
-    nowhere = np.zeros((len(MODULE_SITES), depth), bool)
-    unfiltered = _Trial(
-        model.on_every_device(np.eye(model.config.width, dtype=np.float32)), nowhere
-    )
     filtered = [trial for row in trials.values() for trial in row]
-    covariance = _run(model, questions, unfiltered, filtered, settings.position == "all")
+    unfiltered, covariance = _run(model, questions, filtered, everywhere)
+    summed = lru_cache(_PLACES_KEPT)(lambda place: covariance.summed(place.modules(depth)))
 
-    rows = [_scored(AblationRow(), unfiltered.errors.result())]
+    rows = [_scored(AblationRow(), unfiltered)]
     for subspace in subspaces:
         for place in places:
             first, last = place.layers[0], place.layers[-1]
@@ -90,7 +98,7 @@ def ablation_table(
             if subspace.degenerate:
                 rows.append(replace(row, degenerate=True))
             else:
-                rows.append(_measured(row, trials[subspace, place], covariance))
+                rows.append(_measured(row, trials[subspace, place], summed(place)))
     return rows
 
 
@@ -126,49 +134,62 @@ class _Covariance:
 
 
 def _run(
-    model: Model, questions: Questions, unfiltered: _Trial, filtered: list[_Trial], everywhere: bool
-) -> _Covariance:
-    covariance = _Covariance(model)
-    progress = Progress(f"Ablating {model.name}", len(questions.examples) * (1 + len(filtered)))
-    batches = list(answering.batches(model, questions.examples.prompts))
-    # Filters at the answer position leave the earlier tokens alone, so they share one reading.
-    every = [unfiltered, *filtered]
-    for sharing in [[trial] for trial in every] if everywhere else [every]:
-        on_context = sharing[0].projection if everywhere else None
-        preamble = answering.read_preamble(model, questions.preamble, on_context)
+    model: Model, questions: Questions, trials: list[_Trial], everywhere: bool
+) -> tuple[AnswerErrors, _Covariance]:
+    """Scores the trials, and returns what the unfiltered pass shows."""
+    unfiltered, covariance = ErrorObserver(), _Covariance(model)
+    passes = 1 + sum(len(trial.errors) for trial in trials)
+    progress = Progress(f"Ablating {model.name}", len(questions.examples) * passes)
+    prompts = questions.examples.prompts
+    most = answering.batch_prompts(model.config, prompts.shape[1])
+    if questions.head == "vocabulary":  # Its logits are most of a pass's memory.
+        most = math.ceil(most / max((len(trial.errors) for trial in trials), default=1))
+    batches = list(answering.batches(model, prompts, most))
+
+    def read(projection: Projection | None) -> Iterator[tuple[Context, Truth]]:
+        preamble = answering.read_preamble(model, questions.preamble, projection)
         for batch in batches:
-            context = answering.read_context(model, batch, on_context, preamble)
-            truth = truth_of(batch, questions)
-            unchanged: dict[Site, Array] = {}
-            for trial in sharing:
-                start = start_at(trial.first_layer, unchanged)
-                reply = answering.reply(
-                    model, context, questions.head, _CAPTURED, trial.projection, start
-                )
-                if trial is unfiltered:
-                    unchanged = reply.states
-                    require_finite(model, reply)
-                    covariance.add(reply, truth)
-                trial.errors.add(reply, truth)
-                progress.advance(len(batch.indices))
-    return covariance
+            context = answering.read_context(model, batch, projection, preamble)
+            yield context, truth_of(batch, questions)
+
+    def score(trial: _Trial, context: Context, truth: Truth, start: Start | None) -> None:
+        trial.add(
+            answering.reply(model, context, questions.head, (), trial.projection, start), truth
+        )
+        progress.advance(len(truth.indices) * len(trial.errors))
+
+    for context, truth in read(None):
+        reply = answering.reply(model, context, questions.head, _CAPTURED)
+        require_finite(model, reply)
+        covariance.add(reply, truth)
+        unfiltered.add(reply, truth)
+        progress.advance(len(truth.indices))
+        # Filters at the answer position leave the earlier tokens alone, so they share this reading.
+        for trial in () if everywhere else trials:
+            score(trial, context, truth, start_at(trial.first_layer, reply.states))
+    for trial in trials if everywhere else ():
+        for context, truth in read(trial.projection):
+            score(trial, context, truth, None)
+    return unfiltered.result(), covariance
 
 
 def _scored(row: AblationRow, errors: AnswerErrors) -> AblationRow:
     return replace(row, loss=errors.loss, accuracy=errors.accuracy, errors=errors)
 
 
-def _measured(row: AblationRow, trials: Sequence[_Trial], covariance: _Covariance) -> AblationRow:
-    errors, *controls = (trial.errors.result() for trial in trials)
+def _measured(
+    row: AblationRow, trials: Sequence[_Trial], covariance: Float[np.ndarray, "width width"]
+) -> AblationRow:
+    errors, *controls = (each.result() for trial in trials for each in trial.errors)
     row = replace(
         _scored(row, errors),
         control_loss=statistics.fmean(control.loss for control in controls),
         control_accuracy=statistics.fmean(control.accuracy for control in controls),
     )
-    summed = covariance.summed(np.asarray(trials[0].projection.modules))
-    if (variance := np.trace(summed)) <= 0:
+    if (variance := np.trace(covariance)) <= 0:
         return row
-    left = [np.vdot(np.asarray(trial.projection.projector), summed) / variance for trial in trials]
+    projectors = (each for trial in trials for each in np.asarray(trial.projection.projectors))
+    left = [np.vdot(projector, covariance) / variance for projector in projectors]
     removed, *by_controls = (1 - np.clip(left, 0, 1)).tolist()
     return replace(
         row, variance_removed=removed, control_variance_removed=statistics.fmean(by_controls)

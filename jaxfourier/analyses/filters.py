@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
 from jaxfourier.errors import Unanalysable, require_choice, require_count
 from jaxfourier.fourier.bands import NAMED_BANDS, parse_band
@@ -64,11 +63,11 @@ class Subspace:
     def rank(self) -> int:
         return len(self.span)
 
-    def projector(self, control: int | None = None) -> Float[Array, "width width"]:
+    def projector(self, control: int | None = None) -> Float[np.ndarray, "width width"]:
         """Removes the subspace, or with `control`, that seed's random one of the same rank."""
         rank, width = self.span.shape
         span = self.span if control is None else random_directions(rank, width, control)
-        return jnp.asarray(projector_without(span), jnp.float32)
+        return projector_without(span).astype(np.float32)
 
 
 @dataclass(frozen=True)

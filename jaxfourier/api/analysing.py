@@ -11,12 +11,11 @@ from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, 
 from jaxfourier.analyses.findings import ABLATION, ANALYSES, USUAL_ANALYSES, Request, examine
 from jaxfourier.analyses.questions import Asking, TaskChoice
 from jaxfourier.analyses.study_runs import RunAnalyses
-from jaxfourier.api.loading import analyse_each, each_model
+from jaxfourier.api.loading import Loader, analyse_each, loaders_of
 from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.files import PathLike, locate, require_writable
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.models.grokking import is_weights_file
-from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject
 from jaxfourier.report.documents import circuit_document, findings_documents
 from jaxfourier.report.page import write_report
@@ -51,8 +50,8 @@ def analyze(
     for name in names:
         require_choice("analysis", name, ANALYSES)
     request = Request(names, Asking(task, split, limit, head, shots), prompt, unembedding, basis)
-    models = each_model(source, arm, seed, step, revision, dtype)
-    return _run(source, models, request, _page(out, "report.html"))
+    loaders = loaders_of(source, arm, seed, step, revision, dtype)
+    return _run(source, loaders, request, _page(out, "report.html"))
 
 
 def ablate(
@@ -89,8 +88,8 @@ def ablate(
     request = Request(
         [ABLATION], Asking(task, split, limit, head, shots), None, unembedding, basis, filters
     )
-    models = each_model(source, arm, seed, step, revision, dtype)
-    return _run(source, models, request, _page(out, "ablation.html"))[ABLATION]
+    loaders = loaders_of(source, arm, seed, step, revision, dtype)
+    return _run(source, loaders, request, _page(out, "ablation.html"))[ABLATION]
 
 
 def circuit(
@@ -116,10 +115,10 @@ def circuit(
                 f"{source} is neither a run folder nor a weights file. `circuit` reads what "
                 "`jaxfourier sweep grokking` writes, or a .safetensors file of a one-layer model."
             )
-    models = each_model(source, arm, seed, step, None, "float32")
-    circuits = analyse_each(models, lambda model: find_circuit(model, folder, progress))
+    loaders = loaders_of(source, arm, seed, step, None, "float32")
+    circuits, left_out = analyse_each(loaders, lambda model: find_circuit(model, folder, progress))
     if page:
-        write_report(page, _title(source), RunAnalyses(circuits=circuits))
+        write_report(page, _title(source), RunAnalyses((), circuits, left_out))
     return circuit_document(circuits)
 
 
@@ -140,11 +139,12 @@ def _page(out: PathLike | None, name: str) -> Path | None:
 
 
 def _run(
-    source: PathLike | Subject, models: Iterable[Model], request: Request, page: Path | None
+    source: PathLike | Subject, loaders: Iterable[Loader], request: Request, page: Path | None
 ) -> dict[str, Any]:
-    findings = by_arm(analyse_each(models, lambda model: examine(model, request)))
+    runs, left_out = analyse_each(loaders, lambda model: examine(model, request))
+    findings = by_arm(runs)
     if page:
-        return write_report(page, _title(source), RunAnalyses(findings))
+        return write_report(page, _title(source), RunAnalyses(findings, (), left_out))
     return findings_documents(findings)
 
 

@@ -193,7 +193,8 @@ def filtered_logits(
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
     if subspace.degenerate:
         logger.warning("Band %s is degenerate here: the other components go too.", subspace.band)
-    projection = answering.Projection(subspace.projector(), place.modules(model.config.layers))
+    modules = place.modules(model.config.layers)
+    projection = answering.Projection(model.on_every_device(subspace.projector()[None]), modules)
     tokens = encode_prompts(model, prompts)
     return answering.number_logits(model, tokens, projection, everywhere=position == "all")
 

@@ -18,7 +18,7 @@ from jaxfourier.answers.dispatch import dispatch
 from jaxfourier.answers.endpoint import Endpoint
 from jaxfourier.answers.journal import Journal, journal_path, open_journal
 from jaxfourier.api.answer_files import file_errors
-from jaxfourier.api.loading import each_model, load
+from jaxfourier.api.loading import load, loaders_of
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.files import PathLike, exists, locate
 from jaxfourier.models.generating import complete
@@ -99,7 +99,7 @@ def _ask_local(
 ) -> None:
     model = None
     if isinstance(source, Subject):
-        [model] = each_model(source, arm, seed, step, revision, dtype)
+        [model] = (loader() for loader in loaders_of(source, arm, seed, step, revision, dtype))
         dtype = str(model.weights[EMBEDDING].dtype)
     elif find_runs(source, arm, seed, step, revision):  # Its questions are those of its training.
         model = model_of(load(source, arm, seed, step, dtype=dtype))

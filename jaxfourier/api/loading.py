@@ -14,12 +14,15 @@ from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.model import Model
 from jaxfourier.models.subject import Subject, model_of
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.loading import load_each, load_model
+from jaxfourier.runs.loading import load_model
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import find_runs
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
+_REASONS_SHOWN = 10
+
+Loader = Callable[[], Model]
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -48,25 +51,26 @@ def load(
     return Subject(load_model(folder, runs[0], step))
 
 
-def each_model(
+def loaders_of(
     source: PathLike | Subject,
     arm: str | None,
     seed: int | None,
     step: int | None,
     revision: str | None,
     dtype: str,
-) -> Iterator[Model]:
-    """Every model that a source names, loaded one at a time. Those that cannot be are left out."""
+) -> Iterator[Loader]:
+    """One for every model that a source names, so that only one need be in memory."""
     if isinstance(source, Subject):
         if (arm, seed, step, revision, dtype) != (None, None, None, None, "float32"):
             raise InputError(
                 "A Subject is loaded already. Give arm, seed, step and the like to load."
             )
-        yield model_of(source)
+        yield partial(model_of, source)
     elif found := _find(source, arm, seed, step, revision, dtype):
-        yield from load_each(*found, step)
+        folder, runs = found
+        yield from (partial(load_model, folder, run, step) for run in runs)
     else:
-        yield _pretrained(source, revision, dtype, needs_numbers=True)
+        yield partial(_pretrained, source, revision, dtype, needs_numbers=True)
 
 
 def is_hugging_face(source: PathLike, step: int | None, revision: str | None) -> bool:
@@ -74,20 +78,25 @@ def is_hugging_face(source: PathLike, step: int | None, revision: str | None) ->
     return not is_run and not is_weights_file(locate(source))
 
 
-def analyse_each(models: Iterable[Model], analyse: Callable[[Model], _Result]) -> list[_Result]:
-    """One diverged or unsuitable run must not cost the others their analysis."""
-    results, refusals = [], []
-    for model in models:
+def analyse_each(
+    loaders: Iterable[Loader], analyse: Callable[[Model], _Result]
+) -> tuple[list[_Result], list[str]]:
+    """The results, and why any model was left out. That is an error only if all were."""
+    results, reasons = [], []
+    for load_one in loaders:
+        model = None  # Freed before the next one is loaded.
         try:
+            model = load_one()
             results.append(analyse(model))
-        except Unanalysable as error:
-            refusals.append(str(error))
-        del model  # Before the next one is loaded.
+        except InputError as error:
+            if model is not None and not isinstance(error, Unanalysable):
+                raise  # The request is at fault, and would be for every model.
+            reasons.append(str(error))
     if not results:
-        raise InputError(refusals[0])
-    for refusal in refusals:
-        logger.warning("Left out: %s", refusal)
-    return results
+        raise InputError("\n".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]))
+    for reason in reasons:
+        logger.warning("Left out: %s", reason)
+    return results, reasons
 
 
 def _find(

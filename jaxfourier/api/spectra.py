@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
-from jaxfourier.api.loading import analyse_each, each_model, is_hugging_face
+from jaxfourier.api.loading import analyse_each, is_hugging_face, loaders_of
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.files import PathLike, locate, require_writable, write_json
@@ -54,5 +54,5 @@ def _spectra_at(source: PathLike, step: int | None, revision: str | None) -> lis
     if is_hugging_face(source, step, revision):
         name = os.fspath(source)
         return [embedding_spectra(name, *number_rows(name, revision))]
-    models = each_model(source, None, None, step, revision, "float32")
-    return analyse_each(models, lambda model: model_spectra(model.require_number_line()))
+    loaders = loaders_of(source, None, None, step, revision, "float32")
+    return analyse_each(loaders, lambda model: model_spectra(model.require_number_line()))[0]

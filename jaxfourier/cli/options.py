@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-SOURCE_HELP = "A Hugging Face name, a model folder, a run folder, or an ARM/seed-N in one."
+SOURCE_HELP = "A Hugging Face name, a model folder or file, a run folder, or an ARM/seed-N."
 
 
 def option(metavar: str, help: str, *flags: str) -> Any:

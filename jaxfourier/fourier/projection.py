@@ -42,7 +42,9 @@ def directions(
     matrix = unembedding[: basis.points]
     constraints = basis.rows(chosen.astype(int)).reshape(-1, basis.points) @ matrix
     _, strengths, rows = np.linalg.svd(constraints, full_matrices=False)
-    return rows[strengths > RANK_TOLERANCE * np.linalg.norm(matrix, 2)]
+    # Several times faster than the matrix's own singular values.
+    gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
+    return rows[strengths > RANK_TOLERANCE * np.sqrt(np.linalg.eigvalsh(gram)[-1])]
 
 
 def random_directions(rank: int, width: int, seed: int) -> Float[np.ndarray, "rank width"]:

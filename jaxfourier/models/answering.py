@@ -29,19 +29,22 @@ from jaxfourier.models.model import Model
 from jaxfourier.models.sites import MODULE_SITES, Edits, Site
 from jaxfourier.models.weights import bind, outer_weights
 from jaxfourier.tasks import packing
-from jaxfourier.tasks.packing import Rows
+from jaxfourier.tasks.packing import NO_ROW, Rows
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 NOT_A_NUMBER = -1
 REMEMBERED = ("key", "value")
-MAX_BATCH_PROMPTS = 256
+MAX_BATCH_PROMPTS = 512
+# Larger batches share more prefixes. Past this many layers times width, memory matters more.
+_LARGE_MODEL = 16_384
 _MAX_BATCH_TOKENS = 8_192
 
 
 class Projection(NamedTuple):
-    """A filter inside the pass. It is all arrays, so another filter compiles nothing."""
+    """Filters inside the pass. It is all arrays, so other filters compile nothing."""
 
-    projector: Float[Array, "width width"]
+    projectors: Float[np.ndarray | Array, "copies width width"]
+    """Each last token is run in a copy for each. Earlier tokens take one alone."""
     modules: Bool[np.ndarray | Array, "sites layers"]
     """Which outputs it applies to, in the order of MODULE_SITES."""
 
@@ -71,10 +74,21 @@ class Reply(NamedTuple):
     """Under the vocabulary head, an answer may be NOT_A_NUMBER."""
     states: dict[Site, Array]
 
+    def by_copy(self, copies: int) -> list["Reply"]:
+        """The scores under each projector, on the host."""
+        scores = [to_host(at) for at in (self.number_logits, self.log_total, self.answers)]
+        return [Reply._make([*(at[copy::copies] for at in scores), {}]) for copy in range(copies)]
+
     def module_states(self, layers: int) -> list[list[Any]]:
         """By module, in the order of MODULE_SITES, and then by layer."""
         names = MODULE_SITES.values()
         return [[self.states[Site(name, at)] for at in range(layers)] for name in names]
+
+
+def batch_prompts(config: DecoderConfig, length: int) -> int:
+    """The most that one device takes at a time."""
+    is_large = config.layers * config.width > _LARGE_MODEL
+    return max(1, min(MAX_BATCH_PROMPTS // (2 if is_large else 1), _MAX_BATCH_TOKENS // length))
 
 
 def batches(model: Model, prompts: Prompts, most: int = sys.maxsize) -> Iterator[Batch]:
@@ -82,11 +96,11 @@ def batches(model: Model, prompts: Prompts, most: int = sys.maxsize) -> Iterator
     if not len(prompts):
         return
     devices = model.mesh.size
-    largest = devices * max(1, min(most, MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1]))
+    largest = devices * max(1, min(most, batch_prompts(model.config, prompts.shape[1])))
     share = math.ceil(len(prompts) / math.ceil(len(prompts) / largest) / devices)
     order = packing.sorted_batches(prompts, devices * share).reshape(-1, devices, share)
     last = (prompts != PADDING).sum(axis=1, dtype=np.int32) - 1
-    # A prompt of one token keeps it, so that no tree is empty. Its own row replaces it later.
+    # A prompt of one token keeps it, so that no tree is empty. It is left out of the path later.
     contexts = np.where(
         np.arange(prompts.shape[1]) < np.maximum(last, 1)[:, None], prompts, PADDING
     )
@@ -111,10 +125,8 @@ def read_context(
     model: Model, batch: Batch, projection: Projection | None = None, preamble: Memory = ()
 ) -> Context:
     earlier = _keys_and_values(model, batch.context, preamble, projection)
-    # Rows are numbered on each device, where its last tokens follow its context.
-    paths, own = np.array(batch.context.paths), np.arange(len(batch.tokens))
-    rows, share = len(batch.context.tokens) // model.mesh.size, len(own) // model.mesh.size
-    paths[own, batch.positions] = rows + own % share
+    paths = np.array(batch.context.paths)
+    paths[np.arange(len(paths)), batch.positions] = NO_ROW  # A prompt of one token has a row there.
     last_tokens = model.shared_out(LastTokens(batch.tokens, batch.positions, paths))
     return Context(last_tokens, earlier, preamble)
 
@@ -127,10 +139,18 @@ def reply(
     projection: Projection | None = None,
     start: Start | None = None,
 ) -> Reply:
-    """The answers, and the states at the answer position of the sites in `capture`."""
+    """The answers, and the states at the answer position of the sites in `capture`.
+
+    Under several projectors, each prompt has that many rows, side by side.
+    """
+    last = context.last_tokens
+    if projection and (copies := len(projection.projectors)) > 1:
+        repeat = partial(_repeated, model.mesh, copies)
+        last = LastTokens(repeat(last.tokens), repeat(last.positions), last.paths)
+        start = start and Start(start.layer, repeat(start.stream))
     stream, states = run_layers(
         model,
-        context.last_tokens,
+        last,
         capture,
         earlier=context.earlier,
         preamble=context.preamble,
@@ -167,6 +187,7 @@ def remembered(captured: dict[Site, Array], layers: int) -> list[Earlier]:
 def _keys_and_values(
     model: Model, rows: Rows, preamble: Memory, projection: Projection | None
 ) -> Memory:
+    assert projection is None or len(projection.projectors) == 1
     rows, edits = model.shared_out(rows), _edits(projection)
     _, kept = run_layers(
         model, rows, REMEMBERED, preamble=preamble, edits=edits, needs_stream=False
@@ -197,21 +218,29 @@ def _scores(
     return by_prompt(on_device, mesh, stream, weights, number_ids)
 
 
+@partial(jax.jit, static_argnums=(0, 1))
+def _repeated(mesh: Mesh, copies: int, rows: Array) -> Array:
+    return by_prompt(partial(jnp.repeat, repeats=copies, axis=0), mesh, rows)
+
+
 def _edits(projection: Projection | None) -> Edits:
     if projection is None:
         return {}
     return {
-        Site(name, layer): Partial(_project, projection.projector, projection.modules[row, layer])
+        Site(name, layer): Partial(_project, projection.projectors, projection.modules[row, layer])
         for row, name in enumerate(MODULE_SITES.values())
         for layer in range(projection.modules.shape[1])
     }
 
 
 def _project(
-    projector: Float[Array, "width width"],
+    projectors: Float[Array, "copies width width"],
     applies: Bool[Array, ""],
     state: Float[Array, "rows width"],
 ) -> Float[Array, "rows width"]:
-    return jax.lax.cond(
-        applies, lambda: jnp.matmul(state, projector, precision="highest"), lambda: state
-    )
+    def projected() -> Array:
+        by_copy = state.reshape(-1, len(projectors), state.shape[-1]).swapaxes(0, 1)
+        product = jnp.matmul(by_copy, projectors, precision="highest")
+        return product.swapaxes(0, 1).reshape(state.shape)
+
+    return jax.lax.cond(applies, projected, lambda: state)

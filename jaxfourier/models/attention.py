@@ -26,12 +26,29 @@ class Earlier(NamedTuple):
 
 
 class LastTokens(NamedTuple):
-    """One row for each prompt, whose earlier tokens have been read already."""
+    """Rows for the last tokens of prompts whose earlier tokens have been read already.
 
-    tokens: Int[np.ndarray | Array, " prompts"]
-    positions: Int[np.ndarray | Array, " prompts"]
+    A prompt may have several rows, side by side. They are copies that do not see each other.
+    """
+
+    tokens: Int[np.ndarray | Array, " rows"]
+    positions: Int[np.ndarray | Array, " rows"]
     paths: Int[np.ndarray | Array, "prompts length"]
-    """As in Rows, where these rows follow the earlier ones."""
+    """As in Rows, for the earlier tokens alone."""
+
+
+class _Source(NamedTuple):
+    """Keys and values that the queries attend to."""
+
+    axes: str
+    """Which have their own: blocks b, queries q, or neither. The keys' axis k comes last."""
+    keys: Float[Array, "*axes key_width"]
+    values: Float[Array, "*axes key_width"]
+    visible: Bool[Array, "#blocks #queries keys"]
+
+    @property
+    def size(self) -> int:
+        return self.keys.shape[-2]
 
 
 class Attention(nnx.Module):
@@ -63,36 +80,51 @@ class Attention(nnx.Module):
         if answers_only:
             state, positions = state[answer_rows(rows)], positions[answer_rows(rows)]
         queries = self._turned(self.query(state, numerics), positions)
-        if earlier:
-            keys = jnp.concatenate([earlier.keys, keys])
-            values = jnp.concatenate([earlier.values, values])
-        if answers_only or isinstance(rows, LastTokens):
-            queries, keys, values = queries[:, None], keys[rows.paths], values[rows.paths]
-            visible = jnp.asarray(rows.paths != NO_ROW)[:, None]
-            drop = partial(numerics.dropout.on_rows, per_prompt=True)
+        drop = partial(numerics.dropout.on_rows, per_prompt=True)
+        if isinstance(rows, LastTokens):
+            assert earlier is not None
+            queries = queries.reshape(len(rows.paths), -1, queries.shape[-1])
+            sources = _before_and_own(earlier, keys, values, jnp.asarray(rows.paths))
+        elif answers_only:
+            queries, visible = queries[:, None], jnp.asarray(rows.paths != NO_ROW)[:, None]
+            sources = [_Source("bk", keys[rows.paths], values[rows.paths], visible)]
         else:
             queries = _in_blocks(queries, rows)
             keys, values = _with_ancestors(keys, rows), _with_ancestors(values, rows)
-            visible, key_rows = _block_mask(rows), _key_rows(rows)
-            drop = partial(numerics.dropout.on_blocks, key_rows=key_rows, positions=rows.positions)
+            sources = [_Source("bk", keys, values, _block_mask(rows))]
+            drop = partial(
+                numerics.dropout.on_blocks, key_rows=_key_rows(rows), positions=rows.positions
+            )
+        if preamble:
+            sources.insert(0, _Source("k", *preamble, jnp.ones((1, 1, len(preamble.keys)), bool)))
 
-        queries = self._by_head(queries) * self.config.attention_scale(layer)
-        scores = _einsum("bqhd,bkhd->bhqk", queries, self._by_head(keys))
-        scores = jnp.where(visible[:, None], scores, -jnp.inf)
-        if preamble:
-            common = _einsum("bqhd,khd->bhqk", queries, self._by_head(preamble.keys))
-            scores = jnp.concatenate([common, scores], axis=-1)
-        pattern = jax.nn.softmax(scores)
+        pattern = self._pattern(queries, sources, layer)
+        heads = self._mixed(drop(tap("attn_pattern", layer, pattern)), sources)
+        return self.output(tap("heads", layer, heads), numerics)
+
+    def _pattern(
+        self, queries: Float[Array, "blocks queries width"], sources: list[_Source], layer: Layer
+    ) -> Float[Array, "blocks heads queries keys"]:
+        masks = [jnp.broadcast_to(at.visible, (*queries.shape[:2], at.size)) for at in sources]
+        visible = jnp.concatenate(masks, axis=-1)[:, None]
+        scaled = self._by_head(queries) * self.config.attention_scale(layer)
+        scores = [
+            _einsum(f"bqhd,{at.axes}hd->bhqk", scaled, self._by_head(at.keys)) for at in sources
+        ]
+        pattern = jax.nn.softmax(jnp.where(visible, jnp.concatenate(scores, axis=-1), -jnp.inf))
         if (rate := self.config.attention_rate) != 1:
-            pattern = rate * pattern + (1 - rate) * visible[:, None].astype(pattern.dtype)
-        pattern = drop(tap("attn_pattern", layer, pattern))
-        own = keys.shape[1]
-        mixed = _einsum("bhqk,bkhd->bqhd", pattern[..., -own:], self._by_head(values))
-        if preamble:
-            common = self._by_head(preamble.values)
-            mixed += _einsum("bhqk,khd->bqhd", pattern[..., :-own], common)
-        heads = tap("heads", layer, mixed.reshape(-1, self.config.query_width))
-        return self.output(heads, numerics)
+            pattern = rate * pattern + (1 - rate) * visible.astype(pattern.dtype)
+        return pattern
+
+    def _mixed(
+        self, pattern: Float[Array, "blocks heads queries keys"], sources: list[_Source]
+    ) -> Float[Array, "rows query_width"]:
+        parts = jnp.split(pattern, np.cumsum([at.size for at in sources[:-1]]), axis=-1)
+        first, *others = (
+            _einsum(f"bhqk,{at.axes}hd->bqhd", part, self._by_head(at.values))
+            for part, at in zip(parts, sources, strict=True)
+        )
+        return sum(others, first).reshape(-1, self.config.query_width)
 
     def _turned(self, flat: Array, positions: Array) -> Array:
         if self.config.rotary is None:
@@ -110,6 +142,17 @@ class Attention(nnx.Module):
 def answer_rows(rows: Rows | LastTokens) -> Int[Array, " prompts"]:
     """The row of each prompt's last token. Rows rise along a path."""
     return jnp.max(rows.paths, axis=-1)
+
+
+def _before_and_own(
+    earlier: Earlier, keys: Array, values: Array, paths: Int[Array, "prompts length"]
+) -> list[_Source]:
+    """Apart, so that a prompt's copies share one gathering of its earlier tokens."""
+    by_copy = len(paths), -1, 1, keys.shape[-1]
+    return [
+        _Source("bk", earlier.keys[paths], earlier.values[paths], (paths != NO_ROW)[:, None]),
+        _Source("bqk", keys.reshape(by_copy), values.reshape(by_copy), jnp.ones((1, 1, 1), bool)),
+    ]
 
 
 def _in_blocks(per_row: Array, rows: Rows) -> Array:

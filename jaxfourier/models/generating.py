@@ -21,7 +21,7 @@ from jaxfourier.models import answering
 from jaxfourier.models.answering import Context
 from jaxfourier.models.attention import Earlier, LastTokens
 from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.layerwise import Stream, by_prompt, run_layers, without_depth
+from jaxfourier.models.layerwise import Stream, by_prompt, run_layers
 from jaxfourier.models.model import Model
 from jaxfourier.models.weights import bind, outer_weights
 from jaxfourier.tasks.packing import NO_ROW
@@ -110,14 +110,14 @@ def _decode(
 def _next_tokens(
     model: Model, context: Context, steps_left: int, among: Int[np.ndarray, " classes"] | None
 ) -> tuple[Context, list[int]]:
-    """The tokens just read move into the room, and leave their rows to those that follow."""
+    """The keys and values of the tokens just read move into the room."""
     last, earlier, preamble = context
     stream, kept = run_layers(model, last, answering.REMEMBERED, earlier=earlier, preamble=preamble)
     rows, share = (len(at) // model.mesh.size for at in (earlier[0].keys, last.tokens))
     start, new = rows - steps_left * share, answering.remembered(kept, model.config.layers)
     earlier = [_written(model.mesh, *pair, start) for pair in zip(earlier, new, strict=True)]
-    config, weights = without_depth(model.config), outer_weights(model.weights)
-    last, is_finite = _following(config, model.mesh, weights, stream, last, start, rows, among)
+    config, weights = model.config.without_depth, outer_weights(model.weights)
+    last, is_finite = _following(config, model.mesh, weights, stream, last, start, among)
     if not to_host(is_finite).all():
         raise InputError(f"{model.name} gives logits that are not finite.")
     return Context(last, earlier, preamble), to_host(last.tokens).tolist()
@@ -126,7 +126,8 @@ def _next_tokens(
 def _with_room(mesh: Mesh, steps: int, context: Context) -> Context:
     room = steps * len(context.last_tokens.tokens) // mesh.size
     earlier = [_padded(mesh, room, layer) for layer in context.earlier]
-    return Context(_past_room(mesh, steps, context.last_tokens), earlier, context.preamble)
+    last = context.last_tokens._replace(paths=_longer(mesh, steps, context.last_tokens.paths))
+    return Context(last, earlier, context.preamble)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -136,13 +137,9 @@ def _padded(mesh: Mesh, room: int, earlier: Earlier) -> Earlier:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _past_room(mesh: Mesh, steps: int, last_tokens: LastTokens) -> LastTokens:
-    def on_device(last: LastTokens) -> LastTokens:
-        own = jnp.arange(len(last.tokens))
-        paths = jnp.asarray(last.paths).at[own, last.positions].add(steps * len(own))
-        return last._replace(paths=jnp.pad(paths, ((0, 0), (0, steps)), constant_values=NO_ROW))
-
-    return by_prompt(on_device, mesh, last_tokens)
+def _longer(mesh: Mesh, steps: int, paths: Int[Array, "prompts _"]) -> Int[Array, "prompts _"]:
+    pad = partial(jnp.pad, pad_width=((0, 0), (0, steps)), constant_values=NO_ROW)
+    return by_prompt(pad, mesh, paths)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -162,22 +159,19 @@ def _following(
     stream: Stream,
     last_tokens: LastTokens,
     start: Int[Array, ""],
-    rows: Int[Array, ""],
     among: Int[Array, " classes"] | None,
 ) -> tuple[LastTokens, Bool[Array, " prompts"]]:
     def on_device(
         read: tuple[Array, LastTokens],
         weights: dict[str, Array],
         start: Array,
-        rows: Array,
         among: Array | None,
     ) -> tuple[LastTokens, Array]:
         (stream, last), decoder = read, bind(config, weights)
         logits = decoder.logits(decoder.final_norm(stream), slice(None) if among is None else among)
         best, own = logits.argmax(axis=-1).astype(last.tokens.dtype), jnp.arange(len(stream))
         paths = jnp.asarray(last.paths).at[own, last.positions].set(start + own)
-        paths = paths.at[own, last.positions + 1].set(rows + own)
         following = LastTokens(best if among is None else among[best], last.positions + 1, paths)
         return following, jnp.isfinite(logits.max(axis=-1))
 
-    return by_prompt(on_device, mesh, (stream, last_tokens), weights, start, rows, among)
+    return by_prompt(on_device, mesh, (stream, last_tokens), weights, start, among)

@@ -27,6 +27,6 @@ def draw_lens(arms: Sequence[ArmFindings], palette: style.Palette) -> Figure:
         style.share_axis(axes, "Accuracy")
         axes.set_xlabel("Residual stream after layer")
         axes.xaxis.set_major_locator(MaxNLocator(nbins=14, integer=True))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "input" if x < 0 else f"{x:g}"))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "emb." if x < 0 else f"{x:g}"))
         axes.legend(frameon=False, fontsize=9, loc="upper left")
     return figure

@@ -1,23 +1,17 @@
 """A checkpoint and its arm's files, put together as a whole model."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jaxfourier.errors import InputError
 from jaxfourier.models.embeddings import random_embedding
 from jaxfourier.models.model import Model, Training
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, random_head
 from jaxfourier.runs.arm_files import STARTS, read_arm_tensors, read_tokenizer
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run, Standing
-
-_REASONS_SHOWN = 10
-
-logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -54,17 +48,3 @@ def load_model(
     return Model(
         run.name, config, weights, tokenizer, training, devices, arm.task.modulus, arm.start
     )
-
-
-def load_each(folder: RunFolder, runs: Sequence[Run], step: int | None) -> Iterator[Model]:
-    """A run without that checkpoint, or with a damaged one, is an error only if all are."""
-    reasons = []
-    for run in runs:
-        try:
-            yield load_model(folder, run, step)
-        except InputError as error:
-            reasons.append(str(error))
-    if len(reasons) == len(runs):
-        raise InputError("\n".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]))
-    for reason in reasons:
-        logger.warning("Left out: %s", reason)

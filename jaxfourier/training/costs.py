@@ -2,7 +2,7 @@
 
 import math
 
-from jaxfourier.models.answering import MAX_BATCH_PROMPTS
+from jaxfourier.models.answering import batch_prompts
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.tabled import tabled_products
 from jaxfourier.models.weights import count_parameters, weight_shapes
@@ -46,10 +46,11 @@ def state_bytes(recipe: Recipe) -> int:
 
 
 def analysis_bytes(config: DecoderConfig, feed: Feed) -> int:
-    """Of each device, which holds the whole model, a batch's states and the ablation's matrices."""
-    states = MAX_BATCH_PROMPTS * config.layers * config.width * (2 * feed.prompt_length + 4)
+    """Of each device, with the whole model, a batch's results and the ablation's matrices."""
+    prompts = batch_prompts(config, feed.prompt_length)
+    states = prompts * config.layers * config.width * (2 * feed.prompt_length + 4)
     matrices = (2 * config.layers + _PROJECTORS) * config.width**2
-    return _FLOAT * (count_parameters(config) + states + matrices)
+    return _FLOAT * (count_parameters(config) + states + prompts * config.vocabulary + matrices)
 
 
 def device_bytes(recipe: Recipe, feed: Feed, division: Division) -> int:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxfourier.models.hf import gpt2, gptj
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.tensors import INDEX
 from jaxfourier.models.weights import count_parameters
-from scripts.benchmarks.hosts import note
+from scripts.benchmarks.hosts import Host, note
 
 _KEYS_IN_A_SHARD = 40
 _ASKED = ["--dtype", "float16", "--shots", "4", "--limit", "32"]
@@ -36,7 +37,10 @@ def _peak_memory(layers: int) -> dict[str, Any]:
     """Runs once, each command in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         note(f"writing {layers} layers to {folder}")
-        parameters = _generate(Path(folder), layers)
+        # Not in this process, since a child's peak starts from its parent's.
+        writer = Host(partial(partial, _generate, Path(folder), layers))
+        parameters = writer.start().result()
+        writer.close()
         load = f"import jaxfourier; jaxfourier.load({folder!r}, dtype='float16')"
         command = ["-m", "jaxfourier"]
         one_filter = ["--band", "modular", "--site", "mlp", "--controls", "1"]

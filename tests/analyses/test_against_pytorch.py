@@ -198,9 +198,10 @@ def test_a_filtered_pass(pair, band, components, site, options):
     np.testing.assert_allclose(found, expected[:, NUMBER_IDS], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("position", ["answer", "all"])
-def test_a_table_with_its_controls_and_variances(pair, position):
-    options = {"bands": ["modular", "high"], "sites": ["mlp"], "layers": "1-2", "controls": 2}
+# Two controls share the band's pass, and eight need three passes.
+@pytest.mark.parametrize(("position", "count"), [("answer", 2), ("answer", 8), ("all", 2)])
+def test_a_table_with_its_controls_and_variances(pair, position, count):
+    options = {"bands": ["modular", "high"], "sites": ["mlp"], "layers": "1-2", "controls": count}
     none, row, high = jaxfourier.ablate(pair.subject, position=position, **options, **ASKED)["rows"]
     states, logits = hooked(pair.reference, pair.ids)
     assert (none["band"], none["rank"], none["control_accuracy"]) == ("none", 0, None)
@@ -215,7 +216,7 @@ def test_a_table_with_its_controls_and_variances(pair, position):
     keys = ("loss", "accuracy", "variance_removed")
     expected = measure(null_projector(pair.reference, [8, 16, 24, 32, 40]))
     assert [row[key] for key in keys] == pytest.approx(expected, 1e-4)
-    spans = [random_directions(9, WIDTH, seed) for seed in (0, 1)]
+    spans = [random_directions(9, WIDTH, seed) for seed in range(count)]
     controls = np.mean([measure(np.eye(WIDTH) - span.T @ span) for span in spans], axis=0)
     assert [row[f"control_{key}"] for key in keys] == pytest.approx(controls, 1e-4)
     assert (row["rank"], row["degenerate"], row["first_layer"], row["last_layer"]) == (

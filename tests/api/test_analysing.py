@@ -10,9 +10,9 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.analyses import ablation, lens, module_spectra
 from jaxfourier.analyses.questions import Asking
+from jaxfourier.api import loading
 from jaxfourier.models import answering, layerwise
 from jaxfourier.models.subject import model_of
-from jaxfourier.runs import loading
 from tests.support import dot_products, snapshot, write_study
 
 
@@ -101,7 +101,8 @@ def test_a_failed_run_is_named_and_a_diverged_one_costs_the_others_nothing(
         return model
 
     monkeypatch.setattr(loading, "load_model", diverged)
-    [arm] = jaxfourier.analyze(out / "tuned", only="errors")["errors"]["arms"]
+    [arm] = jaxfourier.analyze(out / "tuned", tmp_path / "look", only="errors")["errors"]["arms"]
+    assert "Left out: tuned/seed-0" in (tmp_path / "look/report.html").read_text()
     assert [(run["seed"], run["status"]) for run in arm["seeds"]] == [(1, "failed")]
     assert "The status of tuned/seed-1 is 'failed'" in caplog.text
     assert "Left out: tuned/seed-0 gives logits that are not finite" in caplog.text
@@ -204,8 +205,10 @@ def test_the_whole_table_compiles_once(tiny_gpt2, monkeypatch, position):
     rows = jaxfourier.ablate(subject, position=position)["rows"]
     assert len({row["rank"] for row in rows if not row["degenerate"]}) == 3
     jaxfourier.ablate(subject, bands=["5"], by_layer=True, unembedding="folded", position=position)
-    # For the context and for the last tokens. The context's last layer stops at its values.
-    assert [program._cache_size() for program in programs] == [2, 3, 1]
+    # Each for the unfiltered pass and for the filters, which share a context or need their own.
+    # The context's last layer stops at its values, and so is a program of its own.
+    expected = {"answer": [3, 4, 2], "all": [2, 6, 1]}
+    assert [program._cache_size() for program in programs] == expected[position]
 
 
 def test_device_memory_does_not_grow_with_the_prompts(tiny_gpt2, monkeypatch):

@@ -31,6 +31,7 @@ def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):
     for name in ("torch", "transformers"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the product imported me')")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    del environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]  # It trains for long enough to need them.
     options = {"cwd": tmp_path, "env": environment, "text": True}
     command, out = [*COMMAND, "sweep", "smoke", "--json"], tmp_path / "runs/smoke"
 

@@ -20,7 +20,6 @@ from jaxfourier.analyses.grid_comparison import GridRow
 from jaxfourier.analyses.seed_statistics import Spread
 from jaxfourier.analyses.study_results import study_results
 from jaxfourier.answers.reading import read_rows
-from jaxfourier.api.loading import each_model
 from jaxfourier.models.subject import model_of
 from jaxfourier.report import figures, module_figures, page, style
 from jaxfourier.report.errors_figure import draw_file_errors
@@ -53,7 +52,7 @@ def test_every_figure_has_labelled_axes_and_colour_bars(finished, grokked, tmp_p
     study = study_results(RunFolder(finished[1]))
     findings = by_arm([examine(model, Request([*ANALYSES, ABLATION]))])
     by_layer = Request([ABLATION], filters=FilterSettings(["10,5"], by_layer=True, controls=1))
-    [grokker] = each_model(grokked, "groks", 0, None, None, "float32")
+    grokker = model_of(jaxfourier.load(grokked, "groks", 0))
     point = GridRow("point", "tuned", {"train.lr": 0.1}, 1, 1, *[Spread(0.5, None)] * 4)
     (tmp_path / "answers.csv").write_text("a,b,answer\n1,2,13\n")
     drawn = [
