@@ -33,7 +33,8 @@ def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     del environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]  # It trains for long enough to need them.
     options = {"cwd": tmp_path, "env": environment, "text": True}
-    command, out = [*COMMAND, "sweep", "smoke", "--json"], tmp_path / "runs/smoke"
+    # scripts/test makes its report, from the wheel.
+    command, out = [*COMMAND, "sweep", "smoke", "--json", "--no-report"], tmp_path / "runs/smoke"
 
     for number, arm, status in ((signal.SIGTERM, "frozen", 75), (signal.SIGKILL, "scratch", -9)):
         with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as process:
@@ -51,7 +52,6 @@ def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):
     assert [run["status"] for run in summary["runs"]] == ["finished"] * 4
     assert summary["runs"][-1]["test_accuracy"] > 0.2
     assert summary["runs"][0].keys() >= RUN_KEYS
-    assert (out / "report.html").exists()
     sweeps = json.loads((out / "manifest.json").read_text())["sweeps"]
     assert len(sweeps[0]["devices"]) == usable_cores()
 

@@ -100,19 +100,23 @@ def test_a_newer_format_is_refused(copied):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "manifest.json",
-        "tuned/tokenizer.json",
-        "tuned/embedding.safetensors",
-        "tuned/seed-0/outcome.json",
-        "tuned/seed-0/metrics.jsonl",
-    ],
+    "name", ["manifest.json", "tuned/seed-0/outcome.json", "tuned/seed-0/metrics.jsonl"]
 )
 def test_a_damaged_file_is_named(copied, name):
     (copied[1] / name).write_text("{\n")
     with pytest.raises(InputError, match=name):
         jaxfourier.rebuild_report(copied[1])
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "embedding.safetensors"])
+def test_a_damaged_file_of_an_arm_is_named_for_each_run_that_is_left_out(copied, name):
+    for arm in ("tuned", "scratch"):
+        (copied[1] / arm / name).write_text("{\n")
+    jaxfourier.rebuild_report(copied[1])
+    lines = (copied[1] / "report.html").read_text().splitlines()
+    assert sum("Left out: tuned/seed-" in at and f"tuned/{name}" in at for at in lines) == 2
+    with pytest.raises(InputError, match=f"tuned/{name}"):
+        jaxfourier.analyze(copied[1], arm="tuned")
 
 
 def test_the_folder_outlives_its_base_model_but_does_not_resume_on_another(tiny_gpt2, tmp_path):
