@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import socket
@@ -19,6 +20,10 @@ jax.config.update("jax_num_cpu_devices", 2)
 # Most of the suite's time is LLVM optimising tiny programs. The wheel's trial runs optimised.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Under pytest's deep stacks, a traceback for each operation is a large part of lowering.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Each full collection walks all of PyTorch, transformers and JAX.
+gc.set_threshold(50_000, 20, 100)
 if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not know.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -1,6 +1,7 @@
 """The command in real, separate processes. They fork from one that has made the slow imports."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import socket
@@ -8,7 +9,9 @@ import sys
 import time
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["jaxfourier.api.sweeping", "jaxfourier.cli", "orbax.checkpoint"])
+_CONTEXT.set_forkserver_preload(
+    ["jaxfourier.api.sweeping", "jaxfourier.cli", "orbax.checkpoint", "tensorboardX"]
+)
 
 
 class Command:
@@ -63,6 +66,8 @@ def free_port():
 def _run(log, arguments, devices, environment, before):
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY), descriptor)
+    gc.freeze()  # Or collections would walk, and so copy, all that was inherited.
+    gc.set_threshold(50_000, 20, 100)
     os.chdir(log.parent)
     os.environ.clear()
     os.environ.update(environment)
