@@ -22,7 +22,9 @@ STUDY=${1:?usage: sbatch slurm.sbatch STUDY OUT [FLAG]...}
 OUT=${2:?usage: sbatch slurm.sbatch STUDY OUT [FLAG]...}
 MAX_RESTARTS=20
 
-srun jaxfourier sweep "$STUDY" --out "$OUT" "${@:3}"
+# Some versions of srun, such as 22.05, do not inherit --cpus-per-task from the job.
+srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    jaxfourier sweep "$STUDY" --out "$OUT" "${@:3}"
 status=$?
 
 # srun gives its tasks' highest status: 134 if JAX aborted a task that lost its peer, and 143 if

@@ -22,6 +22,7 @@ def test_only_a_sweep_that_can_resume_is_requeued(
 ):
     cloud.program("srun", f"""printf '%s\\0' "$@" >"$STAND_IN_ROOT/srun"; exit {status}""")
     cloud.program("scontrol", 'echo "$@"')
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
     study, out, flags = "my study.toml", "runs/$(echo x) *", ["--set", "description=it's"]
@@ -29,3 +30,10 @@ def test_only_a_sweep_that_can_resume_is_requeued(
 
     assert cloud.arguments("srun") == ["jaxfourier", "sweep", study, "--out", out, *flags]
     assert (job.returncode, job.stdout) == (status, "requeue 42\n" if is_requeued else "")
+
+
+def test_srun_is_given_the_cpus_that_the_job_has_for_each_task(cloud, monkeypatch):
+    cloud.program("srun", """printf '%s\\0' "$@" >"$STAND_IN_ROOT/srun" """)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "12")
+    subprocess.run(["bash", SCRIPT, "smoke", "runs"], check=True)
+    assert cloud.arguments("srun")[:2] == ["--cpus-per-task=12", "jaxfourier"]
