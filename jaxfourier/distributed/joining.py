@@ -21,6 +21,14 @@ JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 30
 MAX_PROCESSES = 4_096
 _VISIBLE_DEVICES = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
+# These describe a TPU slice, and the first one that is set decides. A host may run several
+# processes, so the variables about processes come before those about hosts.
+_TPU_SLICE_VARIABLES = (
+    "TPU_PROCESS_ADDRESSES",
+    "TPU_PROCESS_BOUNDS",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_HOST_BOUNDS",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +48,27 @@ def _find_peers(named: dict[str, Any] | None, command: str) -> None:
         _initialize(named)
     elif xla_bridge.backends_are_initialized():
         return  # A script that has computed already can join no one.
-    elif cloud_tpu_init.running_in_cloud_tpu_vm:
+    elif cloud_tpu_init.running_in_cloud_tpu_vm and not _is_only_tpu_process():
         with suppress(InputError):  # A notebook's TPU has no cluster, and a pod's fails later.
             _initialize({})
     elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         _join_slurm_step(command)
     if not speaks():
         logging.getLogger("jaxfourier").setLevel(logging.WARNING)
+
+
+def _is_only_tpu_process() -> bool:
+    """Return whether the environment shows that no other process shares this TPU.
+
+    JAX tries to join even then. On Kaggle, it waits for a host named "local" until it times out.
+    """
+    default_slices = "unknown" if os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") else "1"
+    if (os.environ.get("MEGASCALE_NUM_SLICES") or default_slices) != "1":
+        return False  # The other variables describe only one of the slices.
+    for name in _TPU_SLICE_VARIABLES:
+        if entries := os.environ.get(name, "").replace(",", " ").split():
+            return set(entries) == {"1"} if name.endswith("_BOUNDS") else len(entries) == 1
+    return False
 
 
 def _keep_cpu_processes_in_step() -> None:
@@ -76,7 +98,7 @@ def _initialize(options: dict[str, Any]) -> None:
                 heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
                 shutdown_timeout_seconds=HEARTBEAT_SECONDS,
             )
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:  # OSError: no metadata server answers.
         raise InputError(f"Cannot join the other processes: {error}") from error
 
 

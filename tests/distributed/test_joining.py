@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -18,6 +20,9 @@ def joined(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     monkeypatch.setattr(joining.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS", raising=False)
+    for name in [name for name in os.environ if name.startswith(("TPU_", "MEGASCALE_"))]:
+        if name != "TPU_SKIP_MDS_QUERY":
+            monkeypatch.delenv(name)
     return calls
 
 
@@ -29,6 +34,43 @@ def test_a_cluster_is_sought_on_a_tpu_vm_alone(joined, monkeypatch):
     assert set(joined[0]) == {f"{at}_timeout_seconds" for at in ("heartbeat", "shutdown")} | {
         "initialization_timeout"
     }
+
+
+@pytest.mark.parametrize(
+    ("variables", "joins"),
+    [
+        ({"TPU_PROCESS_ADDRESSES": "local"}, False),  # Kaggle.
+        ({"TPU_PROCESS_ADDRESSES": "localhost:8476", "TPU_WORKER_HOSTNAMES": "a,b"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "localhost", "MEGASCALE_NUM_SLICES": "1"}, False),
+        ({"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,4"}, False),
+        ({"TPU_HOST_BOUNDS": "1,1,1"}, False),
+        ({"TPU_PROCESS_ADDRESSES": "a:8471,b:8471"}, True),
+        ({"TPU_PROCESS_ADDRESSES": "a:8476,a:8477", "TPU_HOST_BOUNDS": "1,1,1"}, True),
+        ({"TPU_PROCESS_ADDRESSES": "", "TPU_WORKER_HOSTNAMES": "a,b"}, True),
+        ({"TPU_HOST_BOUNDS": "1,1,4"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_COORDINATOR_ADDRESS": "b"}, True),
+    ],
+    ids=str,
+)
+def test_a_tpu_process_joins_unless_it_is_the_only_one(joined, monkeypatch, variables, joins):
+    monkeypatch.setattr(joining.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    joining.join(None, None, None, "")
+    assert bool(joined) == joins
+
+
+def test_a_tpu_without_a_metadata_server_trains_alone(joined, monkeypatch):
+    def initialize(**options):
+        joined.append(options)
+        raise ConnectionError("The metadata server does not answer.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(joining.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
+    joining.join(None, None, None, "")
+    assert len(joined) == 1
 
 
 def test_a_named_cluster_probes_nothing_and_keeps_loopback_private(joined):
