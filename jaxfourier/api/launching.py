@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from jaxfourier.cloud.capacity import Capacity
 from jaxfourier.cloud.gcloud import default_project
 from jaxfourier.cloud.job import plan_job
 from jaxfourier.cloud.supervisor import planned_commands, supervise
@@ -29,6 +30,11 @@ def launch(
     project: str | None = None,
     name: str | None = None,
     spot: bool = False,
+    reserved: bool = False,
+    reservation: str | None = None,
+    calendar_mode: bool = False,
+    flex_start: bool = False,
+    max_run_hours: int | None = None,
     runtime_version: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     arms: Sequence[str] | None = None,
@@ -41,23 +47,52 @@ def launch(
 ) -> dict[str, Any]:
     """Make a TPU, sweep a `study` on it into the gs:// folder `out`, and delete the TPU.
 
-    `devices` is the TPU's type. `zone`, `project`, `name`, `spot` and `runtime_version` go to
-    gcloud, and `overrides`, `arms`, `report` and `trackers` to `sweep`. It resumes after a
-    preemption, `max_restarts` times at most, and raises LaunchError if the cloud or the sweep
-    fails. A request that is not granted in `expiry_hours` counts as a restart. A TPU that could
-    not delete itself is refused, unless `skip_backstop_check`. With `dry_run`, it only returns
-    the gcloud commands.
+    If the TPU is preempted or lost, a new one is requested and the sweep resumes. The TPU comes
+    from on-demand capacity, unless you choose Spot VMs, a reservation or flex-start.
+
+    Args:
+        study: The name of a preset, or the path of a study file.
+        out: The run folder, as `gs://BUCKET/DIR`.
+        devices: The TPU's type, such as `"v6e-8"`.
+        zone: The zone, such as `"us-east5-b"`.
+        project: The Google Cloud project. The default is that of gcloud.
+        name: The TPU's name. The default is made from `out`.
+        spot: Whether to use Spot VMs, which are cheaper and can be preempted.
+        reserved: Whether to use any matching reservation of the project.
+        reservation: The name of the reservation to use.
+        calendar_mode: Whether `reservation` was made in calendar mode.
+        flex_start: Whether to use flex-start VMs, which Google deletes after `max_run_hours`.
+        max_run_hours: How long each flex-start TPU may run. The default is the limit, 168.
+        runtime_version: The VM image. The default is that of the TPU's generation.
+        overrides: Study keys to change, as in `sweep`.
+        arms: The arms to train, as in `sweep`.
+        report: Whether the sweep runs the analyses and writes the report.
+        trackers: The trackers to log to, as in `sweep`.
+        max_restarts: How many times the sweep may be resumed before the launch gives up.
+        expiry_hours: How long a request stays in the queue. An expiry counts as a restart.
+        skip_backstop_check: Whether to accept a TPU that may be unable to delete itself.
+        dry_run: Whether to return the gcloud commands without running them.
+
+    Returns:
+        A dictionary with the request, the `requirements` that the workers install, the number of
+        `restarts`, and for a dry run the `commands`.
+
+    Raises:
+        InputError: If an option or the study is invalid, or the study does not fit the TPU.
+        LaunchError: If the cloud or the sweep fails, or the restarts are used up.
+        Interrupted: If a signal stopped the launch. The TPU has then been deleted.
 
     >>> launch("desk", "gs://lab/desk", devices="v6e-8", zone="us-east5-b", dry_run=True)["zone"]
     'us-east5-b'
     """
     require_count("max_restarts", max_restarts, 0)
+    capacity = Capacity(spot, reserved, reservation, calendar_mode, flex_start, max_run_hours)
     described = study_to_resume(study, overrides, partial(_holds_another, out, dry_run))
     job = plan_job(described, out, _names(arms), report, _names(trackers))
     if name is None:
         # One name for each folder, so that a second launch into it is refused.
         name = f"jaxfourier-{hashlib.sha256(os.fsencode(out.rstrip('/'))).hexdigest()[:10]}"
-    tpu = request_tpu(devices, name, zone, project, runtime_version, spot, expiry_hours)
+    tpu = request_tpu(devices, name, zone, project, runtime_version, capacity, expiry_hours)
     if tpu.accelerator_type in SERVING_TYPES:
         logger.warning(
             "%s needs Google's v5e quota for serving. Training quota gives v5e-16 and up, and "
@@ -80,7 +115,7 @@ def launch(
         "project": tpu.project,
         "accelerator_type": tpu.accelerator_type,
         "runtime_version": tpu.runtime_version,
-        "spot": tpu.spot,
+        **dataclasses.asdict(capacity),
         "expiry_hours": tpu.expiry_hours,
         "out": out,
         "requirements": job.requirements,

@@ -106,6 +106,19 @@ def launch(
         str | None, option("NAME", "The TPU's name. Default: made from --out.", "--name")
     ] = None,
     spot: Annotated[bool, typer.Option("--spot", help="Use cheaper, preemptible VMs.")] = False,
+    reserved: Annotated[
+        bool, typer.Option("--reserved", help="Use any matching reservation of the project.")
+    ] = False,
+    reservation: Annotated[str | None, option("NAME", "Use this reservation.")] = None,
+    calendar_mode: Annotated[
+        bool, typer.Option("--calendar-mode", help="The reservation was made in calendar mode.")
+    ] = False,
+    flex_start: Annotated[
+        bool, typer.Option("--flex-start", help="Use flex-start VMs, which run for a limited time.")
+    ] = False,
+    max_run_hours: Annotated[
+        int | None, option("N", "How long each flex-start TPU may run. Default: 168, the limit.")
+    ] = None,
     runtime_version: Annotated[
         str | None, option("NAME", "The VM image. Default: that of the TPU's generation.")
     ] = None,

@@ -1,6 +1,5 @@
 """The startup script by which a TPU deletes itself, and the right that it needs for that."""
 
-import dataclasses
 import json
 import logging
 import shlex
@@ -13,6 +12,8 @@ from jaxfourier.errors import InputError, LaunchError
 
 SCRIPT = "jaxfourier-backstop.sh"
 FOLDER = "/var/lib/jaxfourier"
+TPU_API = "https://tpu.googleapis.com/v2"
+METADATA_API = "http://metadata.google.internal/computeMetadata/v1"
 # A worker boots some time before its resource is active, and the launcher calls only then.
 BOOT_SECONDS = 1200.0
 IDLE_SECONDS = 600.0
@@ -21,13 +22,19 @@ _DELETING_ROLES = {"roles/owner", "roles/editor", "roles/tpu.admin", "roles/tpu.
 
 
 def write_script(tpu: Tpu, path: Path) -> None:
-    absent = dataclasses.replace(tpu, name=f"jaxfourier-absent-{tpu.owner}")
+    """Write the startup script of `tpu`, whose project must be set, to `path`."""
+    location = f"{TPU_API}/projects/{tpu.project}/locations/{tpu.zone}"
+    variables = {
+        "folder": FOLDER,
+        "boot_seconds": f"{BOOT_SECONDS:g}",
+        "idle_seconds": f"{IDLE_SECONDS:g}",
+        "token_url": f"{METADATA_API}/instance/service-accounts/default/token",
+        "resource_url": f"{location}/queuedResources/{tpu.name}",
+        "absent_url": f"{location}/queuedResources/jaxfourier-absent-{tpu.owner}",
+    }
     lines = [
         "#!/bin/bash",
-        f"folder={shlex.quote(FOLDER)}",
-        f"boot_seconds={BOOT_SECONDS:g} idle_seconds={IDLE_SECONDS:g}",
-        f"delete() {{ {shlex.join(tpu.delete())} --async; }}",
-        f"probe() {{ {shlex.join(absent.delete())} --async; }}",
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         Path(__file__).with_name("backstop.sh").read_text("utf-8"),
     ]
     path.write_text("\n".join(lines), "utf-8")

@@ -24,7 +24,7 @@ def call(
 ) -> str:
     """Run a command once, and return its stdout."""
     seconds = seconds or CALL_SECONDS
-    title = " ".join(command[:5])
+    title = " ".join(command[: 6 if "alpha" in command[:2] else 5])
     try:
         # In its own process group, Ctrl-C does not cut it short, and its ssh children end with it.
         process = subprocess.Popen(

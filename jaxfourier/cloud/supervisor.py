@@ -81,8 +81,8 @@ class _Launch:
             try:
                 return self._run_on_new_tpu(environment)
             except ResourceLost as loss:
-                self._workers = None
-                self._count_restart(str(loss))
+                had_started, self._workers = self._workers is not None, None
+                self._count_restart(self._explain(loss, had_started))
             with self._signals.postponed():
                 self._resource.delete()
 
@@ -123,6 +123,12 @@ class _Launch:
             else:
                 time.sleep(FOLLOW_SECONDS)
         return statuses
+
+    def _explain(self, loss: ResourceLost, had_started: bool) -> str:
+        hours = self._resource.tpu.capacity.max_run_hours
+        if hours is None or not had_started:
+            return str(loss)
+        return f"{loss} Google deletes a flex-start TPU once it has run for {hours} h."
 
     def _count_restart(self, cause: str) -> None:
         if self.restarts == self._max_restarts:

@@ -5,10 +5,12 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxfourier.cloud.capacity import Capacity
 from jaxfourier.errors import InputError, require_count
 
 OWNER_LABEL = "jaxfourier-launch"
 SERVING_TYPES = ("v5litepod-1", "v5litepod-4", "v5litepod-8")
+_GENERATIONS_WITHOUT_FLEX_START = ("v2", "v3", "v4")
 _RUNTIMES = {
     "v2": "tpu-ubuntu2204-base",
     "v3": "tpu-ubuntu2204-base",
@@ -26,7 +28,7 @@ class Tpu:
     project: str | None
     accelerator_type: str
     runtime_version: str
-    spot: bool
+    capacity: Capacity
     expiry_hours: int
     # Tells this launch's resource from another of the same name.
     owner: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -40,7 +42,8 @@ class Tpu:
             f"--labels={OWNER_LABEL}={self.owner}",
             f"--valid-until-duration={self.expiry_hours}h",
             f"--metadata-from-file=startup-script={startup_script}",
-            *(["--spot"] if self.spot else []),
+            *self.capacity.flags,
+            alpha=self.capacity.needs_alpha,
         )
 
     def describe(self) -> list[str]:
@@ -59,9 +62,10 @@ class Tpu:
         action = ["tpu-vm", "ssh", self.name]
         return self._command(action, f"--worker={worker}", f"--command={script}")
 
-    def _command(self, action: list[str], *flags: str) -> list[str]:
+    def _command(self, action: list[str], *flags: str, alpha: bool = False) -> list[str]:
         place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
-        return ["gcloud", "compute", "tpus", *action, *place, "--quiet", *flags]
+        program = ["gcloud", "alpha"] if alpha else ["gcloud"]
+        return [*program, "compute", "tpus", *action, *place, "--quiet", *flags]
 
 
 def request_tpu(
@@ -70,7 +74,7 @@ def request_tpu(
     zone: str,
     project: str | None,
     runtime_version: str | None,
-    spot: bool,
+    capacity: Capacity,
     expiry_hours: int,
 ) -> Tpu:
     devices = str(devices).lower()
@@ -93,6 +97,11 @@ def request_tpu(
         _require("project", project, r"[a-z0-9][a-z0-9.:-]*", "a project's ID, such as my-lab")
     generation, size = devices.split("-")
     generation = "v5litepod" if generation == "v5e" else generation
+    if capacity.flex_start and generation in _GENERATIONS_WITHOUT_FLEX_START:
+        raise InputError(
+            f"Google offers no flex-start capacity for {devices}. Choose a newer TPU, such as "
+            "v5e or v6e, or leave out --flex-start."
+        )
     if runtime_version is None and generation not in _RUNTIMES:
         raise InputError(
             f"No runtime is known for {devices}. Choose from v2, v3, v4, v5e, v5p and v6e, "
@@ -100,7 +109,7 @@ def request_tpu(
         )
     runtime = _RUNTIMES[generation] if runtime_version is None else runtime_version
     _require("runtime version", runtime, r"\w[\w.-]*", "a name such as v2-alpha-tpuv6e")
-    return Tpu(name, zone, project, f"{generation}-{size}", runtime, spot, expiry_hours)
+    return Tpu(name, zone, project, f"{generation}-{size}", runtime, capacity, expiry_hours)
 
 
 def _require(what: str, given: object, pattern: str, wanted: str) -> None:

@@ -10,19 +10,27 @@ import pytest
 
 import jaxfourier
 from jaxfourier.cloud import backstop, gcloud, resource, ssh_key, supervisor, workers
+from jaxfourier.cloud.capacity import Capacity
 from jaxfourier.cloud.tpu import request_tpu
 from tests.cloud.stand_in_gcloud import destroy_workers
 
 STAND_IN = Path(__file__).with_name("stand_in_gcloud.py")
-# PATH holds nothing else, so that no test can reach a real gcloud, pip or Slurm.
+# PATH holds nothing else, so that no test can reach a real gcloud, curl, pip or Slurm.
 REAL_TOOLS = (
     "base64 bash cat chmod cp dirname flock gzip ln mkdir mv nohup realpath rm sleep tail tar "
     "touch true wc"
 )
 PLACE = {"devices": "v6e-8", "zone": "us-east5-b", "project": "lab"}
-PROJECT = {"project": "lab", "roles": ["roles/editor"], "may_delete": True, "runs_startup": True}
+PROJECT = {
+    "project": "lab",
+    "roles": ["roles/editor"],
+    "may_delete": True,
+    "has_token": True,
+    "runs_startup": True,
+}
 SCRIPTS = {
     "gcloud": f'exec {shlex.join([sys.executable, "-IS", str(STAND_IN)])} "$@"',
+    "curl": f'exec {shlex.join([sys.executable, "-IS", str(STAND_IN)])} curl "$@"',
     "hostname": 'echo "t1v-n-0a1b2c3d-w-$WORKER"',
     "ssh-keygen": '[[ $1 == -y ]] || touch "${@: -1}" "${@: -1}.pub"',
     "setsid": f'echo $$ >>"$STAND_IN_ROOT/detached"; exec {shutil.which("setsid")} "$@"',
@@ -66,7 +74,7 @@ class Cloud:
 
     @staticmethod
     def tpu():
-        return request_tpu("v4-8", "mine", "us-central2-b", "lab", None, False, 24)
+        return request_tpu("v4-8", "mine", "us-central2-b", "lab", None, Capacity(), 24)
 
     def program(self, name, body):
         path = self.root / "bin" / name

@@ -1,4 +1,7 @@
-"""A gcloud that plays a scenario, and runs ssh commands with bash in a folder for each worker."""
+"""A gcloud that plays a scenario, and runs ssh commands with bash in a folder for each worker.
+
+With `curl` as its first argument, it is the workers' curl instead. It opens no connection.
+"""
 
 import json
 import os
@@ -10,6 +13,7 @@ import time
 from contextlib import suppress
 
 ROOT = os.environ.get("STAND_IN_ROOT")
+TOKEN = "ya29.STAND-IN_SECRET"
 FLAGS = {
     "create": {
         "node-id",
@@ -17,6 +21,7 @@ FLAGS = {
         "runtime-version",
         "labels",
         "spot",
+        "reserved",
         "valid-until-duration",
         "metadata-from-file",
     },
@@ -26,6 +31,7 @@ FLAGS = {
     "scp": {"worker"},
     "ssh": {"worker", "command"},
 }
+ALPHA_FLAGS = {"reservation", "provisioning-model", "max-run-duration"}
 
 
 def destroy_workers(root=ROOT):
@@ -81,6 +87,7 @@ def act(world, verb, names, flags):
         world["resource"] = {"states": states, "labels": dict([flags["labels"].split("=")])}
         with open(flags["metadata-from-file"].removeprefix("startup-script=")) as file:
             world["resource"] |= {"startup": file.read(), "name": names[0]}
+        world["resource"] |= {"project": flags["project"], "zone": flags["zone"]}
         return
     if not resource:
         sys.exit(f"ERROR: NOT_FOUND: Resource '{names[0]}' was not found")
@@ -120,6 +127,8 @@ def act(world, verb, names, flags):
 def play(world, arguments):
     names = [argument for argument in arguments if not argument.startswith("--")]
     flags = dict(flag[2:].partition("=")[::2] for flag in arguments if flag.startswith("--"))
+    if names[0] == "alpha":
+        names, flags = names[1:], {key: flags[key] for key in flags.keys() - ALPHA_FLAGS}
     if names == ["config", "get-value", "project"]:
         print(world["project"])
         return
@@ -171,14 +180,54 @@ def save(world):
     os.replace(file.name, f"{ROOT}/world.json")
 
 
+def answer_deletion(world, url):
+    """Return the REST API's HTTP status and error. A refusal saves nothing, since the launcher
+    may be calling too."""
+    if sys.stdin.read() != f"Authorization: Bearer {TOKEN}\n":
+        return 401, {"status": "UNAUTHENTICATED"}
+    if not world["may_delete"]:
+        return 403, {"status": "PERMISSION_DENIED", "message": "'tpu.nodes.delete' denied"}
+    name, project, zone = (world["resource"][key] for key in ("name", "project", "zone"))
+    parent = f"https://tpu.googleapis.com/v2/projects/{project}/locations/{zone}/queuedResources/"
+    assert url.startswith(parent)
+    requested, _, query = url.removeprefix(parent).partition("?")
+    if requested != name:
+        return 404, {"status": "NOT_FOUND"}
+    flags = [f"--zone={zone}", f"--project={project}", "--async"]
+    flags += ["--force"] * (query == "force=true")
+    try:
+        play(world, ["compute", "tpus", "queued-resources", "delete", name, *flags])
+    except SystemExit as error:
+        return 503, {"status": "UNAVAILABLE", "message": str(error)}
+    finally:
+        save(world)
+    return 200, None
+
+
+def curl(world, arguments):
+    with open(f"{ROOT}/curl.log", "a") as file:
+        print(*arguments, file=file)
+    url = arguments[-1]
+    if url.endswith("/computeMetadata/v1/instance/service-accounts/default/token"):
+        assert "Metadata-Flavor: Google" in arguments
+        if not world["has_token"]:
+            sys.exit("curl: (22) The requested URL returned error: 404")
+        print(json.dumps({"access_token": TOKEN, "expires_in": 3599, "token_type": "Bearer"}))
+        return
+    assert {"DELETE", "@-"} <= set(arguments)
+    status, error = answer_deletion(world, url)
+    ending = arguments[arguments.index("--write-out") + 1].replace("\\n", "\n")
+    print(json.dumps({"error": error} if error else {"done": False}), end="")
+    print(ending.replace("%{http_code}", str(status)), end="")
+
+
 if __name__ == "__main__":
     with open(f"{ROOT}/world.json") as file:
         world = json.load(file)
-    if "WORKER" in os.environ:  # These save nothing, since the launcher may be calling too.
-        if not world["may_delete"]:
-            sys.exit("ERROR: PERMISSION_DENIED: Permission 'tpu.nodes.delete' denied")
-        if sys.argv[5] != world["resource"]["name"]:
-            sys.exit("ERROR: NOT_FOUND")
+    if sys.argv[1] == "curl":
+        sys.exit(curl(world, sys.argv[2:]))
+    if "WORKER" in os.environ:  # The gcloud of a TPU image has this command only under `alpha`.
+        sys.exit("ERROR: (gcloud.compute.tpus) Invalid choice: 'queued-resources'.")
     try:
         play(world, sys.argv[1:])
     finally:

@@ -68,8 +68,60 @@ def test_a_request_expires(cloud, flags, hours):
 
 
 @pytest.mark.parametrize(
+    ("flags", "program", "sent", "shown"),
+    [
+        ([], "gcloud", [], {}),
+        (["--spot"], "gcloud", ["--spot"], {"spot": True}),
+        (["--reserved"], "gcloud", ["--reserved"], {"reserved": True}),
+        (
+            ["--reservation", "projects/other/reservations/ours"],
+            "gcloud alpha",
+            ["--reservation=projects/other/reservations/ours"],
+            {"reservation": "projects/other/reservations/ours"},
+        ),
+        (
+            ["--reservation", "ours", "--calendar-mode"],
+            "gcloud alpha",
+            ["--reservation=ours", "--provisioning-model=reservation-bound"],
+            {"reservation": "ours", "calendar_mode": True},
+        ),
+        (
+            ["--flex-start"],
+            "gcloud alpha",
+            ["--provisioning-model=flex-start", "--max-run-duration=168h"],
+            {"flex_start": True, "max_run_hours": 168},
+        ),
+        (
+            ["--flex-start", "--max-run-hours", "6"],
+            "gcloud alpha",
+            ["--provisioning-model=flex-start", "--max-run-duration=6h"],
+            {"flex_start": True, "max_run_hours": 6},
+        ),
+    ],
+    ids=str,
+)
+def test_each_kind_of_capacity_has_its_request(cloud, flags, program, sent, shown):
+    planned = json.loads(launch(*flags, "--dry-run", "--json").stdout)
+    [create] = [command for command in planned["commands"] if " create " in command]
+    assert create.startswith(f"{program} compute tpus queued-resources create ")
+    assert create.partition("--metadata-from-file=")[2].split()[1:] == sent
+    defaults = dict.fromkeys(("spot", "reserved", "calendar_mode", "flex_start"), False)
+    defaults |= {"reservation": None, "max_run_hours": None}
+    assert {key: planned[key] for key in defaults} == defaults | shown
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--spot", "--flex-start"], "--spot and --flex-start ask for different kinds"),
+        (["--spot", "--reserved"], "--spot and --reserved ask"),
+        (["--flex-start", "--reservation", "ours"], "--reservation and --flex-start ask"),
+        (["--reservation", ""], "The reservation must be a name"),
+        (["--reserved", "--calendar-mode"], "Give --reservation"),
+        (["--max-run-hours", "6"], "only together with --flex-start"),
+        (["--flex-start", "--max-run-hours", "169"], "in 1..168"),
+        (["--flex-start", "--max-run-hours", "0"], "in 1..168"),
+        (["--flex-start", "--devices", "v4-8"], "no flex-start capacity for v4-8"),
         (["--out", "runs/here"], "gs://BUCKET/DIR"),
         (["--out", "gs://bucket"], "gs://BUCKET/DIR"),
         (["--devices", "a100"], "a TPU type"),

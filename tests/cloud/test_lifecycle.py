@@ -43,6 +43,24 @@ def test_a_lost_tpu_is_made_again_and_the_sweep_resumes(cloud, said, loss):
     assert cloud.is_empty
 
 
+def test_a_flex_start_tpu_that_has_used_its_time_is_requested_again(cloud, said):
+    # At the end of its time, it goes through the same states as a preempted one.
+    cloud.set("((start > 1)) || train", lives=[["FAILED"]], status=[None, "preempt"])
+    cloud.program("hostname", WAIT_FOR_TRAINING)
+    assert cloud.launch(flex_start=True, max_run_hours=2)["restarts"] == 2
+    causes = [line for line in said if " Restart " in line]
+    assert ["once it has run for 2 h" in cause for cause in causes] == [False, True]
+    requests = [call["arguments"] for call in cloud.world["calls"] if call["step"] == "create"]
+    assert ["--max-run-duration=2h" in request for request in requests] == [True] * 3
+    assert (cloud.starts(), cloud.is_empty) == (2, True)
+
+
+def test_a_refused_request_names_the_alpha_command(cloud):
+    cloud.set(create=["fail"])
+    with pytest.raises(LaunchError, match="`gcloud alpha compute tpus queued-resources create`"):
+        cloud.launch(reservation="ours")
+
+
 @pytest.mark.parametrize("state", ["REPAIRING", "RESTARTING", "TERMINATED", "HIDDEN", "UNKNOWN"])
 def test_a_node_can_be_lost_while_its_resource_is_active(cloud, state):
     tpu, nodes = cloud.tpu(), [{"state": each} for each in ("STARTING", "READY", state)]
