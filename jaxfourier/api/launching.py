@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxfourier.cloud.capacity import Capacity
 from jaxfourier.cloud.gcloud import default_project
-from jaxfourier.cloud.job import plan_job
+from jaxfourier.cloud.job import plan_job, with_torch_if_needed
 from jaxfourier.cloud.supervisor import planned_commands, supervise
 from jaxfourier.cloud.tpu import SERVING_TYPES, request_tpu
 from jaxfourier.config.study import Study
@@ -99,8 +99,9 @@ def launch(
             "v6e has one quota for every size.",
             devices,
         )
-    if not dry_run:  # It may download a config and a tokenizer.
+    if not dry_run:  # These may download a config and a tokenizer.
         _require_fit(job.study, arms, out, tpu.accelerator_type, report)
+        job = with_torch_if_needed(job, _names(arms))
 
     commands, restarts, checks_backstop = None, 0, not skip_backstop_check
     if dry_run:

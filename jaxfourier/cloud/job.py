@@ -1,13 +1,14 @@
 """What every worker gets: a sweep's arguments, and one archive with all that it needs."""
 
 import io
+import logging
 import os
 import re
 import shlex
 import sys
 import tarfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,15 @@ from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
 from jaxfourier.config.settings import CUSTOM_OPTIMIZER, OWN_BASES, SIBLING, TRACKERS
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError, require_choice
+from jaxfourier.models.hf import torch_files
+from jaxfourier.models.hf.repository import Repository
+from jaxfourier.models.hf.tensors import hub_weight_filenames
 from jaxfourier.storage import locate
 from jaxfourier.tasks.table import task_of
 
 SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -118,3 +124,51 @@ def plan_job(
         *(f"--tracker={tracker}" for tracker in trackers),
     ]
     return Job(study, arguments, pinned_requirements(["tpu", *trackers]), environment)
+
+
+def with_torch_if_needed(job: Job, arms: Sequence[str]) -> Job:
+    """Add the extra `torch` to a job whose workers will read weights from PyTorch files.
+
+    It asks the hub which files each base model has, and downloads no weights.
+
+    Args:
+        job: The job from `plan_job`.
+        arms: The names of the arms to train. If it is empty, all arms are trained.
+
+    Returns:
+        The job, with PyTorch among its requirements if it is needed.
+
+    Raises:
+        InputError: If an arm needs the weights of a model that has none.
+    """
+    models = dict.fromkeys(
+        (arm.model.base, arm.model.revision)
+        for arm in job.study.with_parents(arms).values()
+        if arm.needs_pretrained
+        and arm.model.base not in OWN_BASES
+        and not arm.model.base.startswith((SIBLING, "gs://"))
+    )
+    # Every model is looked up, so that one without weights is always refused.
+    needs_torch = [_needs_torch(name, revision) for name, revision in models]
+    if not any(needs_torch):
+        return job
+    requirements = dict.fromkeys([*job.requirements, *pinned_requirements(["torch"])])
+    return replace(job, requirements=list(requirements))
+
+
+def _needs_torch(name: str, revision: str | None) -> bool:
+    try:
+        filenames = hub_weight_filenames(Repository(name, revision))
+    except InputError as error:  # The workers may reach the hub even if this machine cannot.
+        logger.warning(
+            "Cannot tell whether the weights of %s need PyTorch, so the workers install it. %s",
+            name,
+            error,
+        )
+        return True
+    if not filenames:
+        raise InputError(
+            f"{name} has neither safetensors nor PyTorch weights, and the study starts from its "
+            "weights. Choose another model.base."
+        )
+    return any(Path(filename).suffix.lower() in torch_files.SUFFIXES for filename in filenames)

@@ -40,6 +40,8 @@ def _declared_in_metadata() -> dict[str, list[str]]:
 def _pinned(requirement: str) -> str:
     wanted, semicolon, marker = requirement.partition(";")
     name_with_extras = re.split(r"[<>=!~@]", wanted)[0].strip()
+    if name_with_extras == "torch":
+        return requirement  # It only reads files, and the one here may be too old to do so safely.
     try:
         version = metadata.version(name_with_extras.partition("[")[0])
     except metadata.PackageNotFoundError:

@@ -17,7 +17,8 @@ install() {
     # The image's own Python is too old, and uv fetches a newer one.
     python3 -m pip install --quiet --target tools uv
     tools/bin/uv venv --quiet --python "$(<python-version)" venv
-    tools/bin/uv pip install --quiet --python venv/bin/python -r requirements.txt
+    # If PyTorch is required, its CPU build is enough. The default build brings gigabytes of CUDA.
+    tools/bin/uv pip install --quiet --python venv/bin/python --torch-backend=cpu -r requirements.txt
     touch installed heard
 }
 

@@ -36,6 +36,7 @@ SCRIPTS = {
     "setsid": f'echo $$ >>"$STAND_IN_ROOT/detached"; exec {shutil.which("setsid")} "$@"',
     "python3": 'mkdir -p tools/bin; cp "$STAND_IN_ROOT/bin/uv" tools/bin',
     "uv": """
+        printf '%s\\0' "$@" >"$STAND_IN_ROOT/uv.$WORKER"
         [[ $1 == pip ]] && { cat "${@: -1}" >>"$STAND_IN_ROOT/installed.$WORKER"; exit; }
         mkdir -p venv/bin; cp "$STAND_IN_ROOT/bin/sweep" venv/bin/python""",
     # $start counts a worker's sweeps, over all its VMs.

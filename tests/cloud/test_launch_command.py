@@ -177,6 +177,7 @@ def test_the_workers_get_the_preset_that_the_folder_was_begun_under(monkeypatch,
     jobs = []
     monkeypatch.setattr(RunFolder, "holds_another", holds_another)
     monkeypatch.setattr(launching, "_require_fit", lambda *_: None)
+    monkeypatch.setattr(launching, "with_torch_if_needed", lambda job, _: job)
     monkeypatch.setattr(launching, "supervise", lambda _, job, *__: jobs.append(job))
     place = {"devices": "v5e-8", "zone": "us-west4-a", "project": "lab"}
     jaxfourier.launch("gpt2-small-seeds", "gs://bucket/runs", **place)

@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import (
     constants,
@@ -25,6 +26,8 @@ MERGE_ADAPTER = (
     "  model.merge_and_unload().save_pretrained(FOLDER)\n"
     "  transformers.AutoTokenizer.from_pretrained(BASE).save_pretrained(FOLDER)"
 )
+
+Answer = TypeVar("Answer")
 
 
 class _Unreachable(InputError):
@@ -74,6 +77,29 @@ class Repository:
             self.is_reachable = False
             return None
 
+    def has(self, filename: str) -> bool:
+        """Return whether the model has this file, without downloading it.
+
+        Args:
+            filename: The file's name within the model.
+
+        Returns:
+            True if the file is in the model's folder, in the cache or on the hub.
+
+        Raises:
+            InputError: If the hub cannot be reached, or refuses access to the model.
+        """
+        if self.folder:
+            return self.find(filename) is not None
+
+        def look_up() -> object:
+            cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+            if isinstance(cached, str):
+                return cached
+            return get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision))
+
+        return self._ask_hub(filename, look_up, optional=False) is not None
+
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
         # Beside whole weights too: transformers would put the adapter on top.
@@ -84,6 +110,15 @@ class Repository:
         return read_json(path)
 
     def _download(self, filename: str, optional: bool) -> Path | None:
+        def download() -> Path:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+
+        return self._ask_hub(filename, download, optional)
+
+    def _ask_hub(
+        self, filename: str, request: Callable[[], Answer], optional: bool
+    ) -> Answer | None:
+        """Return the answer to a request for a file, or None if the model has no such file."""
         if os.path.isfile(os.path.expanduser(self.name)):
             raise InputError(f"{self.name} is a file. {_NAME_HINT}")
         cached = None
@@ -91,7 +126,7 @@ class Repository:
             cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
             if not isinstance(cached, str):
                 _require_answer(constants.ENDPOINT)
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+            return request()
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except hub_errors.GatedRepoError as error:

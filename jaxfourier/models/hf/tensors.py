@@ -115,6 +115,25 @@ def weight_files(repository: Repository, only_key: str | None = None) -> list[Pa
     return [path for path in shards.values() if path]
 
 
+def hub_weight_filenames(repository: Repository) -> list[str]:
+    """Return the names of the files that `weight_files` would download, without downloading them.
+
+    Args:
+        repository: A model on the hub.
+
+    Returns:
+        The names, or an empty list if the model has no weights files that can be read.
+
+    Raises:
+        InputError: If the hub cannot be reached, or refuses access to the model.
+    """
+    named = repository.config().get("transformers_weights")
+    main = next(filter(repository.has, [str(named)] if named else _FILES), None)
+    if main and main.endswith(".json") and (index := repository.find(main)):
+        return sorted({str(file) for file in _weight_map(repository, index).values()})
+    return [main] if main else []
+
+
 def _main_file(repository: Repository) -> Path:
     """The weights, or the index of their shards."""
     named = repository.config().get("transformers_weights")
