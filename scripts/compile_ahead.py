@@ -24,7 +24,15 @@ from jaxfourier.config.study_file import parse_assignment, read_study
 from jaxfourier.training.arm_spec import ArmSpec, arm_specs
 from jaxfourier.training.hardware import named_hardware
 from jaxfourier.training.layout import Layout, choose_layout, memory_needed
-from jaxfourier.training.programs import BATCH_SPEC, CHUNK_SPECS, compiled_programs, state_specs
+from jaxfourier.training.programs import (
+    BATCH_SPEC,
+    BY_RUN,
+    BY_RUN_AND_MICROBATCH,
+    REPLICATED,
+    compiled_programs,
+    packing_program,
+    state_specs,
+)
 from jaxfourier.training.sharding import make_mesh
 from jaxfourier.training.state import abstract_state
 from jaxfourier.training.step import Chunk
@@ -43,18 +51,21 @@ def trace_programs(arm: ArmSpec, layout: Layout, mesh: Mesh) -> dict[str, Any]:
         abstract_state(step_config, sharding),
         state_specs(step_config, layout),
     )
-    batches = arm.loader.training_batches(
-        0, 0, steps, sharding.microbatches, step_config.dropout > 0
-    )
     count, rate = np.int32(0), np.float32(0)
-    one = Chunk(batches, np.zeros(steps, np.float32), rate, count, count, count)
-    chunks = Chunk(*(like(*at, layout.slots) for at in zip(one, CHUNK_SPECS, strict=True)))
+    order = np.zeros((1 if arm.loader.is_full_batch else steps, arm.loader.batch_size), np.int32)
+    chunk = Chunk(order, np.zeros(steps, np.float32), rate, count, count, count)
+    chunks = like(chunk, BY_RUN, layout.slots)
+    shape = arm.loader.batch_shape(sharding.microbatches, step_config.dropout > 0)
+    pack = packing_program(shape, sharding.accumulate, mesh)
+    traced_pack = pack.trace(like(arm.loader.sequences, REPLICATED), chunks.order)
+    batches = like(traced_pack.out_info, BY_RUN_AND_MICROBATCH)
     batch = like(arm.loader.evaluation_batches(sharding.data)["test"][0], BATCH_SPEC)
     programs = compiled_programs(step_config, layout, mesh)
-    longest = like(count, PartitionSpec())
+    longest = like(count, REPLICATED)
     return {
-        "train": programs.train.trace(state, chunks, longest),
+        "train": programs.train.trace(state, chunks, batches, longest),
         "evaluate": programs.evaluate.trace(state.weights, batch),
+        "pack": traced_pack,
     }
 
 
@@ -78,10 +89,10 @@ def main() -> None:
     mesh = make_mesh(layout.run, layout.sharding.data, devices)
 
     traced = trace_programs(arm, layout, mesh)
-    train, evaluate = (program.lower().compile().memory_analysis() for program in traced.values())
+    train, *others = (program.lower().compile().memory_analysis() for program in traced.values())
     # The moments stay on the device while the evaluation runs.
     held = train.argument_size_in_bytes + train.output_size_in_bytes - train.alias_size_in_bytes
-    compiled = held + max(train.temp_size_in_bytes, evaluate.temp_size_in_bytes)
+    compiled = held + max(analysis.temp_size_in_bytes for analysis in (train, *others))
     planned = memory_needed(arm, hardware, layout)
     result = {"compiled_for": devices[0].device_kind, "layout": repr(layout), "held_bytes": held}
     print(json.dumps(result | {"compiler_bytes": compiled, "plan_bytes": planned}, indent=2))

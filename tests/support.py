@@ -12,6 +12,7 @@ from jaxfourier.config.study import parse_study
 from jaxfourier.models.context import BlockContext, Hooks, Site
 from jaxfourier.models.weights import bind
 from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.batches import training_batches
 
 GPT2 = "openai-community/gpt2"
 NUMBERS = 81
@@ -106,6 +107,12 @@ def write_study(path, base, **changes):
 def prepare(base, **changes):
     [arm] = arm_specs(parse_study(study_table(base, **changes)).arms)
     return arm
+
+
+def batches_on_host(arm, order, microbatches=1):
+    """Training batches from NumPy, where a sweep packs them on the device."""
+    shape = arm.loader.batch_shape(microbatches, arm.step_config.dropout > 0)
+    return training_batches(shape, arm.loader.sequences, order, np.arange(microbatches))
 
 
 def train_in_pytorch(model, arm):

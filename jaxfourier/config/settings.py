@@ -48,6 +48,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
 Head = Literal["vocabulary", "numbers"]
 Loss = Literal["cross-entropy", "stablemax"]
+LossOn = Literal["answer", "sequence"]
 PrecisionName = Literal["float32", "tensorfloat32", "mixed", "bfloat16"]
 Periods = Annotated[list[Annotated[float, Field(ge=2)]], Field(min_length=1, max_length=1_000)]
 Band = str | Periods
@@ -303,6 +304,7 @@ class TrainSettings(_Table):
     grokfast: GrokfastSettings | None = None
     orthogonal_gradients: bool = False
     loss: Loss = "cross-entropy"
+    loss_on: LossOn = "answer"
     freeze: list[Text] = Field(default=[], max_length=1_000)
     clip_norm: float = Field(default=0.0, ge=0)
     dropout: Rate = 0.0
@@ -344,6 +346,11 @@ class TrainSettings(_Table):
     def _check(self) -> Self:
         if self.stop_after_steps and self.stop_at_accuracy is None:
             raise ValueError("stop_after_steps counts from stop_at_accuracy, which is not set")
+        if self.loss_on == "sequence" and self.head == "numbers":
+            raise ValueError(
+                'loss_on = "sequence" also predicts the words of a prompt, which head = "numbers" '
+                'leaves out of the softmax. Set train.head = "vocabulary"'
+            )
         # A saved study writes AdamW's defaults out, so those get only a warning.
         for key in self.ignored_keys:
             if getattr(self, key) != _ADAMW_KEYS.get(key):
@@ -433,6 +440,11 @@ class Arm(_Table):
             raise ValueError(
                 f'with task.number_tokens = "{FOURIER}", numbers have no embedding rows to edit or '
                 "to take from a run"
+            )
+        if self.task.number_tokens == FOURIER and self.train.loss_on == "sequence":
+            raise ValueError(
+                f'with task.number_tokens = "{FOURIER}", the model predicts the digits of its '
+                'answer and no tokens, so train.loss_on cannot be "sequence"'
             )
         if not self.task.modulus and self.model.attention_rate != 1:
             raise ValueError(f'model.attention_rate is for model.base = "{GROKKING_BASE}" alone')

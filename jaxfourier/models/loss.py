@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxfourier.config.settings import Loss
+
 
 def cross_entropy(
     logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
@@ -29,8 +31,27 @@ def stablemax_cross_entropy(
     logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
 ) -> Float[Array, "*prompts"]:
     """The softmax's exp(x) becomes x + 1 from 0 up, and 1 / (1 - x) below (Prieto et al.)."""
+    return cross_entropy(_stablemax_logits(logits), answers)
+
+
+def shared_row_losses(
+    loss: Loss,
+    logits: Float[Array, "rows classes"],
+    rows: Int[np.ndarray | Array, "*targets"],
+    targets: Int[np.ndarray | Array, "*targets"],
+) -> Float[Array, "*targets"]:
+    """Return the loss of each target, given the row of logits that predicts it.
+
+    Prompts with a common prefix share its rows, so each row's normaliser is computed once. This
+    is the usual form: a prompt's tokens cannot all be predicted, so the mean is never tiny.
+    """
+    logits = _stablemax_logits(logits) if loss == "stablemax" else logits
+    return jax.nn.logsumexp(logits, axis=-1)[rows] - logits[rows, targets]
+
+
+def _stablemax_logits(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     sign = jnp.where(logits < 0, -1, 1)
-    return cross_entropy(sign * jnp.log1p(sign * logits), answers)
+    return sign * jnp.log1p(sign * logits)
 
 
 LOSSES = {"cross-entropy": cross_entropy, "stablemax": stablemax_cross_entropy}

@@ -4,11 +4,14 @@ Attention is causal, so prompts that share a prefix share its states. Rows stand
 order. A row's descendants then follow it directly, which gives two things: one integer per row
 describes the ancestor mask, and a block of consecutive rows needs no keys from outside but the
 ancestors of its first row. Attention therefore costs time linear in the batch.
+
+The layout functions take NumPy or JAX arrays, so training can pack its batches on the device.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -18,110 +21,124 @@ NO_ROW = -1
 # Smaller blocks waste less of the mask, and larger ones gather fewer ancestors.
 BLOCK_ROWS = 40
 
-Batches = Int[np.ndarray, "batches prompts length"]
+AnyArray = np.ndarray | Array
+Batches = Int[AnyArray, "batches prompts length"]
 
 
 class Rows(NamedTuple):
     """One batch, or a stack of them along leading axes."""
 
-    tokens: Int[np.ndarray | Array, "*batches rows"]
-    positions: Int[np.ndarray | Array, "*batches rows"]
-    subtree_ends: Int[np.ndarray | Array, "*batches rows"]
+    tokens: Int[AnyArray, "*batches rows"]
+    positions: Int[AnyArray, "*batches rows"]
+    subtree_ends: Int[AnyArray, "*batches rows"]
     """Row i attends to row j when j <= i < subtree_ends[j]."""
-    block_ancestors: Int[np.ndarray | Array, "*batches blocks ancestors"]
+    block_ancestors: Int[AnyArray, "*batches blocks ancestors"]
     """The earlier rows that each block attends to, padded with NO_ROW."""
-    paths: Int[np.ndarray | Array, "*batches prompts length"]
+    paths: Int[AnyArray, "*batches prompts length"]
     """The row of each token of each prompt, padded with NO_ROW."""
-    queries: Int[np.ndarray | Array, "*batches prompts queries"] | None = None
+    queries: Int[AnyArray, "*batches prompts queries"] | None = None
     """The rows at which each prompt answers. Without it, that is its last."""
-    features: Float[np.ndarray | Array, "*batches rows features"] | None = None
+    features: Float[AnyArray, "*batches rows features"] | None = None
     """What FoNE adds to the leading entries of each row's embedding."""
 
 
 class Origins(NamedTuple):
     """Where a microbatch stands in the layout of the whole batch."""
 
-    rows: Int[np.ndarray | Array, "*batches rows"]
-    prompts: Int[np.ndarray | Array, "*batches prompts"]
-    block_rows: Int[np.ndarray | Array, "*batches"]
-    ancestors: Int[np.ndarray | Array, "*batches"]
+    rows: Int[AnyArray, "*batches rows"]
+    prompts: Int[AnyArray, "*batches prompts"]
+    block_rows: Int[AnyArray, "*batches"]
+    ancestors: Int[AnyArray, "*batches"]
     """The whole batch's rows in a block, and its slots for ancestors."""
 
 
 def pad(batches: Batches) -> Rows:
     """The plain layout, which is the reference: one block for each prompt, and nothing shared."""
-    count, prompts, length = batches.shape
-    rows = np.tile(np.arange(prompts * length, dtype=np.int32), (count, 1))
+    xp, (count, prompts, length) = namespace(batches), batches.shape
+    rows = xp.tile(xp.arange(prompts * length, dtype=np.int32), (count, 1))
     return Rows(
-        tokens=np.maximum(batches, 0).reshape(count, -1).astype(np.int32),
+        tokens=xp.maximum(batches, 0).reshape(count, -1).astype(np.int32),
         positions=rows % length,
         subtree_ends=(rows // length + 1) * length,
-        block_ancestors=np.zeros((count, prompts, 0), np.int32),
-        paths=np.where(batches == PADDING, NO_ROW, rows.reshape(batches.shape)),
+        block_ancestors=xp.zeros((count, prompts, 0), np.int32),
+        paths=xp.where(batches == PADDING, NO_ROW, rows.reshape(batches.shape)),
     )
 
 
-def pack(batches: Batches, capacity: int | None = None) -> Rows:
-    """Pack each batch as a prefix tree of `capacity` rows; by default, what the largest needs."""
-    count, _, length = batches.shape
-    order, ordered, is_new = _find_nodes(batches)
-    is_token = ordered != PADDING
-    rows_so_far = np.cumsum(is_new.reshape(count, -1), axis=1, dtype=np.int32).reshape(is_new.shape)
-    needed = int(rows_so_far.max())
-    if capacity is not None and needed > capacity:
-        raise ValueError(f"A batch needs {needed} rows, and the capacity is {capacity}.")
-    blocks = math.ceil((capacity or needed) / max(BLOCK_ROWS, length))
-    block_rows = math.ceil((capacity or needed) / blocks)
+def pack(
+    batches: Batches,
+    capacity: int | None = None,
+    ranks: Int[AnyArray, "batches prompts"] | None = None,
+) -> Rows:
+    """Pack each batch as a prefix tree.
+
+    Args:
+        batches: Token ids, padded on the right.
+        capacity: The number of rows. By default it is what the largest batch needs. For JAX
+            arrays it must be given, and is not checked: use `worst_case_rows`.
+        ranks: The prompts' `lexicographic_ranks`, which are faster to sort than the prompts.
+
+    Raises:
+        ValueError: If a batch of NumPy arrays needs more than `capacity` rows.
+    """
+    xp, (count, prompts, length) = namespace(batches), batches.shape
+    order, ordered, is_new = _find_nodes(batches, ranks)
+    rows_so_far = xp.cumsum(is_new.reshape(count, -1), axis=1, dtype=np.int32).reshape(is_new.shape)
+    if xp is np:
+        needed = int(rows_so_far.max())
+        if capacity is not None and needed > capacity:
+            raise ValueError(f"A batch needs {needed} rows, and the capacity is {capacity}.")
+        capacity = capacity or needed
+    assert capacity
+    blocks = math.ceil(capacity / max(BLOCK_ROWS, length))
+    block_rows = math.ceil(capacity / blocks)
 
     # A shared token has the row of the latest prompt that made a node at its position.
-    paths = np.maximum.accumulate(np.where(is_new, rows_so_far - 1, NO_ROW), axis=1)
-    paths[~is_token] = NO_ROW
+    new_rows = xp.where(is_new, rows_so_far - 1, NO_ROW)
+    paths = xp.where(ordered == PADDING, NO_ROW, _running_maximum(new_rows, axis=1))
 
-    tokens, positions, makers = np.zeros((3, count, blocks * block_rows), np.int32)
-    batch, prompt, position = np.nonzero(is_new)
-    tokens[batch, paths[is_new]] = ordered[is_new]
-    positions[batch, paths[is_new]] = position
-    makers[batch, paths[is_new]] = prompt
-
+    zeros = xp.zeros((count, blocks * block_rows), np.int32)
+    places = xp.arange(prompts * length, dtype=np.int32).reshape(prompts, length)
+    first_places = _scatter_maximum(zeros, new_rows, places)
+    makers, positions = first_places // length, first_places % length
+    tokens = _scatter_maximum(zeros, new_rows, ordered)
     # Spare rows attend to themselves alone. A node's subtree ends with its last prompt.
-    subtree_ends = np.tile(np.arange(1, blocks * block_rows + 1, dtype=np.int32), (count, 1))
-    batch, prompt, _ = np.nonzero(is_token)
-    np.maximum.at(subtree_ends, (batch, paths[is_token]), rows_so_far[batch, prompt, -1])
+    own_ends = zeros + xp.arange(1, blocks * block_rows + 1, dtype=np.int32)
+    subtree_ends = _scatter_maximum(own_ends, paths, rows_so_far[..., -1:])
 
     depth = length - 1 if blocks > 1 else 0
-    first_paths = np.take_along_axis(paths, makers[:, ::block_rows, None], axis=1)[..., :depth]
-    is_ancestor = np.arange(depth) < positions[:, ::block_rows, None]
+    first_paths = xp.take_along_axis(paths, makers[:, ::block_rows, None], axis=1)[..., :depth]
+    is_ancestor = xp.arange(depth) < positions[:, ::block_rows, None]
     return Rows(
         tokens=tokens,
         positions=positions,
         subtree_ends=subtree_ends,
-        block_ancestors=np.where(is_ancestor, first_paths, NO_ROW),
-        paths=np.take_along_axis(paths, np.argsort(order)[..., None], axis=1),
+        block_ancestors=xp.where(is_ancestor, first_paths, NO_ROW),
+        paths=xp.take_along_axis(paths, xp.argsort(order)[..., None], axis=1),
     )
 
 
-def with_queries(rows: Rows, targets: Int[np.ndarray, "*batches prompts queries"]) -> Rows:
+def with_queries(rows: Rows, targets: Int[AnyArray, "*batches prompts queries"]) -> Rows:
     """Each prompt answers at its last rows, one for each target. Padding repeats the last."""
-    paths = np.asarray(rows.paths)
-    lengths, counts = ((it >= 0).sum(axis=-1, keepdims=True) for it in (paths, targets))
-    positions = np.minimum(lengths - counts + np.arange(targets.shape[-1]), lengths - 1)
-    return rows._replace(queries=np.take_along_axis(paths, positions, axis=-1))
+    xp = namespace(rows.paths)
+    lengths, counts = ((ids >= 0).sum(axis=-1, keepdims=True) for ids in (rows.paths, targets))
+    positions = xp.minimum(lengths - counts + xp.arange(targets.shape[-1]), lengths - 1)
+    return rows._replace(queries=xp.take_along_axis(rows.paths, positions, axis=-1))
 
 
 def find_origins(
-    whole: Rows, microbatches: Rows, places: Int[np.ndarray, "microbatches prompts"]
+    whole: Rows, microbatches: Rows, places: Int[AnyArray, "microbatches prompts"]
 ) -> Origins:
     """Each batch's `microbatches` come in turn. `places` are their prompts' in the batch."""
-    paths = np.asarray(whole.paths)[:, places].reshape(microbatches.paths.shape)
-    rows = np.zeros(microbatches.tokens.shape, np.int32)
-    is_token = paths != NO_ROW
-    rows[is_token.nonzero()[0], microbatches.paths[is_token]] = paths[is_token]
+    xp = namespace(whole.paths)
+    paths = whole.paths[:, places].reshape(microbatches.paths.shape)
+    rows = _scatter_maximum(xp.zeros_like(microbatches.tokens), microbatches.paths, paths)
     count, blocks, ancestors = whole.block_ancestors.shape
     return Origins(
         rows=rows,
-        prompts=np.tile(places.astype(np.int32), (count, 1)),
-        block_rows=np.full(len(rows), whole.tokens.shape[1] // blocks, np.int32),
-        ancestors=np.full(len(rows), ancestors, np.int32),
+        prompts=xp.tile(places.astype(np.int32), (count, 1)),
+        block_rows=xp.full(len(rows), whole.tokens.shape[1] // blocks, np.int32),
+        ancestors=xp.full(len(rows), ancestors, np.int32),
     )
 
 
@@ -156,12 +173,48 @@ def sorted_batches(prompts: Prompts, batch_size: int) -> Int[np.ndarray, "batche
     return np.pad(order, (0, -len(order) % batch_size), mode="edge").reshape(-1, batch_size)
 
 
+def lexicographic_ranks(prompts: Prompts) -> Int[np.ndarray, " prompts"]:
+    """Return each prompt's place in sorted order. Equal prompts have the same rank."""
+    order = np.lexsort(prompts.T[::-1])
+    differs = (prompts[order[1:]] != prompts[order[:-1]]).any(axis=1)
+    ranks = np.zeros(len(prompts), np.int32)
+    ranks[order[1:]] = np.cumsum(differs)
+    return ranks
+
+
+def namespace(array: AnyArray) -> Any:
+    """Return `numpy` or `jax.numpy`, whichever the array belongs to."""
+    return array.__array_namespace__()
+
+
 def _find_nodes(
-    batches: Batches,
-) -> tuple[Int[np.ndarray, "batches prompts"], Batches, Bool[np.ndarray, "batches prompts length"]]:
+    batches: Batches, ranks: Int[AnyArray, "batches prompts"] | None = None
+) -> tuple[Int[AnyArray, "batches prompts"], Batches, Bool[AnyArray, "batches prompts length"]]:
     """Sort each batch, and mark the tokens whose prefix the prompt before does not have."""
-    order = np.lexsort(np.moveaxis(batches, -1, 0)[::-1])
-    ordered = np.take_along_axis(batches, order[..., None], axis=1)
-    is_new = ordered != PADDING
-    is_new[:, 1:] &= np.logical_or.accumulate(ordered[:, 1:] != ordered[:, :-1], axis=-1)
-    return order, ordered, is_new
+    xp = namespace(batches)
+    order = xp.lexsort(xp.moveaxis(batches, -1, 0)[::-1] if ranks is None else ranks[None])
+    ordered = xp.take_along_axis(batches, order[..., None], axis=1)
+    before = xp.concatenate([xp.full_like(ordered[:, :1], PADDING), ordered[:, :-1]], axis=1)
+    has_diverged = xp.cumsum(ordered != before, axis=-1, dtype=np.int32) > 0
+    return order, ordered, has_diverged & (ordered != PADDING)
+
+
+def _running_maximum(values: AnyArray, axis: int) -> AnyArray:
+    if isinstance(values, np.ndarray):
+        return np.maximum.accumulate(values, axis=axis)
+    return jax.lax.cummax(values, axis=axis)
+
+
+def _scatter_maximum(
+    initial: Int[AnyArray, "batches rows"], rows: Batches, values: AnyArray
+) -> Int[AnyArray, "batches rows"]:
+    """Raise each named row of `initial` to the largest of its values. NO_ROW names no row."""
+    xp = namespace(initial)
+    index = xp.arange(len(initial))[:, None, None], rows
+    # NO_ROW indexes the last row, where the lowest integer changes nothing.
+    values = xp.where(rows == NO_ROW, np.iinfo(np.int32).min, values.astype(np.int32))
+    if not isinstance(initial, np.ndarray):
+        return initial.at[index].max(values)
+    result = initial.copy()
+    np.maximum.at(result, index, values)
+    return result

@@ -162,6 +162,7 @@ class _Builder:
         by_numbers = train.head == "numbers" or bool(config.fourier_places)
         is_plain = not train.dropout and train.precision in ("float32", "tensorfloat32")
         is_tabled = modulus and train.pack and config.layers == 1 and is_plain
+        is_tabled = is_tabled and train.loss_on == "answer"
         pack = train.pack and not is_tabled  # Tables share all that a prefix tree would.
 
         if not settings.embedding.edits:
@@ -200,10 +201,10 @@ class _Builder:
                 trained = head = in_task if by_numbers else every
             else:
                 trained, head = in_task, numbers if by_numbers else every
-            return DataLoader(dataset, trained, head, train.batch_size, pack, seen)
+            return DataLoader(dataset, trained, head, train.batch_size, pack, seen, train.loss_on)
 
-        choices = train.head, train.batch_size, pack, is_mixed, is_compact, seen.tobytes()
-        loader = shared.once((*task_key, reached.tobytes(), *choices), build_loader)
+        choices = train.head, train.loss_on, train.batch_size, pack, is_mixed, is_compact
+        loader = shared.once((*task_key, reached.tobytes(), seen.tobytes(), *choices), build_loader)
         total_steps = loader.steps_per_epoch * train.epochs
         check_steps(total_steps, train.warmup_steps)
         factory = self.factory if train.optimizer == CUSTOM_OPTIMIZER else None
@@ -222,6 +223,7 @@ class _Builder:
             frozen=frozen,
             optimizer=optimizer,
             loss=train.loss,
+            loss_on=train.loss_on,
             dropout=train.dropout,
             precision=Precision(train.precision),
             form=form_of(settings.task) if is_tabled else None,

@@ -38,8 +38,9 @@ def step_flops(
         return 6.0 * sharding.microbatches * tabled_products(config, step_config.form, prompts)
     keys_and_values, others = layer_products(config)
     early = (config.layers - 1) * (keys_and_values + others) * rows
-    last = keys_and_values * rows + others * prompts * loader.queries
-    head = step_config.classes * config.width * prompts * loader.queries
+    predicting = rows if step_config.loss_on == "sequence" else prompts * loader.queries
+    last = keys_and_values * rows + others * predicting
+    head = step_config.classes * config.width * predicting
     # Each product is repeated for its input's gradient, and for its weight's unless that is frozen.
     shapes = weight_shapes(config).items()
     sizes = {name: math.prod(shape) for name, shape in shapes if name.endswith(".weight")}
@@ -106,6 +107,8 @@ def device_bytes(step_config: StepConfig, loader: DataLoader, sharding: Sharding
     at_answers = prompts * (3 * classes + 4 * loader.prompt_length * config.width)
     at_answers += prompts * (loader.queries - 1) * layer
     rows = prompts if step_config.form else loader.rows(sharding.microbatches)
+    if step_config.loss_on == "sequence":
+        at_answers = rows * 3 * step_config.classes
     activations = rows * ((config.layers - 1) * kept + layer) + at_answers
     training = gradients * min(sharding.accumulate, 2) + max(2 * gathered + activations, updating)
 

@@ -1,31 +1,33 @@
-"""A task's batches, in microbatches, with tokens renumbered to the rows that are trained."""
+"""A task's splits as arrays, the order of its training examples, and the sizes of its batches."""
 
 import math
 from functools import lru_cache
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxfourier.config.settings import LossOn
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.dataset import Dataset, Examples, teacher_forced
 from jaxfourier.tasks.notation import FourierTokenizer
-from jaxfourier.tasks.tokenizer import PADDING, Prompts, places_in
-from jaxfourier.training.step import Batch
+from jaxfourier.tasks.tokenizer import PADDING, followed_by, places_in
+from jaxfourier.training.batches import (
+    NO_EXAMPLE,
+    Batch,
+    BatchShape,
+    Sequences,
+    build_batches,
+    group_microbatches,
+)
 
 EVALUATION_BATCH = 256
 TRAINING_SAMPLE = 512
 """The most training prompts that a validation scores too."""
-_FILLER = -1
-_KEPT_EPOCHS, _KEPT_EXAMPLES = 256, 2**24
-
-
-class _Sequences(NamedTuple):
-    inputs: Prompts
-    classes: Int[np.ndarray, "prompts targets"]
-    """What the model must give, padded like the inputs."""
+# Enough to keep the current epoch of 1,000 seeds of the paper's task.
+_KEPT_EPOCHS, _KEPT_EXAMPLES = 2_048, 2**25
 
 
 class DataLoader:
@@ -37,6 +39,7 @@ class DataLoader:
         batch_size: int | Literal["full"],
         pack: bool,
         leaked: Bool[np.ndarray, " test_prompts"],
+        loss_on: LossOn,
     ) -> None:
         self.dataset, self.leaked = dataset, leaked
         self.has_clean_part = bool(leaked.any() and not leaked.all())
@@ -47,10 +50,19 @@ class DataLoader:
         )
         self.steps_per_epoch = math.ceil(len(dataset.train) / self.batch_size)
         self._pack, self._is_fourier = pack, isinstance(dataset.tokenizer, FourierTokenizer)
-        self.prompt_length = teacher_forced(dataset.joined(), dataset.tokenizer).shape[1]
+        every_input = teacher_forced(dataset.joined(), dataset.tokenizer)
+        self.prompt_length = every_input.shape[1]
+        tokens, self._features = dataset.tokenizer.looked_up(np.arange(every_input.max() + 1))
+        # A spare row's token may be none that trains.
+        self._embedding_rows = places_in(trained_tokens, tokens).clip(0)
         self.sequences = self._sequences(dataset.train)
         self.queries = 1 if self._is_fourier else self.sequences.classes.shape[1]
         """The rows at which a prompt answers."""
+        self._is_loss_on_sequence = loss_on == "sequence"
+        if self._is_loss_on_sequence:
+            prompt_classes = places_in(head_tokens, dataset.train.prompts[:, 1:])
+            classes = followed_by(prompt_classes, np.asarray(self.sequences.classes))
+            self.sequences = self.sequences._replace(classes=classes)
         self._lengths = (self.sequences.inputs != PADDING).sum(axis=1)
         # Long problems share few prefixes. With the same mix of lengths, batches need fewer rows.
         self._ranks = _dealt(len(dataset.train), self.batch_size) if self.queries > 1 else None
@@ -58,7 +70,6 @@ class DataLoader:
         kept = min(_KEPT_EPOCHS, _KEPT_EXAMPLES // len(dataset.train))
         self._epoch = lru_cache(kept)(self._shuffled)
         self._packed_rows: dict[int, int] = {}
-        self._full_batches: dict[tuple[int, bool], Batch] = {}
         self._evaluation: dict[int, dict[str, list[Batch]]] = {}
 
     def prompts(self, microbatches: int) -> int:
@@ -71,7 +82,7 @@ class DataLoader:
         if not self._pack:
             return prompts * self.prompt_length
         if prompts not in self._packed_rows:
-            every = self.sequences.inputs
+            every = np.asarray(self.sequences.inputs)
             self._packed_rows[prompts] = packing.worst_case_rows(every, prompts)
             if self._ranks is not None and microbatches == 1:
                 unshared = np.append(np.sort(self._lengths), 0)[self._ranks].sum(axis=1).max()
@@ -84,43 +95,28 @@ class DataLoader:
         epochs = math.ceil((offset + count) / self.steps_per_epoch)
         order = [self._epoch(seed, epoch) for epoch in range(first_epoch, first_epoch + epochs)]
         batches = order[0] if epochs == 1 else np.concatenate(order)
-        return batches[offset : offset + count].astype(int)
+        return batches[offset : offset + count]
 
     def _shuffled(self, seed: int, epoch: int) -> Int[np.ndarray, "steps prompts"]:
         size, random = len(self.dataset.train), np.random.RandomState([seed, 1, epoch])
         shuffled = random.permutation(size).astype(np.int32)
         if self._ranks is None:
-            filled = np.pad(shuffled, (0, -size % self.batch_size), constant_values=_FILLER)
+            filled = np.pad(shuffled, (0, -size % self.batch_size), constant_values=NO_EXAMPLE)
             return filled.reshape(-1, self.batch_size)
         by_length = shuffled[np.argsort(self._lengths[shuffled], kind="stable")]
-        batches = np.append(by_length, np.int32(_FILLER))[self._ranks]
+        batches = np.append(by_length, np.int32(NO_EXAMPLE))[self._ranks]
         random.shuffle(batches[: size // self.batch_size])
         return batches
 
-    def training_batches(
-        self, seed: int, first_step: int, count: int, microbatches: int, has_dropout: bool
-    ) -> Batch:
-        """One for each step, or the full batch once."""
-        if not self.is_full_batch:
-            return self._divided(self.order(seed, first_step, count), microbatches, has_dropout)
-        if (key := (microbatches, has_dropout)) not in self._full_batches:
-            self._full_batches[key] = self._divided(np.arange(self.batch_size)[None], *key)
-        return self._full_batches[key]
-
-    def _divided(
-        self, order: Int[np.ndarray, "count prompts"], microbatches: int, has_dropout: bool
-    ) -> Batch:
-        counted = order != _FILLER
-        order = np.where(counted, order, order[:, :1])
-        places = np.arange(microbatches * self.prompts(microbatches)).reshape(microbatches, -1)
-        is_inside = places < self.batch_size
-        places = np.where(is_inside, places, 0)
-        batches = self._training(order[:, places], counted[:, places] & is_inside, microbatches)
-        if has_dropout and microbatches > 1:
-            whole = self._training(order, counted, 1)
-            origins = packing.find_origins(whole.rows, batches.rows, places)
-            batches = batches._replace(origins=origins)
-        return _grouped(batches, microbatches)
+    def batch_shape(self, microbatches: int, has_dropout: bool) -> BatchShape:
+        has_origins = has_dropout and microbatches > 1
+        return BatchShape(
+            microbatch_prompts=self.prompts(microbatches),
+            microbatch_rows=self.rows(microbatches) if self._pack else None,
+            whole_rows=self.rows(1) if self._pack and has_origins else None,
+            has_queries=self.queries > 1 or self._is_loss_on_sequence,
+            has_origins=has_origins,
+        )
 
     def evaluation_prompts(self, microbatches: int) -> int:
         largest = max(len(self.dataset.validation), len(self.dataset.test))
@@ -139,63 +135,38 @@ class DataLoader:
         size = self.evaluation_prompts(microbatches)
         read = {name: self._sequences(split) for name, split in splits.items()}
         orders = {
-            name: packing.sorted_batches(own.inputs, microbatches * size).reshape(-1, size)
-            for name, own in read.items()
+            name: packing.sorted_batches(np.asarray(split.inputs), size * microbatches)
+            for name, split in read.items()
         }
+        orders = {name: order.reshape(-1, size) for name, order in orders.items()}
         capacity = max(
             int(packing.count_nodes(read[name].inputs[order]).max())
             for name, order in orders.items()
         )
         batches = {}
         for name, order in orders.items():
-            counted = np.arange(order.size) < len(splits[name])
-            stack = _grouped(self._batches(read[name], order, counted, capacity), microbatches)
+            counted = np.arange(order.size).reshape(order.shape) < len(splits[name])
+            stack = build_batches(read[name], order, counted, capacity, self.queries > 1)
+            stack = group_microbatches(stack, microbatches)
             count = len(order) // microbatches
             batches[name] = [jax.tree.map(itemgetter(index), stack) for index in range(count)]
         self._evaluation[microbatches] = batches
         return batches
 
-    def _training(self, order: np.ndarray, counted: np.ndarray, microbatches: int) -> Batch:
-        capacity = self.rows(microbatches) if self._pack else None
-        order = order.reshape(-1, order.shape[-1])
-        return self._batches(self.sequences, order, counted, capacity)
-
-    def _sequences(self, examples: Examples) -> _Sequences:
+    def _sequences(self, examples: Examples) -> Sequences:
         inputs, classes = teacher_forced(examples, self.dataset.tokenizer), examples.targets
         if classes is None:  # The numbers are the head's first rows, so an answer is its own class.
             classes = examples.answers[:, None]
         elif not self._is_fourier:
             classes = places_in(self.head_tokens, classes)
         more = (0, 0), (0, self.prompt_length - inputs.shape[1])
-        return _Sequences(np.pad(inputs, more, constant_values=PADDING), classes)
-
-    def _batches(
-        self,
-        sequences: _Sequences,
-        order: Int[np.ndarray, "batches prompts"],
-        counted: np.ndarray,
-        capacity: int | None,
-    ) -> Batch:
-        inputs, classes = sequences.inputs[order], sequences.classes[order]
-        rows = packing.pad(inputs) if capacity is None else packing.pack(inputs, capacity)
-        tokens, features = self.dataset.tokenizer.looked_up(rows.tokens)
-        # A spare row's token may be none that trains.
-        rows = rows._replace(
-            tokens=places_in(self.trained_tokens, tokens).clip(0), features=features
-        )
-        if self.queries > 1:
-            rows = packing.with_queries(rows, classes)
-        weights = counted.reshape(*order.shape, 1) & (classes != PADDING)
-        return Batch(rows, classes.clip(0), weights.astype(np.float32), None)
+        inputs = np.pad(inputs, more, constant_values=PADDING)
+        ranks = packing.lexicographic_ranks(inputs)
+        return Sequences(inputs, classes, ranks, self._embedding_rows, self._features)
 
 
 def _dealt(count: int, size: int) -> Int[np.ndarray, "batches size"]:
     """The ranks below `count`, spread evenly over the batches. The last one may be short."""
     rest = np.linspace(0, count, count % size, endpoint=False).astype(int)
     full = np.delete(np.arange(count), rest).reshape(size, -1).T
-    return np.append(full, [*rest, *[_FILLER] * (-count % size)]).astype(int).reshape(-1, size)
-
-
-def _grouped(batches: Batch, size: int) -> Batch:
-    """Each `size` microbatches in a row make a batch."""
-    return jax.tree.map(lambda row: row.reshape(len(row) // size, size, *row.shape[1:]), batches)
+    return np.append(full, [*rest, *[NO_EXAMPLE] * (-count % size)]).astype(int).reshape(-1, size)

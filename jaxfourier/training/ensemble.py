@@ -1,6 +1,5 @@
 """Runs as an array axis: one compiled program that trains whichever runs sit in its slots."""
 
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
@@ -13,14 +12,21 @@ from jaxtyping import Float
 from jaxfourier import distributed
 from jaxfourier.devices import addressable, placed
 from jaxfourier.runs.shards import Shards, joined
+from jaxfourier.training.arm_spec import ArmSpec
+from jaxfourier.training.batches import Batch
 from jaxfourier.training.dynamics import Sample
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.placement import Placement
-from jaxfourier.training.programs import BATCH_SPEC, CHUNK_SPECS, compiled_programs
+from jaxfourier.training.programs import (
+    BATCH_SPEC,
+    BY_RUN,
+    REPLICATED,
+    compiled_programs,
+    packing_program,
+)
 from jaxfourier.training.sharding import make_mesh
 from jaxfourier.training.state import TrainState
-from jaxfourier.training.step import Batch, Chunk
-from jaxfourier.training.step_config import StepConfig
+from jaxfourier.training.step import Chunk
 
 Opener = Callable[[Any], Callable[[], TrainState]]
 """Every process calls it for a new run. Those that hold a part of the run call its result."""
@@ -46,10 +52,14 @@ def whole(tables: dict[str, Shards]) -> TrainState:
 
 
 class Ensemble:
-    def __init__(self, step_config: StepConfig, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, arm: ArmSpec, layout: Layout) -> None:
+        """It can train the runs of every arm in the group of `arm`."""
+        self.layout, step_config = layout, arm.step_config
         self._mesh = make_mesh(layout.run, layout.sharding.data, jax.devices())
         self._programs = compiled_programs(step_config, layout, self._mesh)
+        shape = arm.loader.batch_shape(layout.sharding.microbatches, step_config.dropout > 0)
+        self._pack = packing_program(shape, layout.sharding.accumulate, self._mesh)
+        self._training_set = placed(arm.loader.sequences, self._mesh, REPLICATED)
         self._placement = Placement(step_config, layout, self._mesh)
         self._waiting: dict[Hashable, dict[str, Shards]] = {}
         self._seated: list[Hashable | None] = []
@@ -84,18 +94,19 @@ class Ensemble:
         return self._placement.fetch(self._state, self._seated.index(run))
 
     def training(self, chunks: dict[Any, Chunk]) -> Call[Float[np.ndarray, " _steps"]]:
-        """Sends the batches. The call advances these seated runs, and gives each one's losses."""
+        """Sends the chunks. The call advances these seated runs, and gives each one's losses."""
         idle = next(iter(chunks.values()))._replace(length=np.zeros((), np.int32))
         slots = {run: self._seated.index(run) for run in chunks}
         by_slot = [chunks.get(run, idle) for run in self._seated]
         by_slot += [idle] * (self.layout.slots - len(by_slot))
         stacked = jax.tree.map(lambda *fields: np.stack(fields), *by_slot)
-        inputs = Chunk(*map(placed, stacked, itertools.repeat(self._mesh), CHUNK_SPECS))
+        inputs = placed(stacked, self._mesh, BY_RUN)
         lengths = stacked.length
 
         def start() -> Callable[[], dict[Any, np.ndarray]]:
+            batches = self._call(self._pack, self._training_set, inputs.order)
             self._state, losses = self._call(
-                self._programs.train, self._state, inputs, lengths.max()
+                self._programs.train, self._state, inputs, batches, lengths.max()
             )
             losses = addressable(losses)
             return lambda: {

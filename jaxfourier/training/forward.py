@@ -32,8 +32,12 @@ def answer(
     weights: dict[str, Array],
     context: BlockContext,
     with_outputs: bool = False,
+    every_row: bool = False,
 ) -> Answers:
-    """A tied model's `weights` may have a head too, which then stands for the embedding's copy."""
+    """Return the logits where the prompts answer, or with `every_row`, at all rows of the batch.
+
+    A tied model's `weights` may have a head too, which then stands for the embedding's copy.
+    """
     config, specs = step_config.config, step_config.arrays(sharding)
     specs = specs | {HEAD: specs[head_name(config)]}
     rows, precision = context.rows, context.precision
@@ -54,11 +58,14 @@ def answer(
     ) -> tuple[_Carry, list[Array]]:
         parts, layer = own
         block = bind_block(config, {key.removeprefix(prefix): w for key, w in whole(parts).items()})
-        (state, key), is_last = carry, prefix == f"blocks.{config.layers - 1}."
+        state, key = carry
+        answers_only = not every_row and prefix == f"blocks.{config.layers - 1}."
         hooks = Hooks(tuple(MODULE_SITES.values()) if with_outputs else (), {})
         dropout = replace(context.dropout, key=key)
-        state = block(state, BlockContext(rows, layer, is_last, precision, dropout, hooks))
-        outputs = [out if is_last else out[answer_rows(rows)] for out in hooks.captured.values()]
+        state = block(state, BlockContext(rows, layer, answers_only, precision, dropout, hooks))
+        outputs = [
+            out if answers_only else out[answer_rows(rows)] for out in hooks.captured.values()
+        ]
         return (state, dropout.key), outputs
 
     outer = whole(outer_weights(weights))

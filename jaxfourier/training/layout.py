@@ -77,7 +77,9 @@ def memory_needed(arm: ArmSpec, hardware: Hardware, layout: Layout) -> int:
     sharing = math.ceil(layout.run / hardware.processes) if hardware.is_cpu else 1
     tokens = layout.steps_per_call * arm.loader.batch_size * arm.loader.prompt_length
     per_run = _bytes_per_run(arm, hardware, layout.sharding)
-    return sharing * layout.runs_per_device * (per_run + costs.INPUT_BYTES_PER_TOKEN * tokens)
+    runs = layout.runs_per_device * (per_run + costs.INPUT_BYTES_PER_TOKEN * tokens)
+    training_set = sum(array.nbytes for array in arm.loader.sequences if array is not None)
+    return sharing * (runs + training_set)
 
 
 def why_unfit(arm: ArmSpec, hardware: Hardware) -> str | None:

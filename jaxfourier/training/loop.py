@@ -3,9 +3,9 @@
 Every process runs it, and holds every run. Only the writer touches the folder, and whatever
 depends on a clock or a signal is agreed first, so that all take the same steps.
 
-The loop works a call ahead of the devices: it packs and sends the next call's batches, queues that
-call, and only then reads the results of the one that is running. It lets the devices run dry only
-to copy a state from them.
+The loop works a call ahead of the devices: it sends the order of the next call's examples, queues
+that call, and only then reads the results of the one that is running. It lets the devices run dry
+only to copy a state from them.
 """
 
 import logging
@@ -54,7 +54,7 @@ def train(runs: list[TrainingRun], surroundings: Surroundings) -> None:
             with Background("saves") as writer, Background("calls") as caller:
                 saves = PendingSaves(writer, state_bytes(step_config))
                 wave = group[first : first + layout.wave]
-                _Wave(wave, Ensemble(step_config, layout), surroundings, caller, saves).train()
+                _Wave(wave, Ensemble(arms[0], layout), surroundings, caller, saves).train()
 
 
 class _Running(NamedTuple):

@@ -6,19 +6,21 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxfourier.devices import shard_map
 from jaxfourier.training import costs
+from jaxfourier.training.batches import Batch, BatchShape, Sequences, training_batches
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.sharding import DATA_AXIS, RUN_AXIS
 from jaxfourier.training.state import TrainState, state_arrays
 from jaxfourier.training.step import Chunk, evaluate_batch, train_chunk
 from jaxfourier.training.step_config import StepConfig
 
-_BY_RUN: Any = PartitionSpec(RUN_AXIS)
-_BY_RUN_AND_MICROBATCH: Any = PartitionSpec(RUN_AXIS, None, DATA_AXIS)
-CHUNK_SPECS = Chunk(_BY_RUN_AND_MICROBATCH, _BY_RUN, _BY_RUN, _BY_RUN, _BY_RUN, _BY_RUN)
+BY_RUN: Any = PartitionSpec(RUN_AXIS)
+BY_RUN_AND_MICROBATCH: Any = PartitionSpec(RUN_AXIS, None, DATA_AXIS)
+REPLICATED: Any = PartitionSpec()
 BATCH_SPEC = PartitionSpec(DATA_AXIS)
 _SAMPLE_SPEC = PartitionSpec(RUN_AXIS, DATA_AXIS)
 
@@ -32,7 +34,7 @@ _LARGE_MODEL_CPU_OPTIONS = {
 
 class Programs(NamedTuple):
     train: Any
-    """(state, chunks, the longest one's length) to (state, losses)."""
+    """(state, chunks, their batches, the longest one's length) to (state, losses)."""
     evaluate: Any
     """(weights, batch) to (sums, samples)."""
 
@@ -54,10 +56,10 @@ def compiled_programs(step_config: StepConfig, layout: Layout, mesh: Mesh) -> Pr
         result = function(*jax.tree.map(lambda leaf: leaf[0], by_run))
         return jax.tree.map(lambda leaf: leaf[None], result)
 
-    def train(state: TrainState, chunks: Chunk, longest: jax.Array) -> Any:
+    def train(state: TrainState, chunks: Chunk, batches: Batch, longest: jax.Array) -> Any:
         lockstep = longest if layout.in_lockstep else None
         one_run = partial(train_chunk, step_config, layout.sharding, lockstep=lockstep)
-        return over_runs(one_run, state, chunks)
+        return over_runs(one_run, state, chunks, batches)
 
     def evaluate(weights: dict[str, jax.Array], batch: Any) -> Any:
         return over_runs(
@@ -69,12 +71,31 @@ def compiled_programs(step_config: StepConfig, layout: Layout, mesh: Mesh) -> Pr
     is_lone_cpu = is_cpu and layout.sharding.data == 1
     return Programs(
         jax.jit(
-            shard_map(train, mesh, (specs, CHUNK_SPECS, PartitionSpec()), (specs, _BY_RUN)),
+            shard_map(
+                train, mesh, (specs, BY_RUN, BY_RUN_AND_MICROBATCH, REPLICATED), (specs, BY_RUN)
+            ),
             donate_argnums=0,
             compiler_options=cpu_options(step_config) if is_lone_cpu else {},
         ),
-        jax.jit(shard_map(evaluate, mesh, (specs.weights, BATCH_SPEC), (_BY_RUN, _SAMPLE_SPEC))),
+        jax.jit(shard_map(evaluate, mesh, (specs.weights, BATCH_SPEC), (BY_RUN, _SAMPLE_SPEC))),
     )
+
+
+@lru_cache(maxsize=8)
+def packing_program(shape: BatchShape, accumulate: int, mesh: Mesh) -> Any:
+    """Return the program from (the training set, each run's order) to the runs' batches.
+
+    It packs all steps of a call at once, so it adds no kernel launches to a step. Each device
+    packs its own `accumulate` microbatches.
+    """
+
+    def pack(sequences: Sequences, orders: jax.Array) -> Batch:
+        microbatches = accumulate * jax.lax.axis_index(DATA_AXIS) + jnp.arange(accumulate)
+        return jax.vmap(lambda order: training_batches(shape, sequences, order, microbatches))(
+            orders
+        )
+
+    return jax.jit(shard_map(pack, mesh, (REPLICATED, BY_RUN), BY_RUN_AND_MICROBATCH))
 
 
 def cpu_options(step_config: StepConfig) -> dict[str, str]:

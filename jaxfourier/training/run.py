@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -108,14 +107,15 @@ class TrainingRun:
         )
         # Equal chunks keep the runs of one call equally long.
         count = math.ceil(left / math.ceil(left / capacity))
-        settings = self.arm.settings.train
-        batches = self.arm.loader.training_batches(
-            self.files.seed, step, count, layout.sharding.microbatches, settings.dropout > 0
-        )
-        if not self.arm.loader.is_full_batch:
-            batches = jax.tree.map(lambda field: _padded(field, capacity), batches)
+        settings, loader = self.arm.settings.train, self.arm.loader
+        if loader.is_full_batch:
+            order = np.arange(loader.batch_size, dtype=np.int32)[None]
+        else:
+            # A surplus step multiplies its gradient by 0, so it too needs a real batch.
+            repeating_last = np.minimum(np.arange(capacity), count - 1)
+            order = loader.order(self.files.seed, step, count)[repeating_last]
         return Chunk(
-            batches=batches,
+            order=order,
             learning_rates=learning_rates(settings, self.total_steps, step, capacity),
             weight_decay=np.array(settings.weight_decay or 0.0),
             seed=np.array(self.files.seed, np.int32),
@@ -193,8 +193,3 @@ class TrainingRun:
 def _require_finite(is_finite: bool, what: str, step: int) -> None:
     if not is_finite:
         raise Diverged(f"{what} turned non-finite by step {step}")
-
-
-def _padded(field: np.ndarray, length: int) -> np.ndarray:
-    """With real batches: a surplus step multiplies its gradient by 0, so that must be finite."""
-    return np.pad(field, [(0, length - len(field))] + [(0, 0)] * (field.ndim - 1), "edge")

@@ -25,8 +25,11 @@ def learning_rates(
 ) -> Float[np.ndarray, " count"]:
     """Steps count from 0. The rate rises from 0 in the warm-up, then falls towards 0."""
     block = partial(_block, settings.schedule, settings.warmup_steps, total_steps)
-    factors = np.concatenate([*map(block, range(first // _BLOCK, (first + count) // _BLOCK + 1))])
-    return settings.lr * factors[first % _BLOCK :][:count].astype(float)
+    parts = [
+        block(number)[max(0, first - number * _BLOCK) : first + count - number * _BLOCK]
+        for number in range(first // _BLOCK, (first + count) // _BLOCK + 1)
+    ]
+    return settings.lr * np.concatenate(parts, dtype=float)
 
 
 def optax_schedule(settings: TrainSettings, total_steps: int) -> optax.Schedule:

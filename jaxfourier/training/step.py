@@ -13,10 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxfourier.models.context import BlockContext
 from jaxfourier.models.dropout import Dropout, step_key
-from jaxfourier.models.loss import LOSSES
+from jaxfourier.models.loss import LOSSES, shared_row_losses
 from jaxfourier.models.precision import rounded, widened
 from jaxfourier.models.weights import EMBEDDING, HEAD
-from jaxfourier.tasks.packing import Origins, Rows
+from jaxfourier.tasks.packing import AnyArray
+from jaxfourier.training.batches import Batch
 from jaxfourier.training.dynamics import Sample, take_sample
 from jaxfourier.training.forward import answer
 from jaxfourier.training.sharding import ShardingSpec
@@ -24,26 +25,13 @@ from jaxfourier.training.state import TrainState, state_arrays
 from jaxfourier.training.step_config import StepConfig
 from jaxfourier.training.update import apply_gradients
 
-AnyArray = np.ndarray | Array
-
-
-class Batch(NamedTuple):
-    """Its last leading axis runs over its microbatches, which are packed apart."""
-
-    rows: Rows
-    answers: Int[AnyArray, "*microbatches prompts targets"]
-    counted: Float[AnyArray, "*microbatches prompts targets"]
-    """0 past the end of an answer, and for a repeat that fills a short batch."""
-    origins: Origins | None
-    """For the dropout of a training batch in several microbatches."""
-
 
 class Chunk(NamedTuple):
     """Consecutive steps of one run. Only the first `length` are taken."""
 
-    batches: Batch
-    """One for each step, or one for all."""
-    learning_rates: Float[AnyArray, " batches"]
+    order: Int[AnyArray, "#steps batch_size"]
+    """The training examples of each step, or one row for all steps if the batch is full."""
+    learning_rates: Float[AnyArray, " steps"]
     weight_decay: Float[AnyArray, ""]
     seed: Int[AnyArray, ""]
     first_step: Int[AnyArray, ""]
@@ -59,10 +47,12 @@ def train_chunk(
     sharding: ShardingSpec,
     state: TrainState,
     chunk: Chunk,
+    batches: Batch,
     lockstep: Int[AnyArray, ""] | None = None,
-) -> tuple[TrainState, Float[Array, " batches"]]:
+) -> tuple[TrainState, Float[Array, " steps"]]:
     """The state after the chunk, and the loss of each step.
 
+    `batches` are those of `chunk.order`.
     With `lockstep`, the loop goes round that often, and the steps past the chunk change nothing.
     """
     specs, optimizer = state_arrays(step_config, sharding), step_config.optimizer
@@ -79,8 +69,8 @@ def train_chunk(
 
     def take_step(index: Array, carry: _Carry) -> _Carry:
         before, copies, losses = carry
-        is_shared = len(chunk.batches.answers) == 1
-        batch = jax.tree.map(itemgetter(0 if is_shared else index), chunk.batches)
+        is_shared = len(batches.answers) == 1
+        batch = jax.tree.map(itemgetter(0 if is_shared else index), batches)
         step = chunk.first_step + index
         key = step_key(chunk.seed, step, cheap=step_config.precision.is_mixed)
         read = before.weights | copies
@@ -137,9 +127,16 @@ def _loss_and_gradients(
     def loss_of(weights: dict[str, Array], microbatch: Batch) -> Float[Array, ""]:
         dropout = Dropout(step_config.dropout, key, microbatch.origins)
         context = BlockContext(microbatch.rows, precision=step_config.precision, dropout=dropout)
-        logits = answer(step_config, sharding, weights | frozen, context).logits
-        logits = logits.reshape(*microbatch.answers.shape, -1)
-        losses = LOSSES[step_config.loss](logits, microbatch.answers)
+        every_row = step_config.loss_on == "sequence"
+        logits = answer(
+            step_config, sharding, weights | frozen, context, every_row=every_row
+        ).logits
+        if every_row:
+            rows = jnp.asarray(microbatch.rows.queries)
+            losses = shared_row_losses(step_config.loss, logits, rows, microbatch.answers)
+        else:
+            logits = logits.reshape(*microbatch.answers.shape, -1)
+            losses = LOSSES[step_config.loss](logits, microbatch.answers)
         return (losses * microbatch.counted).sum() / count
 
     def share_of(microbatch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:

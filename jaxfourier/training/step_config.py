@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxfourier.config.settings import Loss
+from jaxfourier.config.settings import Loss, LossOn
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.precision import Precision
 from jaxfourier.tasks.modular import Form
@@ -25,6 +25,7 @@ class StepConfig:
     """The weights that do not train."""
     optimizer: Optimizer
     loss: Loss
+    loss_on: LossOn
     dropout: float
     precision: Precision
     form: Form | None

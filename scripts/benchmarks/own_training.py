@@ -1,4 +1,4 @@
-"""Our side of a training case. As in a sweep, the next batches are packed while a call runs."""
+"""Our side of a training case. As in a sweep, the next call is prepared while a call runs."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +44,7 @@ def trainer_with_optax(*arguments: Any) -> Callable[[], Turn]:
 class _Group:
     def __init__(self, arm: ArmSpec, runs: int, steps: int) -> None:
         layout = choose_layout(arm, present_hardware(), [steps] * runs)
-        self._ensemble, self._steps, self._sent = Ensemble(arm.step_config, layout), steps, 0
+        self._ensemble, self._steps, self._sent = Ensemble(arm, layout), steps, 0
         self._runs = [TrainingRun(arm, Run(Path(), arm.name, seed)) for seed in range(layout.slots)]
         self._ensemble.seat(self._runs, lambda run: run.initial_state)
         self._next = self._send()

@@ -215,7 +215,7 @@ def plain_network(arm: ArmSpec, seed: int, steps: int) -> PlainGpt2:
     """With the embedding rows that jaxfourier trains. No batch may be short."""
     config, order = arm.record.decoder, arm.loader.order(seed, 0, steps)
     assert (order >= 0).all() and not arm.step_config.frozen
-    inputs, classes = (field[order] for field in arm.loader.sequences)
+    inputs, classes = arm.loader.sequences.inputs[order], arm.loader.sequences.classes[order]
     renumbered = np.zeros(config.vocabulary, int)
     renumbered[arm.loader.trained_tokens] = np.arange(len(arm.loader.trained_tokens))
     lengths, counts = ((it != PADDING).sum(axis=-1, keepdims=True) for it in (inputs, classes))

@@ -1,6 +1,7 @@
 import numpy as np
 
 from jaxfourier.tasks.packing import worst_case_rows
+from jaxfourier.training.batches import training_batches
 from tests.support import prepare
 
 
@@ -37,5 +38,7 @@ def test_long_problems_come_once_an_epoch_in_batches_that_fit_fewer_rows(tiny_gp
         sorted(first[:400]) == sorted(second[:400]) == list(range(400)) and (first[400:] < 0).all()
     )
     assert (first != second).mean() > 0.9
-    rows = loader.training_batches(3, 0, 99, 1, False).rows.tokens.shape[-1]
+    rows = training_batches(
+        loader.batch_shape(1, False), loader.sequences, loader.order(3, 0, 99), np.arange(1)
+    ).rows.tokens.shape[-1]
     assert rows < 0.85 * worst_case_rows(loader.sequences.inputs, 24)

@@ -21,6 +21,7 @@ from jaxfourier.training.state import fresh_state
 from jaxfourier.training.step import train_chunk
 from scripts.benchmarks import torch_training, training
 from tests.circuits import prepare_grokking
+from tests.support import batches_on_host
 
 STEPS = 30
 
@@ -34,7 +35,9 @@ def test_full_batch_training_equals_pytorch_in_float64(float64, tmp_path, pack):
         Layout(1, ShardingSpec(), 1, 1, STEPS)
     )
     train = jax.jit(partial(train_chunk, arm.step_config, ShardingSpec()))
-    state, losses = train(fresh_state(arm.step_config, weights), chunk)
+    state, losses = train(
+        fresh_state(arm.step_config, weights), chunk, batches_on_host(arm, chunk.order)
+    )
 
     network = training.grokking_network(arm, 0, STEPS, trimmed=False)
     network.weights.update(weights)
@@ -52,7 +55,7 @@ def test_a_divided_run_has_the_same_losses(float64, tmp_path):
     arm, results = prepare_grokking(train__epochs=STEPS), []
     weights = {name: value.astype(float) for name, value in arm.initial.of_seed(0).items()}
     for sharding in (ShardingSpec(), ShardingSpec(2, shard=True, accumulate=3)):
-        ensemble = Ensemble(arm.step_config, Layout(1, sharding, 1, 1, STEPS))
+        ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, STEPS))
         run = TrainingRun(arm, Run(tmp_path, "arm", 0))
         ensemble.seat([run], lambda _: lambda: fresh_state(arm.step_config, weights))
         losses = ensemble.training({run: run.next_chunk(ensemble.layout)})()()[run]

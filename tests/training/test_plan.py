@@ -241,7 +241,10 @@ def test_the_programs_lower_for_accelerators(tiny_gpt2, platform):
     layout = choose_layout(arm, named_hardware("2xh100"), [10, 10])
     assert layout.runs_per_device == 2
     traced = trace_programs(arm, layout, make_mesh(1, 2, jax.devices()))
-    train, evaluate = (at.lower(lowering_platforms=(platform,)).as_text() for at in traced.values())
+    train, evaluate, pack = (
+        at.lower(lowering_platforms=(platform,)).as_text() for at in traced.values()
+    )
+    assert not re.search("all_gather|all_reduce|while", pack)
     assert all(f"stablehlo.{at}" in train for at in ("all_gather", "reduce_scatter", "while"))
     assert evaluate.count("stablehlo.dot_general") == evaluate.count("[HIGHEST, HIGHEST]") > 0
 

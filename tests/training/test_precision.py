@@ -28,7 +28,7 @@ MIXED = {"precision": "mixed", "head": "vocabulary", "eval_every_steps": 99, "lr
 
 def trained(arm, tmp_path, sharding=WHOLE, steps=None):
     """The losses, the validation loss and the state, after the first steps."""
-    ensemble = Ensemble(arm.step_config, Layout(1, sharding, 1, 1, arm.total_steps))
+    ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, arm.total_steps))
     run = TrainingRun(arm, Run(tmp_path, "main", 0))
     ensemble.seat([run], lambda _: run.initial_state)
     chunk = run.next_chunk(ensemble.layout)
@@ -124,7 +124,7 @@ def test_on_an_accelerator_every_mixed_product_reads_bfloat16(tiny_gpt2, platfor
     monkeypatch.setattr("jaxfourier.training.programs.train_chunk", as_if_there)
     # The rate differs so that each has a program of its own, which no other test finds.
     arm = prepare(tiny_gpt2, train=MIXED | {"dropout": {"tpu": 0.11, "cuda": 0.12}[platform]})
-    train, evaluate = (
+    train, evaluate, _ = (
         at.lower(lowering_platforms=(platform,)).as_text() for at in traced_step(arm, 5).values()
     )
     operands = re.findall(r"dot_general .*\(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", train)
@@ -163,7 +163,7 @@ def test_tensorfloat32_reaches_every_product_of_the_step_alone(tiny_gpt2, model)
         "grokking": partial(prepare_grokking, train__precision="tensorfloat32"),
     }[model]()
     assert bool(arm.step_config.form) == (model == "grokking")
-    train, evaluate = (
+    train, evaluate, _ = (
         {product.params["precision"] for product in dot_products(at.jaxpr.jaxpr)}
         for at in traced_step(arm).values()
     )

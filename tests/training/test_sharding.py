@@ -21,7 +21,7 @@ TRAIN = {"dropout": 0.2, "clip_norm": 0.1, "eval_every_steps": 99, "batch_size":
 
 
 def seated(arm, sharding, tmp_path, dtype=np.float64):
-    ensemble = Ensemble(arm.step_config, Layout(1, sharding, 1, 1, arm.total_steps))
+    ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, arm.total_steps))
     run = TrainingRun(arm, Run(tmp_path, "main", 0))
     weights = {name: value.astype(dtype) for name, value in arm.initial.of_seed(0).items()}
     ensemble.seat([run], lambda _: lambda: fresh_state(arm.step_config, weights))
@@ -90,10 +90,10 @@ def test_the_step_does_not_grow_with_the_depth(tiny_gpt2):
 
 
 def test_devices_that_exchange_data_keep_the_default_scheduler(tiny_gpt2, monkeypatch):
-    asked, step_config = [], prepare(tiny_gpt2).step_config
+    asked, arm = [], prepare(tiny_gpt2)
     monkeypatch.setattr(programs, "cpu_options", lambda _: asked.append(sharding) or {})
     for sharding in (ShardingSpec(), ShardingSpec(2), ShardingSpec(2, shard=True)):
-        Ensemble(step_config, Layout(1, sharding, 1, 1, 999))
+        Ensemble(arm, Layout(1, sharding, 1, 1, 999))
     assert asked == [ShardingSpec()]
 
 

@@ -12,7 +12,7 @@ from jaxfourier.training.schedule import decay_factor
 from jaxfourier.training.sharding import ShardingSpec
 from jaxfourier.training.state import fresh_state
 from jaxfourier.training.step import evaluate_batch, train_chunk
-from tests.support import dot_products, prepare, save_tiny_gpt2, train_in_pytorch
+from tests.support import batches_on_host, dot_products, prepare, save_tiny_gpt2, train_in_pytorch
 
 WHOLE = ShardingSpec()
 OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
@@ -24,7 +24,7 @@ def inputs(arm, tmp_path, dtype=np.float32, seed=0):
     layout = Layout(1, WHOLE, 1, 1, arm.total_steps)
     chunk = TrainingRun(arm, Run(tmp_path, "arm", seed)).next_chunk(layout)
     assert chunk.length == arm.total_steps
-    return fresh_state(arm.step_config, weights), chunk
+    return fresh_state(arm.step_config, weights), chunk, batches_on_host(arm, chunk.order)
 
 
 def train(arm, *arguments, **options):
@@ -92,10 +92,12 @@ def test_bfloat16_products_keep_float32_weights_and_nearly_the_loss(tiny_gpt2, t
 
 def test_dropout_follows_the_seed_and_the_step(tiny_gpt2, tmp_path):
     arm = prepare(tiny_gpt2, train={"dropout": 0.2, "eval_every_steps": 99})
-    state, chunk = inputs(arm, tmp_path)
+    state, chunk, batches = inputs(arm, tmp_path)
     step = jax.jit(partial(train_chunk, arm.step_config, WHOLE))
     changes = [{}, {}, {"seed": np.array(1, np.int32)}, {"first_step": np.array(1, np.int32)}]
-    base, again, *others = (float(step(state, chunk._replace(**at))[1][0]) for at in changes)
+    base, again, *others = (
+        float(step(state, chunk._replace(**at), batches)[1][0]) for at in changes
+    )
     assert base == again
     assert len({base, *others}) == 3
 
