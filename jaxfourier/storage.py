@@ -1,21 +1,34 @@
-"""Small files on a disk or in Cloud Storage, written whole or not at all."""
+"""Files on a disk or in Cloud Storage. A write is whole or absent, and outlasts a power cut."""
 
+import errno
 import json
 import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from jaxfourier.errors import InputError, StorageError
 
 PathLike = str | os.PathLike[str]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 PARTIAL_SUFFIX = ".partial"
+# A request to a bucket mostly waits, so many can be under way on a few cores.
+CONCURRENT_TASKS = 32
+_FILES_AT_ONCE = 8
+# How a file system, or Windows, says that it cannot flush a folder.
+_CANNOT_FLUSH_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF)
 _BUCKET_PATH = re.compile(r"gs://[a-z0-9][\w.-]+(/[^*?#\[\]\n]*)?")
+
+_guards: dict[Path, Callable[[Path], None]] = {}
 
 
 def locate(path: PathLike) -> Path:
@@ -50,6 +63,12 @@ def is_remote(path: Path) -> bool:
     return not isinstance(path, Path)
 
 
+def bucket_client() -> Any:
+    import fsspec
+
+    return fsspec.filesystem("gcs")
+
+
 def exists(path: Path) -> bool:
     if not is_remote(path):
         return os.path.exists(path)
@@ -71,13 +90,76 @@ def names_in(folder: Path) -> list[str]:
 
 
 def read_bytes(path: Path) -> bytes:
+    if (content := read_if_present(path)) is None:
+        raise damaged(path, os.strerror(errno.ENOENT))
+    return content
+
+
+def read_if_present(path: Path) -> bytes | None:
+    """Return None if there is no such file. In a bucket this takes a single request.
+
+    Raises:
+        InputError: If a folder stands in the file's place.
+        StorageError: If the file cannot be read, which says nothing about its content.
+    """
     with _reaching(path):
         try:
-            return path.read_bytes()
-        except OSError as error:
-            if is_remote(path) and not isinstance(error, FileNotFoundError):
-                raise
+            return bucket_client().cat_file(str(path)) if is_remote(path) else path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except IsADirectoryError as error:
             raise damaged(path, error) from error
+
+
+def remote_file_sizes(folder: Path) -> dict[str, int]:
+    """Return the bytes of every file below a folder in a bucket, by its relative path."""
+    prefix = f"{str(folder).removeprefix('gs://')}/"
+    with _reaching(folder):
+        found = bucket_client().find(str(folder), detail=True)
+    names = (name for name in found if name.startswith(prefix) and not name.endswith("/"))
+    return {name.removeprefix(prefix): int(found[name]["size"]) for name in names}
+
+
+def download(folder: Path, names: Iterable[str], destination: Path) -> None:
+    """Copy these files from a folder in a bucket to a local folder."""
+
+    def copy(name: str) -> None:
+        if (content := read_if_present(folder / name)) is not None:  # It may have been pruned.
+            with _reaching(folder / name):
+                (destination / name).parent.mkdir(parents=True, exist_ok=True)
+                (destination / name).write_bytes(content)
+
+    # An object's name may hold anything, and must not lead out of the destination.
+    inside = (
+        name
+        for name in names
+        if (destination / name).resolve().is_relative_to(destination.resolve())
+    )
+    list(map_concurrently(copy, inside, _FILES_AT_ONCE))
+
+
+def files_digest(paths: Iterable[Path], running: int = 0) -> int:
+    """A CRC-32 of these files, and of all in those that are folders."""
+    for path in paths:
+        if path.is_dir():
+            running = files_digest((path / name for name in names_in(path)), running)
+        elif exists(path):
+            running = zlib.crc32(read_bytes(path), running)
+    return running
+
+
+def map_concurrently(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = CONCURRENT_TASKS
+) -> Generator[Result, None, None]:
+    """Like `map`, but work on up to `threads` items ahead, so that their requests overlap."""
+    with ThreadPoolExecutor(threads) as pool:
+        started: deque[Future[Result]] = deque()
+        for item in items:
+            started.append(pool.submit(function, item))
+            if len(started) == threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
 
 def decoded(content: bytes, errors: str = "strict") -> str:
@@ -122,12 +204,32 @@ def require_writable(path: Path, way_out: str = "Choose another with --out.") ->
 
 
 @contextmanager
+def guarding(folder: Path, check: Callable[[Path], None]) -> Iterator[None]:
+    """In this block, call `check` with each path in `folder` before it is written or removed."""
+    _guards[folder] = check
+    try:
+        yield
+    finally:
+        del _guards[folder]
+
+
+def require_ownership(path: Path) -> None:
+    """Raise StorageError if the path is in a guarded folder that this process no longer owns."""
+    for folder, check in list(_guards.items()):
+        if folder in path.parents:
+            check(path)
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Every change to a run folder is made in this block, which explains a failure."""
+    require_ownership(path)
     try:
         yield
     except (StorageError, InputError):
         raise
     except _failures(path) as error:
+        require_ownership(path)  # The folder may have been moved in the middle of the write.
         raise StorageError(
             f"Cannot write {path}: {_brief(error)}. What was saved before is intact: "
             "mend the cause, and run the same command again."
@@ -138,15 +240,65 @@ def write_file(path: Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     with writing(path):
         if is_remote(path):  # An object appears only when its upload is complete.
-            path.write_bytes(data)
+            bucket_client().pipe_file(str(path), data)  # One request, where epath makes two.
             return
         partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         try:
             partial.write_bytes(data)
+            flush(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+        flush(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder on a disk, with any missing parents, and flush each new entry."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        flush(folder.parent)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk itself."""
+    if is_remote(path):
+        return
+    is_folder = path.is_dir()
+    try:
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not (is_folder and error.errno in _CANNOT_FLUSH_FOLDER):
+            raise
+
+
+def move_files(source: Path, destination: Path) -> None:
+    """Move all files below a local folder to a bucket, or to another folder on the same disk.
+
+    They are moved one by one, since a mounted bucket cannot rename a folder.
+    """
+    files = [file for file in source.rglob("*") if file.is_file()]
+    targets = {file: destination / file.relative_to(source).as_posix() for file in files}
+    if is_remote(destination):
+        list(
+            map_concurrently(
+                lambda file: write_file(targets[file], file.read_bytes()), files, _FILES_AT_ONCE
+            )
+        )
+        return
+    for file, target in targets.items():
+        with writing(destination):
+            flush(file)
+            make_folder(target.parent)
+            file.replace(target)
+    with writing(destination):
+        for folder in {target.parent for target in targets.values()}:
+            flush(folder)
 
 
 def write_json(path: Path, content: Any) -> None:

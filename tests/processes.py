@@ -8,6 +8,8 @@ import socket
 import sys
 import time
 
+import psutil
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -34,6 +36,9 @@ class Command:
 
     def signal(self, number):
         os.kill(self._process.pid, number)
+
+    def is_stopped(self):
+        return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
 
     def await_true(self, condition, seconds=180):
         deadline = time.monotonic() + seconds

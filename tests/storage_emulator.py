@@ -2,11 +2,13 @@
 
 import base64
 import email
+import functools
 import hashlib
 import itertools
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -31,12 +33,13 @@ def client_environment(url):
 
 
 class StorageEmulator(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 1_024
 
-    def __init__(self):
+    def __init__(self, delay_seconds=0):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = client_environment(self.url)
+        self.delay_seconds, self.requests = delay_seconds, 0
         self.objects = {}
         self.refused = None
         """A pattern of the names that cannot be written or downloaded."""
@@ -92,7 +95,7 @@ class StorageEmulator(ThreadingHTTPServer):
     def _upload(self, query, headers, body):
         if query.get("uploadType") == "multipart":
             kind = f"Content-Type: {headers['Content-Type']}\r\n\r\n".encode()
-            boundary = b"\n--" + email.message_from_bytes(kind + body).get_boundary().encode()
+            boundary = b"\n--" + email.message_from_bytes(kind).get_boundary().encode()
             _, about, body, _ = (b"\n" + body.lstrip()).split(boundary)
             query["name"] = json.loads(about[about.index(b"{") :])["name"]
             gap = b"\r\n" if body.startswith(b"\r\n") else b"\n"
@@ -144,8 +147,13 @@ class StorageEmulator(ThreadingHTTPServer):
             "name": name,
             "size": str(len(content)),
             "generation": str(generation),
-            "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
+            "md5Hash": _md5(content),
         }
+
+
+@functools.lru_cache(maxsize=4_096)
+def _md5(content):
+    return base64.b64encode(hashlib.md5(content).digest()).decode()
 
 
 def _error(status):
@@ -161,7 +169,9 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(size)) < size:
             return
+        time.sleep(self.server.delay_seconds)
         with self.server.lock:
+            self.server.requests += 1
             status, content, headers = self.server.answer(
                 self.command, self.path, self.headers, body
             )

@@ -11,13 +11,14 @@ from jaxfourier.training.arm_spec import arm_specs
 from scripts.benchmarks import (
     analyses,
     machine,
+    overheads,
     own_analyses,
     own_training,
     table,
     torch_training,
     training,
 )
-from scripts.benchmarks.gpu import cases, graphs, runner, spectra
+from scripts.benchmarks.gpu import cases, graphs, runner, spectra, stacked
 from scripts.benchmarks.gpu import table as gpu_table
 from scripts.benchmarks.machine import Cost, Rates
 from scripts.benchmarks.plain_gpt2 import Shape
@@ -52,6 +53,21 @@ def test_the_gpus_peers_have_the_same_losses(tiny_gpt2, head):
     )
     for _ in range(2):
         np.testing.assert_allclose(graphed().evidence, eager().evidence, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")  # vmap would loop over the runs.
+@pytest.mark.parametrize("model", ["gpt2", "grokking"])
+def test_the_stacked_peer_trains_each_run_as_if_it_were_alone(tiny_gpt2, model):
+    if model == "gpt2":  # An epsilon this large shows if the gradients are scaled.
+        arm = prepare(tiny_gpt2, task={"max_operand": 20}, train={"eps": 1e-2})
+        network = training.plain_network(arm, 0, 8)
+    else:
+        network = training.grokking_network(arm := prepare_grokking(), 0, 8, trimmed=True)
+    job = training.job(arm, network, 8)
+    together = stacked.trainer(job, 3, 8, False, False, "cpu")()
+    assert together.units == 24
+    alone = torch_training.trainer([job], 8, None, False)()
+    np.testing.assert_allclose(together.evidence, alone.evidence, rtol=1e-5)
 
 
 def test_the_sides_have_the_same_losses_on_long_answers(tiny_gpt2):
@@ -143,3 +159,5 @@ def test_the_page_shows_the_recorded_results():
     assert set(table.ROWS) - set(rows) <= {"paper-step"}  # That one needs a particular CPU.
     assert table.table(rows) in table.PAGE.read_text("utf-8")
     assert gpu_table.table(gpu_table.recorded()) in table.PAGE.read_text("utf-8")
+    assert set(overheads.recorded()) == {"host-work", "saving"}
+    assert overheads.table(overheads.recorded()) in table.PAGE.read_text("utf-8")

@@ -11,6 +11,7 @@ from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, 
 from jaxfourier.analyses.questions import PromptRequest, TaskChoice
 from jaxfourier.analyses.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
+from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.inference.subject import Subject
@@ -29,6 +30,7 @@ from jaxfourier.studies.pooling import by_arm
 from jaxfourier.studies.revisions import Revision, RevisionChoice, over_revisions, revisions_in
 
 
+@explaining_lack_of_memory()
 def analyze(
     source: PathLike | Subject,
     out: PathLike | None = None,
@@ -90,6 +92,7 @@ def analyze(
     return _run(source, loaders, request, page, pdf, extra, revisions)
 
 
+@explaining_lack_of_memory()
 def ablate(
     source: PathLike | Subject,
     out: PathLike | None = None,
@@ -142,6 +145,7 @@ def ablate(
     return _run(source, loaders, request, page, pdf, {})[ABLATION]
 
 
+@explaining_lack_of_memory()
 def circuit(
     source: PathLike | Subject,
     out: PathLike | None = None,

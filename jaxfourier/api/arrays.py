@@ -29,6 +29,7 @@ from jaxfourier.analyses.table import Inputs, Request
 from jaxfourier.analyses.task_scores import TaskScores, guess_accuracy
 from jaxfourier.analyses.whole_answers import PlaceAccuracy
 from jaxfourier.config.settings import TaskSettings
+from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_choice, require_count
 from jaxfourier.inference import decoding
 from jaxfourier.inference.model import Model
@@ -321,6 +322,7 @@ def accuracy_plane(
     return _run("plane", subject, PromptRequest(task, split, limit, head, shots))
 
 
+@explaining_lack_of_memory()
 def operand_grid(
     subject: Subject,
     site: str,
@@ -389,6 +391,7 @@ def steering(
     return _run("steering", subject, PromptRequest(task, split, limit, "numbers", shots))
 
 
+@explaining_lack_of_memory()
 def module_logits(
     subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
 ) -> ModuleLogits:
@@ -402,6 +405,7 @@ def module_logits(
     return one_prompt.module_logits(_model(subject), *_asked(subject, prompt), unembedding, basis)
 
 
+@explaining_lack_of_memory()
 def reconstruct_logits(
     subject: Subject, prompt: str | None = None, largest: int = LARGEST
 ) -> Reconstruction:
@@ -414,6 +418,7 @@ def reconstruct_logits(
     return reconstruct(*_asked(subject, prompt), largest)
 
 
+@explaining_lack_of_memory()
 def number_clusters(subject: Subject) -> NumberClusters:
     """A t-SNE map of the number embeddings, and their ten k-means clusters.
 
@@ -423,6 +428,7 @@ def number_clusters(subject: Subject) -> NumberClusters:
     return cluster_numbers(_model(subject).number_embedding())
 
 
+@explaining_lack_of_memory()
 def filtered_logits(
     subject: Subject,
     prompts: Sequence[str],
@@ -465,5 +471,6 @@ def _asked(subject: Subject, prompt: str | None) -> tuple[str, decoding.Completi
     return prompt, one_prompt.complete_tokens(model, encode_prompts(model, [prompt]))
 
 
+@explaining_lack_of_memory()
 def _run(name: str, subject: Subject, prompts: PromptRequest, *reading: Any) -> Any:
     return run_analyses(Inputs(_model(subject), Request([name], prompts, None, *reading)))[name]

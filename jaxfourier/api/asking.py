@@ -21,6 +21,7 @@ from jaxfourier.answers.endpoint import Endpoint
 from jaxfourier.answers.journal import Journal, journal_path, open_journal
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import load, loaders_of
+from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference.generation import generate
 from jaxfourier.inference.model import Model
@@ -40,6 +41,7 @@ _DIGEST_LENGTH = 12
 logger = logging.getLogger(__name__)
 
 
+@explaining_lack_of_memory()
 def ask(
     model: PathLike | Subject,
     out: PathLike,

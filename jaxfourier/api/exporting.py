@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxfourier import storage
 from jaxfourier.api.loading import DTYPES, is_hugging_face, load
+from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.exporting import exported_files
 from jaxfourier.inference.model import Model
@@ -18,6 +19,7 @@ from jaxfourier.storage import PathLike
 logger = logging.getLogger(__name__)
 
 
+@explaining_lack_of_memory()
 def export(
     source: PathLike,
     out: PathLike,

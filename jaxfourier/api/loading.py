@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from jaxfourier.devices import prepare_jax
+from jaxfourier.devices import explaining_lack_of_memory, prepare_jax
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
@@ -20,6 +20,7 @@ from jaxfourier.tasks.tokenizer import Tokenizer
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+@explaining_lack_of_memory()
 def load(
     source: PathLike,
     arm: str | None = None,
@@ -120,5 +121,5 @@ def _pretrained(source: PathLike, selection: Selection, needs_numbers: bool) -> 
         _ = stored.tokenizer.number_ids  # Refused before gigabytes are downloaded.
     stream = stored.stream(selection.dtype)
     origin: Any = {"start": stored.start, "hub_commit": stored.hub_commit}
-    origin["ancestors"] = stored.ancestors
+    origin |= {"ancestors": stored.ancestors, "dtype": selection.dtype}
     return Model(stored.name, stored.config, stream, lambda: stored.tokenizer, **origin)

@@ -32,7 +32,8 @@ def plan(
     >>> plan("grokking", devices="v5e-8")["fits"]
     True
     """
-    prepare_jax()
+    if devices is None:  # Planning for other devices must work while a sweep holds these.
+        prepare_jax()
     described = with_inherited_keys(read_study(study, overrides, optimizer is not None), None)
     hardware = present_hardware() if devices is None else named_hardware(devices)
     specs = arm_specs(described.with_parents(arms), factory=optimizer)

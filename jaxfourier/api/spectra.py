@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revisions, revision_name
-from jaxfourier.devices import prepare_jax
+from jaxfourier.devices import explaining_lack_of_memory, prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.models.hf.token_embedding import number_rows
 from jaxfourier.report.document import Document
@@ -30,6 +30,7 @@ MAX_MODELS_IN_FIGURE = 100
 logger = logging.getLogger(__name__)
 
 
+@explaining_lack_of_memory()
 def embeddings(
     *sources: PathLike,
     step: int | None = None,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from jaxfourier import distributed, storage
 from jaxfourier.config.study import Study
 from jaxfourier.config.study_file import study_to_resume
-from jaxfourier.devices import prepare_jax, use_every_core
+from jaxfourier.devices import explaining_lack_of_memory, prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted, listed
 from jaxfourier.provenance import code_digest
 from jaxfourier.report import provenance
@@ -25,7 +25,7 @@ from jaxfourier.studies.extras import Extras, checked_extras
 from jaxfourier.studies.run_analyses import analyse_runs
 from jaxfourier.studies.study_results import StudyResults, study_results
 from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.hardware import present_hardware
+from jaxfourier.training.hardware import announce, present_hardware
 from jaxfourier.training.optimizers import Factory
 from jaxfourier.training.plan import require_fit
 from jaxfourier.training.sweep import train_arms
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 @distributed.explaining_lost_peers()
+@explaining_lack_of_memory()
 def sweep(
     study: PathLike,
     out: PathLike,
@@ -49,6 +50,7 @@ def sweep(
     extra: Extras | None = None,
     pdf: bool = False,
     optimizer: Factory | None = None,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
     """Train or resume a study in the folder `out`, and return its summary.
 
@@ -57,7 +59,9 @@ def sweep(
     "wandb". On several hosts, every process makes this call; where they are not detected, give
     `coordinator`, `processes` and `process_id`. A seed that fails raises nothing: its status is
     "failed". `extra` and `pdf` are as in `analyze`. `optimizer` is your own: a function from a
-    learning-rate schedule to an Optax transformation. Give it again to resume.
+    learning-rate schedule to an Optax transformation. Give it again to resume. With
+    `deterministic`, a GPU uses only kernels that always give the same result, so that a resumed run
+    is bit-identical to an unbroken one. CPUs and TPUs do so anyway.
 
     >>> one = {"overrides": {"seeds": [0]}, "arms": ["scratch"], "report": False}
     >>> sweep("smoke", "runs/smoke", **one)["runs"][0]["status"]
@@ -76,21 +80,20 @@ def sweep(
         )
     )
     chosen = distributed.together(lambda: described.with_parents(arms))
-    _require_one_command(described, list(chosen), report)
+    _require_one_command(described, list(chosen), report, deterministic)
     distributed.by_writer(lambda: require_trackers(trackers))
     distributed.by_writer(lambda: folder.check_accepts(described))
 
     if unfinished := distributed.by_writer(lambda: folder.unfinished(chosen)):
         logger.info("Preparing the data and the weights.")
     hardware = present_hardware()
-    wanted = {name: chosen[name] for name in unfinished}
+    if wanted := {name: chosen[name] for name in unfinished}:
+        announce(hardware, [arm.train.precision for arm in wanted.values()])
     specs = distributed.together(lambda: arm_specs(wanted, folder.arm_records(), folder, optimizer))
     require_fit(specs, hardware, report)  # Before a download of gigabytes.
-    if hardware.is_cpu and any(arm.settings.train.precision == "tensorfloat32" for arm in specs):
-        logger.warning('A CPU has no "tensorfloat32" products, so they are float32 here.')
     distributed.together(lambda: [spec.record for spec in specs])  # Reads the initial weights.
 
-    with _holding(folder) as require_lock:
+    with _holding(folder):
         distributed.by_writer(
             lambda: folder.check_accepts(described)
         )  # Another may have come first.
@@ -101,7 +104,7 @@ def sweep(
             try:
                 for stage in described.stages(arms):
                     if due := [spec for spec in specs if spec.name in stage]:
-                        train_arms(folder, described, due, hardware, trackers, require_lock)
+                        train_arms(folder, described, due, hardware, trackers, deterministic)
             except Interrupted:
                 distributed.by_writer(folder.refresh_summary)
                 raise
@@ -112,15 +115,11 @@ def sweep(
         if report and (extra or pdf or not has_report):
             results = distributed.together(lambda: study_results(folder))
             analyses = analyse_runs(folder, results.arms, together=True, extra=extra)
-
-            def write() -> None:
-                require_lock()
-                _write_unless_current(folder, results, analyses, pdf)
-
-            distributed.by_writer(write)
+            distributed.by_writer(lambda: _write_unless_current(folder, results, analyses, pdf))
         return summary
 
 
+@explaining_lack_of_memory()
 def rebuild_report(
     folder: PathLike, *, extra: Extras | None = None, pdf: bool = False
 ) -> dict[str, Any]:
@@ -152,9 +151,11 @@ def _write_unless_current(
     folder: RunFolder, results: StudyResults, analyses: Analyses, pdf: bool
 ) -> None:
     """A user's own analysis may have changed unseen, so a report with one is never current."""
-    earlier, earlier_key = provenance.written_before(folder.report)
-    pdfs = (folder.path / name for name in earlier if name.endswith(".pdf"))
-    pdf = pdf or any(map(storage.exists, pdfs))  # Those of an earlier --pdf are kept up to date.
+    earlier = folder.report_files()
+    earlier_key = provenance.current_key(folder.report, earlier)
+    # The files of an earlier --pdf are kept up to date, unless the user has deleted just those.
+    pdfs = [folder.path / name for name in earlier if name.endswith(".pdf")]
+    pdf = pdf or any(map(storage.exists, pdfs)) or bool(pdfs and not storage.exists(folder.report))
     dynamics = [(run.onsets, run.strength.tobytes()) for run in results.dynamics]
     shown = folder.path.name, replace(results, dynamics=[]), dynamics, analyses.left_out, pdf
     key = hashlib.sha256(repr((shown, analyses.keys, code_digest())).encode()).hexdigest()
@@ -166,8 +167,8 @@ def _write_unless_current(
     provenance.record_files(folder.report, files, earlier, None if has_extras else key)
 
 
-def _require_one_command(study: Study, arms: list[str], report: bool) -> None:
-    digest = hashlib.sha256(json.dumps([study.to_table(), arms, report]).encode()).hexdigest()
+def _require_one_command(study: Study, *options: object) -> None:
+    digest = hashlib.sha256(json.dumps([study.to_table(), *options]).encode()).hexdigest()
     if len(set(distributed.each(lambda: digest))) > 1:
         raise InputError(
             "The processes were given different studies, arms or options. Run the same command in "
@@ -176,11 +177,10 @@ def _require_one_command(study: Study, arms: list[str], report: bool) -> None:
 
 
 @contextmanager
-def _holding(folder: RunFolder) -> Iterator[Callable[[], None]]:
+def _holding(folder: RunFolder) -> Iterator[None]:
     """The writer takes the lock, and the other processes show that they see the same folder."""
     with ExitStack() as stack:
-        checks: list[Callable[[], None]] = []
-        distributed.by_writer(lambda: checks.append(stack.enter_context(locked(folder.path))))
+        distributed.by_writer(lambda: stack.enter_context(locked(folder.path)))
         if distributed.process_count() > 1:
             token = distributed.by_writer(folder.leave_token)
             try:
@@ -188,4 +188,4 @@ def _holding(folder: RunFolder) -> Iterator[Callable[[], None]]:
             finally:
                 if distributed.is_writer():
                     storage.remove(folder.path / token)
-        yield lambda: checks[0]()
+        yield

@@ -52,6 +52,9 @@ def sweep(
         int | None, option("N", "How many take part. Detected on TPUs and under Slurm.")
     ] = None,
     process_id: Annotated[int | None, option("I", "Which one this is, from 0.")] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="On a GPU, make resuming bit-identical.")
+    ] = False,
     pdf: options.Pdf = False,
     as_json: AsJson = False,
 ) -> None:

@@ -41,7 +41,7 @@ def uses_gloo() -> bool:
 
 
 def is_writer() -> bool:
-    """Whether this process writes the run folder. The others write only their shards."""
+    """Whether this process writes the run folder. The others only read it."""
     return jax.process_index() == 0
 
 

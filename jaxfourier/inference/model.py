@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Float, Int
 
 from jaxfourier.config.settings import Head, TaskSettings
-from jaxfourier.devices import placed, shard_map, to_host
+from jaxfourier.devices import placed, require_room_for_model, shard_map, to_host
 from jaxfourier.errors import Unanalysable, require_choice, require_count
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.embeddings import fourier_head
@@ -90,11 +90,13 @@ class Model:
         start: str = "prompted",
         hub_commit: str | None = None,
         ancestors: Sequence[Ancestor] = (),
+        dtype: str = "float32",
     ) -> None:
         """Each device of the `hosts`, by default of this one, takes a share of the prompts.
 
         Weights that come as a stream reach the devices one by one, so the host never holds all.
-        `start` is a run's `Arm.start`, and "other" for a run that was exported.
+        `start` is a run's `Arm.start`, and "other" for a run that was exported. `dtype` is that of
+        the weights, which must fit a device.
         """
         self.name = name
         self.modulus = modulus
@@ -104,6 +106,7 @@ class Model:
         self.config = config
         hosts = hosts or [jax.local_devices()]
         devices = [device for host in hosts for device in host]
+        require_room_for_model(name, count_parameters(config), dtype, jax.local_devices()[0])
         copies = len(devices) * 4 * count_parameters(config)
         if devices[0].platform == "cpu" and copies > _CPU_COPIES_BYTES:
             devices = [host[0] for host in hosts]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.inference import decoding, generation, running
 from jaxfourier.inference.forward import forward, padded_rows, unembed
@@ -65,6 +66,7 @@ class Subject:
             require_count("A token id", token, 0, self._last_id)
         return self._model.tokenizer.decode(ids, with_special=True)
 
+    @explaining_lack_of_memory()
     def generate(self, prompts: Sequence[str], max_tokens: int = 16) -> list[str]:
         """The greedy answer to each of the `prompts`, up to its line's end or `max_tokens`.
 
@@ -81,6 +83,7 @@ class Subject:
         texts = {each.index: each.text for batch in batches for each in batch}
         return [texts[index] for index in range(len(questions))]
 
+    @explaining_lack_of_memory()
     def run(
         self,
         prompts: Sequence[str],
@@ -102,6 +105,7 @@ class Subject:
             raise InputError('hooks maps sites to functions, as in {("mlp_out", 0): function}.')
         return running.run(self._model, self._some(prompts), _site_keys(capture), hooks)
 
+    @explaining_lack_of_memory()
     def gradients(
         self,
         prompts: Sequence[str],
@@ -129,6 +133,7 @@ class Subject:
         """
         return encode_prompts(self._model, [prompt])[0].tolist()
 
+    @explaining_lack_of_memory()
     def logits(self, token_ids: object) -> Float[np.ndarray, "batch length vocabulary"]:
         """Logits at every position of `token_ids`, which is (batch, length).
 
@@ -141,6 +146,7 @@ class Subject:
         stream, _ = forward(model, padded_rows(model, ids))
         return np.array(unembed(model, stream))[: ids.size].reshape(*ids.shape, -1)
 
+    @explaining_lack_of_memory()
     def number_logits(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts numbers"]:
         """Logits of the number tokens after each of the `prompts`, taken verbatim. Column n is n.
 
@@ -149,6 +155,7 @@ class Subject:
         """
         return decoding.number_logits(self._model, encode_prompts(self._model, prompts))
 
+    @explaining_lack_of_memory()
     def activations(self, token_ids: object, sites: Sequence[str]) -> dict[str, np.ndarray]:
         """The values at the named `sites` for `token_ids`, each (layers, batch, length, ...).
 
@@ -175,6 +182,7 @@ class Subject:
             values[name] = layers[0] if name == "embed" else layers
         return values
 
+    @explaining_lack_of_memory()
     def states(
         self, prompts: Sequence[str], site: str, layer: int = 0, position: Position = -1
     ) -> Float[np.ndarray, "prompts ..."]:
@@ -188,6 +196,7 @@ class Subject:
         tokens, place, positions = self._located(prompts, site, layer, position)
         return Patcher(self._model, len(tokens)).states(tokens, [place], positions)[place]
 
+    @explaining_lack_of_memory()
     def patched_logits(
         self,
         prompts: Sequence[str],

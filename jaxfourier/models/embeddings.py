@@ -5,13 +5,19 @@ from jaxtyping import Float, Int
 
 from jaxfourier.errors import InputError
 
+_ROWS_PER_DRAW = 1_024
+
 
 def random_embedding(
     vocabulary: int, width: int, seed: int, std: float, for_head: bool = False
 ) -> Float[np.ndarray, "vocabulary width"]:
     """Part of the run folder's format: rows that a run never trains are drawn again on load."""
     stream = np.random.RandomState([seed, 2 if for_head else 0])
-    return (std * stream.standard_normal((vocabulary, width))).astype(np.float32)
+    embedding = np.empty((vocabulary, width), np.float32)
+    for first in range(0, vocabulary, _ROWS_PER_DRAW):  # All at once would take 5 times the memory.
+        rows = embedding[first : first + _ROWS_PER_DRAW]
+        rows[:] = std * stream.standard_normal(rows.shape)
+    return embedding
 
 
 def fourier_head(places: int, width: int) -> Float[np.ndarray, "classes width"]:

@@ -32,9 +32,9 @@ def draw_places(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))
     handles = row[0].get_legend_handles_labels()[0]
     if row[0].figure is figure:
-        figure.legend(handles=handles, ncols=4, **style.ABOVE)
+        style.show_literally(figure.legend(handles=handles, ncols=4, **style.ABOVE))
     else:  # `plot` has lent it an Axes.
-        row[0].legend(frameon=False)
+        style.show_literally(row[0].legend(frameon=False))
     return figure
 
 

@@ -61,8 +61,7 @@ def _draw_arm(axes: Axes, rows: list[GridRow]) -> None:
     style.share_axis(axes, "Validation accuracy")
     if others:
         legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        style.show_literally(legend)
 
 
 def _ordered(values: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,5 @@
 """The file beside a page that says what made it, and for a run folder, which files are its own."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 from jaxfourier import storage
 from jaxfourier.errors import InputError
 from jaxfourier.provenance import provenance
-from jaxfourier.runs.checkpoints import files_digest
 from jaxfourier.studies.pooling import ArmAnalysis
 
 
@@ -28,14 +26,12 @@ def of_analyses(arms: Sequence[ArmAnalysis]) -> dict[str, Any]:
     return provenance() | {"arms": models}
 
 
-def written_before(page: Path) -> tuple[list[str], str | None]:
-    """The page's files, and the key of what they show if none of them has changed since."""
+def current_key(page: Path, files: list[str]) -> str | None:
+    """Return the key of what the page's `files` show, if none of them has changed since."""
     with suppress(InputError, KeyError, TypeError):
         record = storage.read_json(file_of(page))
-        files = [name for name in record["files"] if _is_beside_a_page(name)]
-        is_whole = record["crc32"] == _digest(page, files)
-        return files, record["key"] if is_whole else None
-    return [], None
+        return record["key"] if record["crc32"] == _digest(page, files) else None
+    return None
 
 
 def left_runs_out(page: Path) -> bool:
@@ -54,9 +50,4 @@ def record_files(page: Path, files: list[str], earlier: list[str], key: str | No
 
 
 def _digest(page: Path, files: list[str]) -> int:
-    return files_digest(page.parent / name for name in files)
-
-
-def _is_beside_a_page(name: str) -> bool:
-    """So that no edit of the list can have anything else deleted."""
-    return bool(re.fullmatch(r"report\.html|(figures|results)/[\w-]+\.\w+", name))
+    return storage.files_digest(page.parent / name for name in files)

@@ -18,6 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -130,7 +131,7 @@ def captioned(figure: Figure, text: str) -> Figure:
     """For a figure that has no page to explain it."""
     figure.set_figheight(figure.get_figheight() + 0.4)
     lines = textwrap.fill(text, _CAPTION_COLUMNS)
-    figure.supxlabel(lines, x=0.01, ha="left", fontsize=9, color="0.3")
+    figure.supxlabel(lines, x=0.01, ha="left", fontsize=9, color="0.3", parse_math=False)
     return figure
 
 
@@ -166,6 +167,12 @@ def top_legend(figure: Figure, axes: Axes, *more: Artist) -> None:
     for handle in legend.legend_handles:
         if isinstance(handle, Line2D):  # It stands for the lines of every arm.
             handle.set_color("0.25")
+
+
+def show_literally(legend: Legend) -> None:
+    """Keep a $ in a label, as in the name of a user's folder, from starting a formula."""
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def band(axes: Axes, x: Any, mean: Any, deviation: Any, colour: str, alpha: float = 0.15) -> None:

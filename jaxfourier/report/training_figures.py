@@ -42,9 +42,7 @@ def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     size = "small" if len(arms) > columns else "medium"
-    figure.legend(
-        handles=legend, loc="outside upper center", ncols=columns, frameon=False, fontsize=size
-    )
+    style.show_literally(figure.legend(handles=legend, ncols=columns, fontsize=size, **style.ABOVE))
     return figure
 
 

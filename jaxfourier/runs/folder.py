@@ -2,6 +2,7 @@
 
 import math
 import platform
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -21,15 +22,18 @@ from jaxfourier.provenance import provenance
 from jaxfourier.runs import integrity
 from jaxfourier.runs.differences import differences, is_longer, way_out
 from jaxfourier.runs.locks import LOCK
-from jaxfourier.runs.run import Run
+from jaxfourier.runs.run import Run, have_ended
 from jaxfourier.storage import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.tasks.leaks import Ancestor
 from jaxfourier.tasks.tokenizer import SourceSettings
 from jaxfourier.version import __version__
 
-FOLDER_FORMAT = 5
+FOLDER_FORMAT = 6
 """Each format only adds to the one before, so a sweep that trains on raises a folder's to this."""
 MANIFEST = "manifest.json"
+_REPORT_RECORD = "report.provenance.json"
+# So that no edit of that record can have anything else deleted.
+_REPORT_FILE = re.compile(r"report\.html|(figures|results)/[\w-]+\.\w+")
 # A network disk may take this long to show a new file to another host.
 SHARING_SECONDS = 60
 _SAME_OPTIMIZER = 1e-4
@@ -142,15 +146,21 @@ class RunFolder:
         return [self.run(name, seed) for name, arm in arms.items() for seed in arm.seeds]
 
     def summary(self) -> dict[str, Any]:
-        arms, manifest, runs = self.study().arms, self.manifest(), []
-        for name, arm in arms.items():
-            record = self.arm_record(name, manifest)
-            of_arm = integrity.arm_damage(self.path / name, bool(arm.embedding.edits))
-            for seed in arm.seeds:
-                found = integrity.inspect(self.run(name, seed), record.schedule(arm))
-                lead = {"arm": name, "seed": seed, "total_steps": record.total_steps}
-                runs.append(lead | asdict(found.marked(of_arm)))
-        return {"runs": runs}
+        arms, manifest = self.study().arms, self.manifest()
+        records = {name: self.arm_record(name, manifest) for name in arms}
+        damage = {
+            name: integrity.arm_damage(self.path / name, bool(arm.embedding.edits))
+            for name, arm in arms.items()
+        }
+
+        def row(run: Run) -> dict[str, Any]:
+            record = records[run.arm]
+            found = integrity.inspect(run, record.schedule(arms[run.arm]))
+            lead = {"arm": run.arm, "seed": run.seed, "total_steps": record.total_steps}
+            return lead | asdict(found.marked(damage[run.arm]))
+
+        runs = (self.run(name, seed) for name, arm in arms.items() for seed in arm.seeds)
+        return {"runs": list(storage.map_concurrently(row, runs))}
 
     def inspect(self, run: Run) -> integrity.Inspection:
         return integrity.inspect(run, self.arm_record(run.arm).schedule(self.arm(run.arm)))
@@ -164,9 +174,21 @@ class RunFolder:
         with suppress(InputError):  # It may be missing or damaged.
             if summary == read_json(self._summary):
                 return summary
-        storage.remove(self.report)
+        self._remove_report()
         self.write_summary(summary)
         return summary
+
+    def report_files(self) -> list[str]:
+        """Return the paths, within the folder, of the files that the last report wrote."""
+        with suppress(InputError, KeyError, TypeError):
+            names = read_json(self.path / _REPORT_RECORD)["files"]
+            return [name for name in names if _REPORT_FILE.fullmatch(name)]
+        return []
+
+    def _remove_report(self) -> None:
+        """Remove the page, its figures and its tables. Files that the user put there stay."""
+        storage.remove(self.report)
+        list(storage.map_concurrently(storage.remove, map(self.path.joinpath, self.report_files())))
 
     def holds_another(self, study: Study) -> bool:
         return self.exists and bool(differences(self.study(), study))
@@ -194,7 +216,7 @@ class RunFolder:
         return [
             name
             for name, arm in arms.items()
-            if not all(self.run(name, seed).has_ended for seed in arm.seeds)
+            if not all(have_ended(self.run(name, seed) for seed in arm.seeds))
             or is_longer(held.get(name, arm), arm)
             or integrity.arm_damage(self.path / name, bool(arm.embedding.edits))
         ]
@@ -269,13 +291,17 @@ class RunFolder:
         self._write(manifest)
 
     def _reopen(self, name: str, arm: Arm, total_steps: int) -> None:
-        """The runs that ended only because their arm was shorter."""
+        """Mark as unfinished the runs that ended only because their arm was shorter."""
+
+        def reopen(run: Run) -> None:
+            outcome = integrity.outcome_of(run)
+            if outcome and (outcome.status, outcome.step) == ("finished", before):
+                run.checkpoints.keep_for_good(before)  # Published figures may rest on it.
+                storage.remove(run.outcome_file)
+
         if (before := self.arm_record(name).total_steps) < total_steps:
-            storage.remove(self.report)
-            for run in (self.run(name, seed) for seed in arm.seeds):
-                outcome = integrity.outcome_of(run)
-                if outcome and (outcome.status, outcome.step) == ("finished", before):
-                    storage.remove(run.outcome_file)
+            self._remove_report()
+            list(storage.map_concurrently(reopen, (self.run(name, seed) for seed in arm.seeds)))
 
     def _write(self, manifest: dict[str, Any]) -> None:
         write_file(self._study, tomli_w.dumps(manifest["study"]))

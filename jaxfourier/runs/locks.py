@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import threading
 import time
 import uuid
@@ -22,20 +23,41 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields a check to make before writing. It raises if the lock has been lost."""
-    if storage.is_remote(folder):
-        with _Lease(folder) as lease:
-            yield lease.require_held
-        return
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder. Once the lock is lost, every write to the folder raises StorageError."""
+    with _Lease(folder) if storage.is_remote(folder) else _file_lock(folder) as require_held:
+
+        def check(path: Path) -> None:
+            if path.parent != folder / LOCK:  # A lease is renewed by writing there.
+                require_held()
+
+        with storage.guarding(folder, check):
+            yield
+        require_held()  # Or what was read last may belong to another study.
+
+
+@contextmanager
+def _file_lock(folder: Path) -> Iterator[Callable[[], None]]:
     with storage.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(folder)
         try:
             lock = filelock.FileLock(folder / LOCK).acquire(timeout=0)
         except filelock.Timeout as error:
             raise _taken(folder) from error
+
+    def require_held() -> None:
+        # The lock moves with its file, so the path may by now name another sweep's folder.
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(locked_file, os.stat(folder / LOCK)):
+                return
+        raise StorageError(
+            f"{folder} was moved, replaced or deleted while this sweep ran, so the sweep stops "
+            "without writing more. If the folder was moved, give its new path as --out to resume."
+        )
+
     with lock:  # The operating system frees it when its process dies.
-        yield lambda: None
+        locked_file = os.stat(folder / LOCK)
+        yield require_held
 
 
 def _taken(folder: Path) -> InputError:
@@ -63,20 +85,18 @@ class _Lease:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
-    def __enter__(self) -> "_Lease":
-        import fsspec
-
+    def __enter__(self) -> Callable[[], None]:
         self._number = self._outwait_holder() + 1
         with storage.writing(self._folder):
             try:
-                fsspec.filesystem("gcs").pipe_file(
+                storage.bucket_client().pipe_file(
                     str(self._file(self._number)), self._beat(), mode="create"
                 )
             except FileExistsError as error:
                 raise _taken(self._folder) from error
         self._renewed_at = time.monotonic()
         self._thread.start()
-        return self
+        return self.require_held
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()

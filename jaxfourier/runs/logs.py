@@ -1,6 +1,7 @@
 """A JSON Lines file with a record for each validation of a run."""
 
 import json
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -24,33 +25,43 @@ class Log(Generic[Record]):
         self._path, self._record = path, record
         self._written = self._unwritten = ""
         self._written_at = time.monotonic()
+        self._lock = threading.Lock()  # One thread appends while another uploads.
 
     def read(self) -> list[Record]:
         """Up to the first damaged line. `integrity` tells whether any is missing."""
         records = []
-        content = storage.read_bytes(self._path) if storage.exists(self._path) else b""
+        content = storage.read_if_present(self._path) or b""
         with suppress(ValidationError):
             # A last line without its newline is still being written, or was cut by a kill.
             for line in content.split(b"\n")[:-1]:
                 records.append(_adapter(self._record).validate_json(line))
         return records
 
-    def append(self, record: Record) -> None:
-        self._unwritten += _line(record)
-        is_due = time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECONDS
-        if is_due or not storage.is_remote(self._path):
-            self.flush()
+    @property
+    def is_upload_due(self) -> bool:
+        has_waited = time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECONDS
+        return bool(self._unwritten) and has_waited
 
-    def flush(self) -> None:
-        if not self._unwritten:
-            return
+    def append(self, record: Record) -> None:
+        """On a disk the line is written at once. In a bucket it waits for `flush`."""
         if storage.is_remote(self._path):
-            write_file(self._path, self._written + self._unwritten)
-            self._written += self._unwritten
+            with self._lock:
+                self._unwritten += _line(record)
         else:
             with writing(self._path), self._path.open("ab") as file:
-                file.write(self._unwritten.encode())
-        self._unwritten, self._written_at = "", time.monotonic()
+                file.write(_line(record).encode())
+
+    def flush(self) -> None:
+        """Make every appended line outlast a kill or a power cut."""
+        if not storage.is_remote(self._path):
+            with writing(self._path), suppress(FileNotFoundError):
+                storage.flush(self._path)
+        elif lines := self._unwritten:
+            write_file(self._path, self._written + lines)
+            with self._lock:
+                self._written += lines
+                self._unwritten = self._unwritten[len(lines) :]
+            self._written_at = time.monotonic()
 
     def rewind(self, step: int) -> None:
         """Drop the lines after `step`, which a resumed run writes again. Appending comes after."""

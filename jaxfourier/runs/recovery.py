@@ -1,14 +1,12 @@
-"""Saving a run's checkpoints, which of them it keeps, and which one it resumes from."""
+"""Which checkpoints a run keeps, and which one it resumes from."""
 
 import logging
-from dataclasses import asdict
 
-from jaxfourier import distributed
-from jaxfourier.errors import InputError
-from jaxfourier.runs.checkpoints import Checkpoint, Checkpoints, RunState
+from jaxfourier import storage
+from jaxfourier.errors import InputError, StorageError
+from jaxfourier.runs.checkpoints import Checkpoint
 from jaxfourier.runs.integrity import Validations
 from jaxfourier.runs.run import Run
-from jaxfourier.runs.shards import Shards, joined, write_index, write_shards
 
 # The one before the newest is the way back from a damaged checkpoint.
 ROLLING_CHECKPOINTS = 2
@@ -39,6 +37,18 @@ def prune(run: Run, keep_every: int, newest: int = ROLLING_CHECKPOINTS) -> None:
     run.checkpoints.keep_only({*kept, *steps[-newest:]})
 
 
+def read_back(run: Run, step: int) -> None:
+    """Raise StorageError unless the checkpoint of that step can be read, with its checksums."""
+    try:
+        run.checkpoints.restore(step)
+    except InputError as error:
+        storage.require_ownership(run.path)  # The folder may be another sweep's by now.
+        raise StorageError(
+            f"The last checkpoint of {run.name} cannot be read back, so the run is not finished: "
+            f"{error} Or check the disk, and run the same command again."
+        ) from error
+
+
 def _last_good_checkpoint(run: Run) -> Checkpoint | None:
     checkpoints = run.checkpoints
     steps = checkpoints.steps()
@@ -63,14 +73,3 @@ def _last_good_checkpoint(run: Run) -> Checkpoint | None:
             f"damaged, delete them from {checkpoints.path} to resume from further back."
         )
     return None
-
-
-def save_checkpoint(checkpoints: Checkpoints, state: RunState, tables: dict[str, Shards]) -> None:
-    """Every process calls this. `tables` are the "weights" and those of the optimiser."""
-    if distributed.process_count() == 1:
-        whole = {name: joined(shards) for name, shards in tables.items()}
-        return checkpoints.save(state, whole.pop("weights"), whole)
-    with checkpoints.writing(state.step, distributed.by_writer) as path:
-        written = distributed.each(lambda: write_shards(path, distributed.process_index(), tables))
-        checksums = {name: checksum for own in written for name, checksum in own.items()}
-        distributed.by_writer(lambda: write_index(path, asdict(state), checksums))

@@ -1,6 +1,7 @@
 """One ARM/seed-N folder: its metrics, its checkpoints and how it ended."""
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -92,8 +93,8 @@ class Run:
         return read_bytes(path).decode().strip()
 
     def outcome(self) -> RunSummary | None:
-        path = self.outcome_file
-        return parse(RunSummary, read_bytes(path), path) if self.has_ended else None
+        content = storage.read_if_present(self.outcome_file)
+        return None if content is None else parse(RunSummary, content, self.outcome_file)
 
     def end(self, summary: RunSummary) -> None:
         self.flush_metrics()
@@ -110,6 +111,11 @@ class Run:
         if record:
             self._dynamics.append(record)
 
+    @property
+    def is_upload_due(self) -> bool:
+        """Whether lines of the logs have waited long enough for `flush_metrics`."""
+        return self._metrics.is_upload_due
+
     def flush_metrics(self) -> None:
         self._metrics.flush()
         self._dynamics.flush()
@@ -121,3 +127,7 @@ class Run:
                 self._dynamics.rewind(step)
             elif name.endswith(storage.PARTIAL_SUFFIX):
                 storage.remove(self.path / name)
+
+
+def have_ended(runs: Iterable[Run]) -> list[bool]:
+    return list(storage.map_concurrently(lambda run: run.has_ended, runs))

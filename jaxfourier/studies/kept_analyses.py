@@ -18,7 +18,6 @@ import numpy as np
 from jaxfourier import storage
 from jaxfourier.analyses.examining import RunAnalysis
 from jaxfourier.provenance import code_digest
-from jaxfourier.runs.checkpoints import files_digest
 from jaxfourier.runs.integrity import EMBEDDING_FILE, TOKENIZER
 from jaxfourier.runs.run import Run
 
@@ -26,7 +25,7 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, EOFError, zip
 
 
 def arm_digest(run: Run) -> int:
-    return files_digest(run.path.parent / name for name in (TOKENIZER, EMBEDDING_FILE))
+    return storage.files_digest(run.path.parent / name for name in (TOKENIZER, EMBEDDING_FILE))
 
 
 def key_of(run: Run, steps: Collection[int], names: Collection[str], inputs: object) -> str:

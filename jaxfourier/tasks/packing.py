@@ -164,7 +164,7 @@ def worst_case_rows(prompts: Prompts, batch_size: int) -> int:
 
 
 def count_nodes(batches: Batches) -> Int[np.ndarray, " batches"]:
-    return _find_nodes(batches)[2].sum(axis=(1, 2))
+    return np.sum(_find_nodes(batches)[2], axis=(1, 2))
 
 
 def sorted_batches(prompts: Prompts, batch_size: int) -> Int[np.ndarray, "batches batch_size"]:

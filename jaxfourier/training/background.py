@@ -1,19 +1,22 @@
-"""Work that goes on beside the training loop, in order: calls, and checkpoints."""
+"""Work that goes on beside the training loop: calls of the devices, and writing the runs' files."""
 
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import asdict
 from typing import Any, Self, TypeVar
 
-from jaxfourier import distributed
+from jaxfourier import distributed, storage
+from jaxfourier.devices import host_memory_bytes
 from jaxfourier.errors import InputError, Interrupted, StorageError
-from jaxfourier.training.hardware import host_memory_bytes
-from jaxfourier.training.run import TrainingRun
+from jaxfourier.runs.run import RunSummary
+from jaxfourier.training.run import Diverged, TrainingRun
 
 Result = TypeVar("Result")
-# Of the host's memory, for the states that wait to be written.
+FileTask = Callable[[], RunSummary | None]
+"""It returns a summary if it has ended its run."""
+# Of the host's memory, for the states that are being written or read.
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -49,40 +52,83 @@ class Background:
     def _serve(self) -> None:
         distributed.use_channel(self._thread.name)
         while (entry := self._tasks.get()) and not self._is_abandoned:
-            _run(*entry)
-            del entry  # It may hold gigabytes.
+            task, future = entry
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+            del entry, task, future  # They may hold gigabytes.
 
 
-def _run(task: Callable[[], Result], future: Future[Result]) -> None:
-    try:
-        future.set_result(task())
-    except BaseException as error:
-        future.set_exception(error)
+class RunWriter:
+    """Writes the files of many runs at the same time, with at most one task for each run.
 
+    Every process calls each method at the same point. Only process 0 runs the tasks, and it tells
+    the others how they ended.
+    """
 
-class PendingSaves:
-    """At most one for each run, oldest first."""
-
-    def __init__(self, writer: Background, checkpoint_bytes: int) -> None:
-        self._writer = writer
+    def __init__(self, checkpoint_bytes: int) -> None:
         self._room = max(1, int(_SHARE_OF_MEMORY * host_memory_bytes() / checkpoint_bytes))
-        self._pending: deque[tuple[TrainingRun, Future[None]]] = deque()
+        self.threads = min(self._room, storage.CONCURRENT_TASKS)
+        """How many checkpoints may be written or read at the same time."""
+        self._pool = ThreadPoolExecutor(self.threads, "run-writer")
+        self._pending: dict[TrainingRun, Future[RunSummary | None]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """Finish the tasks. After a second Ctrl-C, finish only those that have started."""
+        self._pool.shutdown(cancel_futures=error is KeyboardInterrupt)
 
     def __contains__(self, run: TrainingRun) -> bool:
-        return any(run is other for other, _ in self._pending)
+        return run in self._pending
 
-    def add(self, run: TrainingRun, fetch_state: Callable[[], Callable[[], None]]) -> None:
-        """`fetch_state` copies the state to the host once there is room, and gives the write."""
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def submit(self, run: TrainingRun, task: FileTask) -> None:
+        """Queue a task for a run that has none. If the task raises Diverged, the run fails."""
+
+        def attempt() -> RunSummary | None:
+            try:
+                return task()
+            except Diverged as error:
+                return run.fail(str(error))
+
+        assert run not in self._pending
+        self._pending[run] = self._pool.submit(attempt if distributed.is_writer() else lambda: None)
+
+    def wait_for_room(self) -> None:
+        """Wait until the host's memory can hold one more state."""
+
+        def wait_here() -> None:
+            unfinished = {future for future in self._pending.values() if not future.done()}
+            while len(unfinished) >= self._room:
+                unfinished = wait(unfinished, return_when=FIRST_COMPLETED).not_done
+
         if len(self._pending) >= self._room:
-            wait([self._pending[-self._room][1]])
-        self._pending.append((run, self._writer.submit(fetch_state())))
+            distributed.by_writer(wait_here)
 
-    def ended(self, awaited: list[TrainingRun]) -> Iterator[tuple[TrainingRun, Future[None]]]:
-        """Takes out the saves that have ended in every process, after waiting for these runs'."""
-        if not self._pending:
-            return
-        wait([future for run, future in self._pending if run in awaited])
-        for _ in range(
-            min(distributed.each(lambda: sum(save.done() for _, save in self._pending)))
-        ):
-            yield self._pending.popleft()
+    def collect(self, awaited: Iterable[TrainingRun]) -> dict[TrainingRun, RunSummary]:
+        """Remove the completed tasks, after waiting for those of the `awaited` runs.
+
+        Returns:
+            The summaries of the runs that these tasks have ended.
+
+        Raises:
+            StorageError: In every process, if a task could not write.
+        """
+        runs, futures = list(self._pending), list(self._pending.values())
+
+        def completed() -> list[tuple[int, dict[str, Any] | None]]:
+            wait([self._pending[run] for run in awaited if run in self._pending])
+            results = {index: task.result() for index, task in enumerate(futures) if task.done()}
+            return [(index, asdict(end) if end else None) for index, end in results.items()]
+
+        summaries = {}
+        for index, summary in distributed.by_writer(completed) if runs else ():
+            del self._pending[runs[index]]
+            if summary:
+                summaries[runs[index]] = RunSummary(**summary)
+        return summaries

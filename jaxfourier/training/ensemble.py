@@ -11,7 +11,6 @@ from jaxtyping import Float
 
 from jaxfourier import distributed
 from jaxfourier.devices import addressable, placed
-from jaxfourier.runs.shards import Shards, joined
 from jaxfourier.training.arm_spec import ArmSpec
 from jaxfourier.training.batches import Batch
 from jaxfourier.training.dynamics import Sample
@@ -47,10 +46,6 @@ class Scores(NamedTuple):
     clean_accuracy: float | None = None
 
 
-def whole(tables: dict[str, Shards]) -> TrainState:
-    return TrainState.from_tables({name: joined(shards) for name, shards in tables.items()})
-
-
 class Ensemble:
     def __init__(self, arm: ArmSpec, layout: Layout) -> None:
         """It can train the runs of every arm in the group of `arm`."""
@@ -61,7 +56,7 @@ class Ensemble:
         self._pack = packing_program(shape, layout.sharding.accumulate, self._mesh)
         self._training_set = placed(arm.loader.sequences, self._mesh, REPLICATED)
         self._placement = Placement(step_config, layout, self._mesh)
-        self._waiting: dict[Hashable, dict[str, Shards]] = {}
+        self._waiting: dict[Hashable, TrainState] = {}
         self._seated: list[Hashable | None] = []
         self._state: Any = None
         self._executables: dict[Any, Any] = {}
@@ -73,22 +68,28 @@ class Ensemble:
     def has_seated(self, runs: Sequence[Hashable]) -> bool:
         return all(run in self._seated for run in runs)
 
-    def seat(self, runs: Sequence[Hashable], open_run: Opener) -> None:
-        """Put these runs in the slots. Those that sat there wait in host memory."""
+    def seat(self, runs: Sequence[Hashable], open_run: Opener | None = None) -> None:
+        """Put these runs in the slots. New ones are opened, and those that sat there wait.
+
+        Runs wait in host memory, which only a sweep of one process asks for.
+        """
         if self.has_seated(runs):
             return
-        self._waiting |= {run: self.shards_of(run) for run in self._seated if run}
+        self._waiting |= {run: self.state_of(run) for run in self._seated if run}
         self._seated, self._state = list(runs), None
 
         def loaders() -> Iterator[Callable[[], TrainState]]:
             for run in runs:
-                is_new = run not in self._waiting
-                yield open_run(run) if is_new else partial(whole, self._waiting.pop(run))
+                if run in self._waiting:
+                    yield partial(self._waiting.pop, run)
+                else:
+                    assert open_run
+                    yield open_run(run)
 
         self._state = self._placement.put(loaders())
 
-    def shards_of(self, run: Hashable) -> dict[str, Shards]:
-        """This process's part of the run's state, in host memory."""
+    def state_of(self, run: Hashable) -> TrainState:
+        """Copy the run's state to process 0. All processes call this; the others get no arrays."""
         if run in self._waiting:
             return self._waiting[run]
         return self._placement.fetch(self._state, self._seated.index(run))

@@ -1,19 +1,19 @@
 """The devices that a study is laid out for: those present, or those that a name describes."""
 
+import logging
+import os
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from jaxfourier import distributed
 from jaxfourier.config.settings import MAX_DEVICES, PrecisionName
+from jaxfourier.devices import GB, device_memory_bytes
 from jaxfourier.errors import InputError
 
-GB = 10**9
 # The rest is left to the runtime and to the estimate's error.
 _USABLE = 0.9
 
@@ -57,7 +57,8 @@ _TPUS = {"v2": (1, 8), "v3": (1, 8), "v4": (2, 4), "v5e": (1, 4), "v5p": (2, 4),
 _GPUS = [kind for kind in _KINDS if kind not in _TPUS]
 # What JAX takes of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
 _GPU_SHARE = 0.75
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Hardware:
 
 def present_hardware() -> Hardware:
     device, count = jax.local_devices()[0], jax.device_count()
-    limit = (device.memory_stats() or {}).get("bytes_limit") or host_memory_bytes()
+    limit = device_memory_bytes(device)
     memory = int(_USABLE * min(distributed.each(lambda: limit)))
     name = f"{count} x {device.device_kind}"
     speeds = (speed for _, kind, speed in _KINDS.values() if re.search(kind, device.device_kind))
@@ -85,19 +86,30 @@ def present_hardware() -> Hardware:
     return Hardware(name, device.platform, count, distributed.process_count(), memory, speed)
 
 
-def host_memory_bytes() -> int:
-    """The machine's, or less where a container or a Slurm job limits this process's cgroup."""
-    limits = [psutil.virtual_memory().total]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
-        # Any level may have the lowest limit, and a container sees its own as the root.
-        for level in (own := Path(group.lstrip("/")), *own.parents):
-            with suppress(OSError, ValueError):  # It has none, or "max".
-                limits.append(int((_CGROUPS / controllers / level / name).read_text()))
-    return min(limits)
+def announce(hardware: Hardware, precisions: Sequence[PrecisionName]) -> None:
+    """Log the devices and precisions of a sweep, and warn if an accelerator would stand idle."""
+    processes = f" in {hardware.processes} processes" if hardware.processes > 1 else ""
+    names = ", ".join(dict.fromkeys(precisions))
+    logger.info("Devices: %s%s. Precision: %s.", hardware.name, processes, names)
+    if not hardware.is_cpu:
+        return
+    if "tensorfloat32" in precisions:
+        logger.warning('A CPU has no "tensorfloat32" products, so they are float32 here.')
+    if kind := distributed.installed_accelerator():
+        logger.warning(
+            "Warning: this machine has a %s, but the sweep runs on its CPU. %s",
+            *(kind, _how_to_use(kind)),
+        )
+
+
+def _how_to_use(accelerator: str) -> str:
+    if (jax.config.values["jax_platforms"] or "").startswith("cpu"):
+        return "JAX_PLATFORMS chooses the CPU: unset it."
+    if accelerator == "TPU":
+        return "Install jaxfourier with the extra `tpu`."
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides the GPU: unset it."
+    return "Install jaxfourier with the extra `cuda` or `cuda13`, and check `nvidia-smi`."
 
 
 def named_hardware(name: str) -> Hardware:

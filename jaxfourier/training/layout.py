@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxfourier.config.settings import MAX_DEVICES
+from jaxfourier.devices import GB
 from jaxfourier.errors import InputError
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.training import costs
 from jaxfourier.training.arm_spec import ArmSpec
-from jaxfourier.training.hardware import GB, Hardware, named_hardware
+from jaxfourier.training.hardware import Hardware, named_hardware
 from jaxfourier.training.sharding import ShardingSpec
 
 # Runs wait in host memory between their turns. Past this size the copying costs more than it gains.
@@ -34,6 +35,8 @@ class Layout:
     wave: int
     """How many runs are in memory at once. They take turns at the slots."""
     steps_per_call: int
+    deterministic: bool = False
+    """Whether a GPU may use only kernels that always give the same result."""
 
     @property
     def slots(self) -> int:

@@ -8,21 +8,22 @@ that call, and only then reads the results of the one that is running. It lets t
 only to copy a state from them.
 """
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jaxfourier import distributed
+from jaxfourier import distributed, storage
 from jaxfourier.errors import Interrupted
 from jaxfourier.runs.run import RunSummary
 from jaxfourier.training.arm_spec import groups_of
-from jaxfourier.training.background import Background, PendingSaves
+from jaxfourier.training.background import Background, RunWriter
 from jaxfourier.training.callbacks import Callback
 from jaxfourier.training.costs import state_bytes
 from jaxfourier.training.ensemble import Call, Ensemble, Scores
@@ -39,22 +40,22 @@ class Surroundings:
     hardware: Hardware
     callbacks: Sequence[Callback]
     should_stop: Callable[[], bool]
-    require_lock: Callable[[], None]
+    deterministic: bool
 
 
 def train(runs: list[TrainingRun], surroundings: Surroundings) -> None:
     for arms in groups_of(dict.fromkeys(run.arm for run in runs)):
         group, step_config = [run for run in runs if run.arm in arms], arms[0].step_config
         layout = choose_layout(arms[0], surroundings.hardware, [run.total_steps for run in group])
+        layout = replace(layout, deterministic=surroundings.deterministic)
         if layout.in_lockstep or surroundings.hardware.processes > 1:
             shown = layout.run, layout.sharding.data, ", sharded" * layout.sharding.shard
             logger.info("Layout: %d run x %d data%s.", *shown)
         for first in range(0, len(group), layout.wave):
             # On a GPU, starting a loop of steps blocks until the last of them is queued.
-            with Background("saves") as writer, Background("calls") as caller:
-                saves = PendingSaves(writer, state_bytes(step_config))
+            with RunWriter(state_bytes(step_config)) as writer, Background("calls") as caller:
                 wave = group[first : first + layout.wave]
-                _Wave(wave, Ensemble(arms[0], layout), surroundings, caller, saves).train()
+                _Wave(wave, Ensemble(arms[0], layout), surroundings, caller, writer).train()
 
 
 class _Running(NamedTuple):
@@ -73,21 +74,23 @@ class _Wave:
     _ensemble: Ensemble
     _around: Surroundings
     _caller: Background
-    _saves: PendingSaves
+    _writer: RunWriter
     _tested: dict[TrainingRun, Scores] = field(default_factory=dict)
     """The runs that end once their last checkpoint is written."""
 
     def _open(self) -> None:
         """Resumes each run, or validates and saves its step 0."""
         layout = self._ensemble.layout
-        for first in range(0, len(self._runs), layout.slots):
-            if self._is_asked_to_stop():
-                self._stop(self._runs[:first])
-            seated = self._runs[first : first + layout.slots]
-            self._ensemble.seat(seated, TrainingRun.open)
-            if new := [run for run in seated if not run.is_saved]:
-                self._record_validation(new, self._validation()()())
-            self._save_and_test(seated)
+        recoveries = storage.map_concurrently(TrainingRun.recover, self._runs, self._writer.threads)
+        with closing(recoveries):
+            for first in range(0, len(self._runs), layout.slots):
+                if self._is_asked_to_stop():
+                    self._stop(self._runs[:first])
+                seated = self._runs[first : first + layout.slots]
+                self._ensemble.seat(seated, lambda run: run.open(partial(next, recoveries)))
+                if new := [run for run in seated if not run.is_saved]:
+                    self._record_validation(new, self._validation()()())
+                self._save_and_test(seated)
 
     def train(self) -> None:
         """Load the batches, take the steps, and read the results, which calls the callbacks."""
@@ -109,7 +112,7 @@ class _Wave:
                 earlier, running = running, self._start(chunks)
                 if earlier:
                     self._read(earlier, devices_are_idle=False)
-        self._collect_saves(self._runs)
+        self._await_writer()
 
     def _next_runs(self, ahead: dict[TrainingRun, int]) -> list[TrainingRun]:
         """Those with most left to do go first, so that all end together and no slot idles."""
@@ -126,7 +129,7 @@ class _Wave:
         return bool(runs) and self._ensemble.has_seated(runs) and not saves
 
     def _start(self, chunks: dict[TrainingRun, Chunk]) -> _Running:
-        self._ensemble.seat(list(chunks), TrainingRun.open)
+        self._ensemble.seat(list(chunks))
         losses = self._caller.submit(self._ensemble.training(chunks))
         ends = {run: int(chunk.first_step + chunk.length) for run, chunk in chunks.items()}
         validates = any(run.validates_at(step) for run, step in ends.items())
@@ -136,14 +139,14 @@ class _Wave:
     def _read(self, call: _Running, devices_are_idle: bool) -> None:
         """Evaluate, save and finish, in that order: a checkpoint implies its line of metrics."""
         losses, scores = call.losses.result()(), call.scores.result()() if call.scores else {}
-        distributed.by_writer(self._around.require_lock)
-        self._collect_saves([])
+        self._collect_writes([])
         for run in self._active(losses):
             with self._failing_alone(run):
                 run.record_losses(losses[run])
         self._record_validation([run for run in losses if run.validates_at(run.step)], scores)
         if devices_are_idle:
             self._save_and_test(list(losses))
+        self._upload_logs()
         for callback in self._around.callbacks:
             callback.after_steps(list(losses))
 
@@ -188,28 +191,36 @@ class _Wave:
 
     def _save(self, runs: list[TrainingRun]) -> None:
         unsaved = [run for run in runs if not run.is_saved]
-        self._collect_saves(unsaved)
+        self._collect_writes(unsaved)
         for run in self._active(unsaved):
-            self._saves.add(run, partial(self._fetch, run))
+            self._writer.wait_for_room()
+            state = self._ensemble.state_of(run)
+            self._writer.submit(run, partial(run.write_checkpoint, run.begin_save(), state))
 
-    def _fetch(self, run: TrainingRun) -> Callable[[], None]:
-        return run.begin_save(self._ensemble.shards_of(run), self._around.require_lock)
+    def _upload_logs(self) -> None:
+        idle = [run for run in self._active(self._runs) if run not in self._writer]
+        is_due = distributed.by_writer(lambda: [run.files.is_upload_due for run in idle])
+        for run in itertools.compress(idle, is_due):
+            self._writer.submit(run, run.files.flush_metrics)
 
-    def _collect_saves(self, awaited: list[TrainingRun]) -> None:
-        """Raises what a save has raised, and finishes the runs that waited for theirs."""
-        for run, save in self._saves.ended(awaited):
-            with self._failing_alone(run):
-                save.result()
-        for run in [run for run in self._tested if run not in self._saves]:
-            with self._failing_alone(run):
-                self._release(run, run.finish(self._tested[run]))
+    def _collect_writes(self, awaited: list[TrainingRun]) -> None:
+        """Raise what a write has raised, and finish the runs that waited for their checkpoints."""
+        for run, summary in self._writer.collect(awaited).items():
+            self._release(run, summary)
+        for run, scores in self._tested.items():
+            if run not in self._writer:
+                self._writer.submit(run, partial(run.finish, scores))
+
+    def _await_writer(self) -> None:
+        while self._writer or self._tested:
+            self._collect_writes(self._runs)
 
     def _is_asked_to_stop(self) -> bool:
         return any(distributed.each(self._around.should_stop))
 
     def _stop(self, started: list[TrainingRun]) -> NoReturn:
         self._save(started)
-        self._collect_saves(started)
+        self._await_writer()
         raise Interrupted("Stopped, with every run saved. Run the same command to resume.")
 
     @contextmanager
@@ -217,12 +228,13 @@ class _Wave:
         try:
             yield
         except Diverged as error:
-            if run in self._saves:  # That may be its last good checkpoint, or the first fault.
-                self._collect_saves([run])
+            self._collect_writes([run])  # That may be its last good checkpoint, or the first fault.
             if not run.has_ended:
-                self._release(run, run.fail(str(error)))
+                self._writer.submit(run, partial(run.fail, str(error)))
+                self._collect_writes([run])
 
     def _release(self, run: TrainingRun, summary: RunSummary) -> None:
+        run.has_ended = True
         self._tested.pop(run, None)
         self._ensemble.remove(run)
         for callback in self._around.callbacks:

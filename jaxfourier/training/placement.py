@@ -1,20 +1,20 @@
-"""Moves runs' states between host memory and their shards. No device sees more than its own."""
+"""Moves runs' states between host memory and their shards."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfourier import distributed
+from jaxfourier.devices import shard_map
 from jaxfourier.models.weights import weight_shapes
-from jaxfourier.runs.shards import Shards
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.optimizers import Tables
-from jaxfourier.training.sharding import ArraySpec
+from jaxfourier.training.sharding import DATA_AXIS, RUN_AXIS, ArraySpec
 from jaxfourier.training.state import TrainState, fresh_state, state_arrays
 from jaxfourier.training.step_config import StepConfig
 
@@ -39,19 +39,14 @@ class Placement:
 
         return TrainState.from_tables(self._each(assemble))
 
-    def fetch(self, stacked: TrainState, slot: int) -> dict[str, Shards]:
-        """What this process's devices hold of each of a run's tables, in host memory.
-
-        Each entry of a weight is in one process's shards alone.
-        """
-        return {
-            table: {
-                key: block
-                for name, array in arrays.items()
-                for key, block in self._read(array, self._arrays[table][name], slot).items()
-            }
-            for table, arrays in stacked.tables.items()
-        }
+    def fetch(self, stacked: TrainState, slot: int) -> TrainState:
+        """Return the whole state of one run in process 0, and empty tables in the others."""
+        tables: Tables = {table: {} for table in self._arrays}
+        for table, specs in self._arrays.items():
+            for name, spec in specs.items():
+                if (whole := self._read(stacked.tables[table][name], spec, slot)) is not None:
+                    tables[table] |= split_into_weights(whole, spec)
+        return TrainState.from_tables(tables)
 
     def _each(self, make: Callable[[str, str, ArraySpec], Any]) -> Tables:
         return {
@@ -81,18 +76,36 @@ class Placement:
         zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes}
         return fresh_state(self._step_config, zeros)
 
-    def _read(self, array: jax.Array, spec: ArraySpec, slot: int) -> Shards:
+    def _read(self, array: jax.Array, spec: ArraySpec, slot: int) -> np.ndarray | None:
         row, place = divmod(slot, self._layout.runs_per_device)
+        devices = self._mesh.devices[row, : None if spec.axis else 1]
+        if any(device.process_index for device in devices):
+            return self._read_from_other_processes(array, spec, row, place)
+        if not distributed.is_writer():
+            return None
         here = {shard.device: shard.data for shard in array.addressable_shards}
-        shards: Shards = {}
-        for column, device in enumerate(self._mesh.devices[row, : None if spec.axis else 1]):
-            if (runs := here.get(device)) is not None:
-                own = runs[place] if len(runs) > 1 else runs
-                # On a CPU this would be a view of the buffer, which the next call takes over.
-                shard = np.array(own, copy=device.platform == "cpu" or None)
-                blocks = self._blocks(spec, column, shard.reshape(self._shard_shape(spec)))
-                shards |= {(weight, start): block for weight, start, block in blocks}
-        return shards
+        parts = [
+            here[device][place] if len(here[device]) > 1 else here[device] for device in devices
+        ]
+        shards = [np.asarray(part).reshape(self._shard_shape(spec)) for part in parts]
+        if spec.axis:
+            return np.concatenate(shards, spec.axis)
+        # On a CPU this would be a view of the buffer, which the next call takes over.
+        return shards[0].copy() if devices[0].platform == "cpu" else shards[0]
+
+    def _read_from_other_processes(
+        self, array: jax.Array, spec: ArraySpec, row: int, place: int
+    ) -> np.ndarray | None:
+        """A stack of layers travels layer by layer, since a device may have no room for all."""
+        is_stack = len(spec.shape) > len(spec.places[0].shape)
+        whole = np.empty(spec.shape, array.dtype) if distributed.is_writer() else None
+        broadcast = _broadcasting(self._mesh, spec.spec, spec.axis)
+        for layer in np.ndindex(spec.shape[:is_stack]) if array.size else ():
+            index = tuple(map(np.int32, (place, *layer)))
+            piece = jax.block_until_ready(broadcast(array, np.int32(row), index))
+            if whole is not None:
+                whole[layer] = np.asarray(piece)
+        return whole
 
     def _shard_shape(self, spec: ArraySpec) -> list[int]:
         shape = list(spec.shape)
@@ -112,6 +125,30 @@ class Placement:
                 block = shard[tuple(map(slice, low - corner, high - corner))]
                 start, axes = (low - place.start).tolist(), len(place.shape)
                 yield place.name, tuple(start[-axes:]), block[(0,) * (block.ndim - axes)]
+
+
+def split_into_weights(array: np.ndarray, spec: ArraySpec) -> dict[str, np.ndarray]:
+    """Return the weights that a whole array holds, without its padding."""
+    return {
+        place.name: np.asarray(array[place.slices[: array.ndim]], order="C").reshape(place.shape)
+        for place in spec.places
+    }
+
+
+@cache
+def _broadcasting(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) -> Any:
+    """Return a program that gives every device `array[index]` of one row of the mesh, whole."""
+
+    def broadcast(part: jax.Array, row: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+        # Summed as integers, since adding floats would change a -0.0, and flush tiny values.
+        bits = part[index].view(f"uint{8 * part.dtype.itemsize}")
+        bits = jax.lax.psum(jnp.where(jax.lax.axis_index(RUN_AXIS) == row, bits, 0), RUN_AXIS)
+        if split_axis:
+            bits = jax.lax.all_gather(bits, DATA_AXIS, axis=bits.ndim + split_axis, tiled=True)
+        return bits.view(part.dtype)
+
+    everywhere = PartitionSpec()
+    return jax.jit(shard_map(broadcast, mesh, (spec, everywhere, everywhere), everywhere))
 
 
 def _joined(runs: list[jax.Array]) -> jax.Array:

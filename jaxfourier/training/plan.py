@@ -4,11 +4,12 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from jaxfourier.devices import GB
 from jaxfourier.errors import InputError
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.training import costs
 from jaxfourier.training.arm_spec import ArmSpec, blaming, groups_of
-from jaxfourier.training.hardware import GB, Hardware
+from jaxfourier.training.hardware import Hardware
 from jaxfourier.training.layout import Layout, choose_layout, memory_needed, why_unfit
 
 

@@ -69,15 +69,19 @@ def compiled_programs(step_config: StepConfig, layout: Layout, mesh: Mesh) -> Pr
     specs = state_specs(step_config, layout)
     # With the memory-optimised scheduler, CPU devices mix up their transfers, often silently.
     is_lone_cpu = is_cpu and layout.sharding.data == 1
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if layout.deterministic else {}
     return Programs(
         jax.jit(
             shard_map(
                 train, mesh, (specs, BY_RUN, BY_RUN_AND_MICROBATCH, REPLICATED), (specs, BY_RUN)
             ),
             donate_argnums=0,
-            compiler_options=cpu_options(step_config) if is_lone_cpu else {},
+            compiler_options=options | (cpu_options(step_config) if is_lone_cpu else {}),
         ),
-        jax.jit(shard_map(evaluate, mesh, (specs.weights, BATCH_SPEC), (BY_RUN, _SAMPLE_SPEC))),
+        jax.jit(
+            shard_map(evaluate, mesh, (specs.weights, BATCH_SPEC), (BY_RUN, _SAMPLE_SPEC)),
+            compiler_options=options,
+        ),
     )
 
 

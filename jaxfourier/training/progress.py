@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jaxfourier import storage
 from jaxfourier.runs.run import Metrics, RunSummary
 from jaxfourier.training.callbacks import Callback
 from jaxfourier.training.costs import step_flops
@@ -25,7 +26,10 @@ class ProgressDisplay(Callback):
     def __init__(self, runs: Sequence[TrainingRun]) -> None:
         flops = partial(step_flops, sharding=ShardingSpec())
         self._cost = {run: flops(run.arm.step_config, run.arm.loader) for run in runs}
-        self._resumed_at = {each: max(each.files.checkpoints.steps(), default=0) for each in runs}
+        saved = storage.map_concurrently(lambda run: run.files.checkpoints.steps(), runs)
+        self._resumed_at = {
+            run: max(steps, default=0) for run, steps in zip(runs, saved, strict=True)
+        }
         self._total = sum(cost * run.total_steps for run, cost in self._cost.items())
         self._history: deque[tuple[float, float]] = deque(maxlen=_CALLS_IN_ESTIMATE)
         self._latest = ""

@@ -1,29 +1,34 @@
 """One run while it trains: where it stands, what it trains on next, and what it saves.
 
-Every process calls each method at the same point. The writer alone touches the run's files, but
-for the shards of a checkpoint.
+Every process holds every run. Only process 0 calls the methods that touch the run's files:
+`recover`, `write_checkpoint`, `finish` and `fail`.
 """
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxfourier import distributed
+from jaxfourier.models.weights import Weights
 from jaxfourier.runs import recovery
 from jaxfourier.runs.checkpoints import Checkpoint, RunState
 from jaxfourier.runs.integrity import Validations
 from jaxfourier.runs.run import Metrics, Run, RunSummary
-from jaxfourier.runs.shards import Shards
 from jaxfourier.training.arm_spec import ArmSpec
 from jaxfourier.training.ensemble import Scores
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.schedule import decay_factor, learning_rates
 from jaxfourier.training.state import TrainState, fresh_state
 from jaxfourier.training.step import Chunk
+
+# Each draw holds a whole embedding for a moment, even if the run keeps few of its rows.
+_DRAWING = threading.Semaphore(8)
 
 
 class Diverged(Exception):
@@ -40,6 +45,7 @@ class TrainingRun:
         self._validations = Validations.of(arm.settings, arm.loader.steps_per_epoch)
         self._evaluate_every = self._validations.every
         self._keep_every = arm.settings.checkpoints.keep_every_steps or self.total_steps
+        self._drawn_weights: Weights | None = None
         self._saved_step: int | None = None
         self._written_step = 0  # Saves are written in the background, so this lags behind.
         self._saved_at = time.monotonic()
@@ -73,26 +79,46 @@ class TrainingRun:
         may_stop = bool(train.stop_at_accuracy) and self.validates_at(step) and has_waited
         return may_stop or step == self.total_steps or self._saves_at(step)
 
-    def open(self) -> Callable[[], TrainState]:
-        """Agree where the run starts. The result reads its state, in a process that needs it."""
+    def recover(self) -> Checkpoint | None:
+        """Take the run's files back to its last good checkpoint, and return that if it has one.
+
+        Many runs do this at the same time. So a new run also draws its random weights here, which
+        for a small model takes longer than all its steps on an accelerator.
+        """
+        found = recovery.recover(self.files, self._validations)
+        is_random = self.arm.settings.model.weights == "random" and not self.arm.lineage.keys
+        if found is None and is_random and distributed.process_count() == 1:
+            with _DRAWING:
+                self._drawn_weights = self.arm.initial.of_seed(self.files.seed)
+        return found
+
+    def open(self, recover: Callable[[], Checkpoint | None]) -> Callable[[], TrainState]:
+        """Agree where the run starts. The result reads its state, in a process that needs it.
+
+        Args:
+            recover: Gives the result of `self.recover`. It is called in process 0 alone.
+        """
         read: list[Checkpoint | None] = []
 
-        def recover() -> dict | None:
-            read.append(found := recovery.recover(self.files, self._validations))
+        def position() -> dict | None:
+            read.append(found := recover())
             return asdict(found.run_state) if found else None
 
         def restore() -> TrainState:
             found = (read and read.pop()) or self.files.checkpoints.restore(self.step)
             return TrainState(found.weights, found.optimizer)
 
-        if not (state := distributed.by_writer(recover)):
+        if not (state := distributed.by_writer(position)):
             return self.initial_state
         self.state = RunState(**state)
         self._saved_step = self._written_step = self.step
         return restore
 
     def initial_state(self) -> TrainState:
-        return fresh_state(self.arm.step_config, self.arm.initial.of_seed(self.files.seed))
+        weights, self._drawn_weights = self._drawn_weights, None
+        return fresh_state(
+            self.arm.step_config, weights or self.arm.initial.of_seed(self.files.seed)
+        )
 
     def next_chunk(self, layout: Layout, ahead: int = 0) -> Chunk:
         """The steps towards the next evaluation or kept checkpoint, padded to a whole call.
@@ -145,34 +171,28 @@ class TrainingRun:
             self.state = RunState(self.step, accurate_since=since if is_accurate else -1)
         return Metrics(self.step, epoch, train_loss, loss, accuracy, train_accuracy)
 
-    def begin_save(
-        self, tables: dict[str, Shards], require_lock: Callable[[], None]
-    ) -> Callable[[], None]:
-        """The result writes the checkpoint. It may run while the run trains on."""
-        state = self.state
-        distributed.by_writer(self.files.flush_metrics)
+    def begin_save(self) -> RunState:
+        """Count the present step as saved, and return the position for `write_checkpoint`."""
         self._saved_step, self._saved_at = self.step, time.monotonic()
+        return self.state
 
-        def write() -> None:
-            blocks = (block for table in tables.values() for block in table.values())
-            is_finite = distributed.each(lambda: all(np.isfinite(block).all() for block in blocks))
-            _require_finite(all(is_finite), "the weights or their moments", state.step)
-            scale = decay_factor(self.arm.settings.train, self.total_steps, state.step)
-            distributed.by_writer(require_lock)
-            scaled = replace(state, untrained_row_scale=scale)
-            recovery.save_checkpoint(self.files.checkpoints, scaled, tables)
-            self._written_step = state.step
-            distributed.by_writer(require_lock)  # A save is slow, and pruning deletes.
-            distributed.by_writer(lambda: recovery.prune(self.files, self._keep_every))
-
-        return write
+    def write_checkpoint(self, position: RunState, state: TrainState) -> None:
+        """Write a checkpoint, and then delete old ones. The run may train on meanwhile."""
+        is_finite = all(np.isfinite(array).all() for array in jax.tree.leaves(state))
+        _require_finite(is_finite, "the weights or their moments", position.step)
+        scale = decay_factor(self.arm.settings.train, self.total_steps, position.step)
+        self.files.flush_metrics()  # A checkpoint implies the lines of metrics before it.
+        self.files.checkpoints.save(replace(position, untrained_row_scale=scale), *state)
+        self._written_step = position.step
+        if position.step:
+            recovery.prune(self.files, self._keep_every)
 
     def finish(self, test: Scores) -> RunSummary:
-        """Its last checkpoint must have been written."""
+        """Mark the run as finished, if its last checkpoint can be read back."""
         _require_finite(math.isfinite(test.loss), "the test loss", self.step)
-        distributed.by_writer(lambda: recovery.prune(self.files, self._keep_every, newest=1))
-        validation = distributed.by_writer(lambda: self.files.metrics()[-1].val_accuracy)
-        scores = validation, test.accuracy, test.loss
+        recovery.read_back(self.files, self.step)
+        recovery.prune(self.files, self._keep_every, newest=1)
+        scores = self.files.metrics()[-1].val_accuracy, test.accuracy, test.loss
         clean = int(self.arm.loader.leaked.sum()), test.clean_accuracy
         return self._end(RunSummary("finished", self.step, *scores, None, *clean))
 
@@ -180,8 +200,7 @@ class TrainingRun:
         return self._end(RunSummary("failed", self._written_step, error=reason))
 
     def _end(self, summary: RunSummary) -> RunSummary:
-        distributed.by_writer(lambda: self.files.end(summary))
-        self.has_ended = True
+        self.files.end(summary)
         return summary
 
     def _saves_at(self, step: int) -> bool:

@@ -2,17 +2,19 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import jax
 
 from jaxfourier import distributed
 from jaxfourier.config.study import Study
+from jaxfourier.devices import is_out_of_memory
 from jaxfourier.errors import InputError
 from jaxfourier.runs.arm_files import are_readable, starts_to_keep, write_arm_files
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.parents import write_start
+from jaxfourier.runs.run import have_ended
 from jaxfourier.signals import stop_requests
 from jaxfourier.tasks.dataset import example_problem, wordings
 from jaxfourier.training import loop
@@ -34,12 +36,12 @@ def train_arms(
     arms: list[ArmSpec],
     hardware: Hardware,
     trackers: Sequence[str],
-    require_lock: Callable[[], None],
+    deterministic: bool,
 ) -> None:
-    distributed.by_writer(lambda: _record(folder, study, arms))
+    distributed.by_writer(lambda: _record(folder, study, arms, deterministic))
     seeds = [(arm, seed) for arm in arms for seed in arm.settings.seeds]
     runs = [TrainingRun(arm, folder.run(arm.name, seed)) for arm, seed in seeds]
-    has_ended = distributed.by_writer(lambda: [run.files.has_ended for run in runs])
+    has_ended = distributed.by_writer(lambda: have_ended(run.files for run in runs))
     if not (runs := [run for run, ended in zip(runs, has_ended, strict=True) if not ended]):
         return
     if distributed.speaks():
@@ -53,7 +55,7 @@ def train_arms(
         if distributed.speaks():
             callbacks.append(stack.enter_context(ProgressDisplay(runs)))
         with _explaining_lack_of_memory():
-            loop.train(runs, loop.Surroundings(hardware, callbacks, should_stop, require_lock))
+            loop.train(runs, loop.Surroundings(hardware, callbacks, should_stop, deterministic))
 
 
 def _show_problems(arms: Iterable[ArmSpec]) -> None:
@@ -66,7 +68,7 @@ def _show_problems(arms: Iterable[ArmSpec]) -> None:
         logger.info("A problem%s: %.200a has the answer %d.", of_arm, *problem)
 
 
-def _record(folder: RunFolder, study: Study, arms: list[ArmSpec]) -> None:
+def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic: bool) -> None:
     records = {arm.name: arm.record for arm in arms}
     new = folder.claim(records)
     for arm in arms:
@@ -91,15 +93,17 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec]) -> None:
         }
         for arm in arms
     }
-    folder.record_sweep(study, records, {"devices": kinds, "arms": origins})
+    folder.record_sweep(
+        study, records, {"devices": kinds, "deterministic": deterministic, "arms": origins}
+    )
 
 
 @contextmanager
 def _explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors come as either.
-        if "RESOURCE_EXHAUSTED" in str(error):
+    except Exception as error:
+        if is_out_of_memory(error):
             raise InputError(
                 "A device ran out of memory: the estimate was too low, or something else uses it. "
                 "Nothing that was saved is lost. Resume with a lower layout.runs_per_device, with "

@@ -32,6 +32,7 @@ class _TensorBoard:
         from tensorboardX.event_file_writer import EventsWriter
 
         folder = run.files.tensorboard
+        storage.require_ownership(folder)
         if not storage.is_remote(folder):
             folder.mkdir(exist_ok=True)
         self._writer = EventsWriter(str(folder / "events"))

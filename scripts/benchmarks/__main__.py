@@ -11,6 +11,7 @@ import sys
 import tempfile
 from typing import Any
 
+from scripts.benchmarks import overheads
 from scripts.benchmarks.gpu import runner
 from scripts.benchmarks.gpu import table as gpu_table
 from scripts.benchmarks.table import publish
@@ -26,7 +27,8 @@ RACES = {
     "gradient": "analyses.gradient",
     "grokking-step": "training.grokking_step",
 }
-# These are not in the table, and run only when they are named.
+OVERHEADS = {"host-work": "overheads.host_work", "saving": "overheads.saving"}
+# These are not in a table, and run only when they are named.
 OTHERS = {
     "adamw": "training.adamw",
     "spectra-scale": "analyses.spectra_scale",
@@ -34,7 +36,7 @@ OTHERS = {
     "memory": "memory.small",
     "memory-gptj": "memory.gptj_sized",
 }
-CASES = RACES | OTHERS
+CASES = RACES | OVERHEADS | OTHERS
 
 
 def main() -> None:
@@ -42,7 +44,7 @@ def main() -> None:
         prog="scripts/benchmark", description=__doc__, allow_abbrev=False
     )
     choices = (
-        f"by default {', '.join(RACES)}; also {', '.join(OTHERS)}. "
+        f"by default {', '.join(RACES | OVERHEADS)}; also {', '.join(OTHERS)}. "
         f"On a GPU: {', '.join(gpu_table.ROWS)}"
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=choices)
@@ -75,7 +77,9 @@ def main() -> None:
         if not arguments.small and not arguments.no_write:
             gpu_table.publish(results)
     else:
-        results = _on_cpu(arguments.cases or list(RACES), arguments.rounds or 5, arguments.no_write)
+        results = _on_cpu(
+            arguments.cases or list(RACES | OVERHEADS), arguments.rounds or 5, arguments.no_write
+        )
     print(json.dumps(results, indent=2))
     sys.exit(any("error" in result for result in results.values()))
 
@@ -93,6 +97,8 @@ def _on_cpu(names: list[str], rounds: int, no_write: bool) -> dict[str, Any]:
             results |= case(rounds)
             if name in RACES and not no_write:
                 publish(results)
+            if name in OVERHEADS and not no_write:
+                overheads.publish(results)
     return results
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from scripts.benchmarks.torch_training import Forward
+from scripts.benchmarks.torch_training import Forward, Inputs, Parts, Weights
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,19 @@ class OneLayer:
     trimmed: bool
 
     def build(self, compiled: bool, device: str) -> tuple[list[torch.Tensor], Forward]:
-        weights = {
-            name: torch.tensor(at, device=device, requires_grad=True)
-            for name, at in self.weights.items()
-        }
+        return self.parts(device).build(compiled)
+
+    def parts(self, device: str) -> Parts:
+        heads, trimmed = self.heads, self.trimmed
+        weights = {name: torch.tensor(at, device=device) for name, at in self.weights.items()}
         prompts, answers = (
             torch.tensor(at, device=device).long() for at in (self.prompts, self.answers)
         )
-        logits = torch.compile(_logits, dynamic=False) if compiled else _logits
-        return [*weights.values()], lambda _: (
-            logits(weights, self.heads, prompts, self.trimmed),
-            answers,
-        )
+
+        def logits(weights: Weights, inputs: Inputs) -> torch.Tensor:
+            return _logits(weights, heads, *inputs, trimmed)
+
+        return Parts(weights, logits, lambda _: ((prompts,), answers))
 
 
 def _logits(

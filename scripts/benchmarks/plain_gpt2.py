@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from scripts.benchmarks.torch_training import Forward, Step, of_step
+from scripts.benchmarks.torch_training import Forward, Inputs, Parts, Step, Weights, of_step
 
-Weights = dict[str, torch.Tensor]
 Hook = Callable[[int, int, torch.Tensor], None]
 """Gets a module (0 for attention, 1 for the MLP), its layer, and its output."""
 
@@ -42,17 +41,22 @@ class PlainGpt2:
     """(steps, prompts * targets), with PyTorch's -100 past an answer's end."""
 
     def build(self, compiled: bool, device: str) -> tuple[list[torch.Tensor], Forward]:
-        weights = {at: w.requires_grad_() for at, w in on_device(self.weights, device).items()}
+        return self.parts(device).build(compiled)
+
+    def parts(self, device: str) -> Parts:
+        shape, classes = self.shape, self.classes
         data = [
             torch.tensor(at, device=device).long() for at in (self.ids, self.last, self.answers)
         ]
-        logits = torch.compile(_logits, dynamic=False) if compiled else _logits
 
-        def forward(step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        def logits(weights: Weights, inputs: Inputs) -> torch.Tensor:
+            return _logits(shape, weights, classes, *inputs)
+
+        def batch_of(step: Step) -> tuple[Inputs, torch.Tensor]:
             ids, last, answers = (of_step(at, step) for at in data)
-            return logits(self.shape, weights, self.classes, ids, last), answers
+            return (ids, last), answers
 
-        return [*weights.values()], forward
+        return Parts(on_device(self.weights, device), logits, batch_of)
 
 
 def on_device(weights: Mapping[str, np.ndarray], device: str) -> Weights:

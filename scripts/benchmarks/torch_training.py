@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,26 @@ Step = int | torch.Tensor
 """A tensor has one entry, and is on the device."""
 Forward = Callable[[Step], tuple[torch.Tensor, torch.Tensor]]
 """From a step to its logits and its answers."""
+Weights = dict[str, torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
+
+
+class Parts(NamedTuple):
+    """A network as a pure function."""
+
+    weights: Weights
+    logits: Callable[[Weights, Inputs], torch.Tensor]
+    batch_of: Callable[[Step], tuple[Inputs, torch.Tensor]]
+    """From a step to its inputs and its answers."""
+
+    def build(self, compiled: bool) -> tuple[list[torch.Tensor], Forward]:
+        logits = torch.compile(self.logits, dynamic=False) if compiled else self.logits
+
+        def forward(step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+            inputs, answers = self.batch_of(step)
+            return logits(self.weights, inputs), answers
+
+        return [weight.requires_grad_() for weight in self.weights.values()], forward
 
 
 class Network(Protocol):

@@ -8,8 +8,7 @@ import pytest
 
 from jaxfourier import InputError, storage
 from jaxfourier.errors import StorageError
-from jaxfourier.runs import orbax_items
-from jaxfourier.runs.checkpoints import Checkpoints, RunState
+from jaxfourier.runs.checkpoints import Checkpoints, RunState, orbax_items
 
 WEIGHTS = {"weight": np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)}
 

@@ -22,12 +22,14 @@ locks.LEASE_SECONDS = 3.0
 PAUSE = """
 import os, time
 from jaxfourier.training.background import Background
+from concurrent.futures import ThreadPoolExecutor
 from jaxfourier.training.progress import ProgressDisplay
-tasks, submit = [], Background.submit
-Background.submit = lambda *arguments: tasks.append(submit(*arguments)) or tasks[-1]
+tasks = []
+for kind in (Background, ThreadPoolExecutor):
+    kind.submit = lambda *it, submit=kind.submit: tasks.append(task := submit(*it)) or task
 def pause(*_):
     for task in tasks:  # So that the step's checkpoint is whole, and no request is under way.
-        task.result()
+        task.exception()
     open("paused", "w").close()
     while not os.path.exists("go on"):
         time.sleep(0.01)
@@ -152,7 +154,7 @@ def test_a_malformed_path_is_refused(path):
         jaxfourier.status(path)
 
 
-def test_two_processes_write_their_shards_to_the_bucket(run, bucket, tiny_gpt2, tmp_path):
+def test_two_processes_save_a_sharded_run_to_the_bucket(run, bucket, tiny_gpt2, tmp_path):
     for placeholder in ("runs/", f"{NAME}/", "model/"):  # Empty folders from the Cloud Console.
         bucket.put(placeholder, b"")
     study = write_study(tmp_path / "study.toml", tiny_gpt2, layout={"shard": True})
@@ -165,3 +167,31 @@ def test_two_processes_write_their_shards_to_the_bucket(run, bucket, tiny_gpt2, 
     jaxfourier.sweep(study, tmp_path / "local", report=False)
     logits = [jaxfourier.load(tmp_path / at).logits([[1, 2, 3]]) for at in ("model", "local")]
     np.testing.assert_allclose(*logits, atol=1e-3)
+
+
+def test_a_large_checkpoint_goes_straight_to_the_bucket_and_back(bucket, sweep, tmp_path):
+    direct = "from jaxfourier.runs.checkpoints import store; store._LARGEST_STAGED = 0\n"
+    bucket.refused = "checkpoints/5/weights/.*/d/"
+    failed = sweep("--no-report", before=direct).expect(1)
+    assert f"Cannot write {OUT}/main/seed-0/checkpoints/5" in failed.stderr
+    assert "Traceback" not in failed.stderr
+    bucket.refused = "checkpoints/0/weights/.*/d/"
+    assert "Cannot read gs://" in sweep("--no-report", before=direct).expect(1).stderr
+    bucket.refused = None
+    sweep("--no-report", before=direct).expect(0)
+    local, copy = tmp_path / "local", download(bucket, tmp_path / "copy")
+    jaxfourier.sweep(tmp_path / "study.toml", local, report=False)
+    np.testing.assert_array_equal(*(jaxfourier.load(at).logits([[1, 2]]) for at in (copy, local)))
+
+
+def test_logs_reach_the_bucket_between_checkpoints(bucket, run, tiny_gpt2, tmp_path):
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, train={"epochs": 5_000})
+    eager = "from jaxfourier.runs import logs; logs._UPLOAD_EVERY_SECONDS = 0\n"
+    process = run("sweep", study, "--out", OUT, "--no-report", before=eager)
+    log = f"{NAME}/main/seed-0/metrics.jsonl"
+    process.await_true(lambda: bucket.objects.get(log, [b""])[0].count(b"\n") > 3)
+    assert not any("/checkpoints/" in name and "/0" not in name for name in list(bucket.objects))
+    process.signal(signal.SIGTERM)
+    process.expect(75)
+    steps = [json.loads(line)["step"] for line in bucket.objects[log][0].splitlines()]
+    assert steps == list(range(0, 5 * len(steps), 5))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.runs import shards
 from jaxfourier.runs.folder import RunFolder
 
 HERE = Path(__file__).parent
@@ -25,7 +24,7 @@ def test_it_loads_and_resumes(folder):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
     [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
     assert run["test_loss"] == pytest.approx(EXPECTED["resumed_test_loss"], rel=1e-3)
-    assert RunFolder(folder).manifest()["format"] == 5
+    assert RunFolder(folder).manifest()["format"] == 6
 
 
 def test_a_missing_file_or_a_changed_bit_in_any_is_noticed(folder):
@@ -42,14 +41,3 @@ def test_a_missing_file_or_a_changed_bit_in_any_is_noticed(folder):
                 checkpoints.restore_weights(6), checkpoints.restore(6).optimizer
             path.write_bytes(changed)
         path.write_bytes(content)
-
-
-def test_a_large_table_goes_into_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_FILE_BYTES", 100)
-    weight = np.arange(120, dtype=np.float32).reshape(6, 20)
-    blocks = {("w", (0, start)): weight[:, start : start + 4] for start in range(0, 20, 4)}
-    checksums = shards.write_shards(tmp_path, 0, {"weights": blocks})
-    shards.write_index(tmp_path, {}, checksums)
-    assert len(checksums) == 3
-    found = shards.read_table(tmp_path, shards.read_index(tmp_path), "weights")
-    np.testing.assert_equal(found, {"w": weight})

@@ -39,7 +39,9 @@ def test_more_epochs_at_a_constant_rate_equal_a_run_that_was_long(tiny_gpt2, tmp
     study, more = write_study(tmp_path / "study.toml", tiny_gpt2, train=train), {"train.epochs": 4}
     expected = sweep(study, tmp_path / "long", overrides=more)
     assert sweep(study, tmp_path / "grown")["runs"][0]["step"] == 10  # Between two validations.
+    published = weights(tmp_path / "grown")
     assert sweep(study, tmp_path / "grown", overrides=more) == expected
+    np.testing.assert_equal(weights(tmp_path / "grown", step=10), published)
     long, grown = (RunFolder(tmp_path / name).run("main", 0) for name in ("long", "grown"))
     np.testing.assert_equal(grown.checkpoints.restore(20), long.checkpoints.restore(20))
     assert (grown.metrics(), grown.dynamics()) == (long.metrics(), long.dynamics())

@@ -315,6 +315,20 @@ def test_training_goes_on_while_a_checkpoint_is_written(study, unbroken, tmp_pat
     assert not np.any(first[0][1]["blocks.0.mlp_input.bias"])
 
 
+def test_the_checkpoints_of_different_runs_are_written_at_the_same_time(
+    study, unbroken, tmp_path, monkeypatch
+):
+    all_have_begun, save = threading.Barrier(len(SEEDS), timeout=60), Checkpoints.save
+
+    def together(*arguments):
+        all_have_begun.wait()
+        save(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "save", together)
+    sweep(study, tmp_path)
+    assert_identical(tmp_path, unbroken)
+
+
 def test_a_run_does_not_finish_before_its_last_checkpoint(study, tmp_path, monkeypatch):
     save = Checkpoints.save
 
@@ -331,9 +345,9 @@ def test_a_run_does_not_finish_before_its_last_checkpoint(study, tmp_path, monke
 
 
 def test_states_that_wait_for_the_disk_do_not_fill_the_memory(study, tmp_path, monkeypatch):
-    events, save, fetch = [], Checkpoints.save, Ensemble.shards_of
+    events, save, fetch = [], Checkpoints.save, Ensemble.state_of
     monkeypatch.setattr(background, "host_memory_bytes", lambda: 1)
-    monkeypatch.setattr(Ensemble, "shards_of", lambda *a: events.append("fetched") or fetch(*a))
+    monkeypatch.setattr(Ensemble, "state_of", lambda *a: events.append("fetched") or fetch(*a))
     monkeypatch.setattr(Checkpoints, "save", lambda *a: save(*a) or events.append("written"))
     sweep(study, tmp_path, seeds=[0, 1])
     assert events == ["fetched", "written"] * 4

@@ -12,7 +12,7 @@ from jax._src import compiler
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier import InputError
+from jaxfourier import InputError, devices
 from jaxfourier.cli.commands import app
 from jaxfourier.training import costs, hardware
 from jaxfourier.training.ensemble import Ensemble
@@ -215,10 +215,10 @@ def test_a_containers_memory_limit_is_respected(tmp_path, monkeypatch, own, limi
     for name, content in {"own": own, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
     total = expected or hardware.psutil.virtual_memory().total
-    assert hardware.host_memory_bytes() == total
+    assert devices.host_memory_bytes() == total
     if jax.default_backend() == "cpu":
         assert jaxfourier.plan("smoke")["devices"]["memory_bytes"] == int(0.9 * total)
 

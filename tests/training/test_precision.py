@@ -11,10 +11,9 @@ import pytest
 import jaxfourier
 from jaxfourier.models.precision import Precision
 from jaxfourier.runs.run import Run
-from jaxfourier.runs.shards import joined
-from jaxfourier.training.ensemble import Ensemble, whole
+from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.layout import Layout
-from jaxfourier.training.placement import Placement
+from jaxfourier.training.placement import Placement, split_into_weights
 from jaxfourier.training.run import TrainingRun
 from jaxfourier.training.sharding import ShardingSpec, make_mesh
 from jaxfourier.training.step import train_chunk
@@ -35,7 +34,7 @@ def trained(arm, tmp_path, sharding=WHOLE, steps=None):
     chunk = chunk._replace(length=np.array(steps or chunk.length, np.int32))
     losses = ensemble.training({run: chunk})()()[run]
     scores = ensemble.evaluation(arm.loader.evaluation_batches(sharding.data)["validation"])()()
-    return losses, scores[run].loss, whole(ensemble.shards_of(run))
+    return losses, scores[run].loss, ensemble.state_of(run)
 
 
 def gradients(arm, tmp_path, sharding=WHOLE):
@@ -102,17 +101,12 @@ def test_joined_padded_and_stacked_arrays_give_back_their_weights(tmp_path, data
 
     save_tiny(tmp_path, "llama", num_hidden_layers=3)
     arm, layout = prepare(tmp_path, train=MIXED), Layout(1, ShardingSpec(data, shard=True), 1, 1, 1)
-    placement, weights, shards = (
-        Placement(arm.step_config, layout, None),
-        arm.initial.of_seed(0),
-        {},
-    )
-    for column in range(data):
-        for name, spec in arm.step_config.arrays(layout.sharding).items():
-            [shard] = placement._cut({"weights": weights}, column, "weights", name, spec)
-            blocks = placement._blocks(spec, column, shard)
-            shards |= {(weight, start): block for weight, start, block in blocks}
-    np.testing.assert_equal(joined(shards), weights)
+    placement, weights, found = Placement(arm.step_config, layout, None), arm.initial.of_seed(0), {}
+    for name, spec in arm.step_config.arrays(layout.sharding).items():
+        columns = range(data if spec.axis else 1)
+        shards = [placement._cut({"weights": weights}, at, "weights", name, spec) for at in columns]
+        found |= split_into_weights(np.concatenate(shards, spec.axis or 0)[0], spec)
+    np.testing.assert_equal(found, weights)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

@@ -8,9 +8,11 @@ import time
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import jaxfourier
+from jaxfourier.models.weights import weight_shapes
 from jaxfourier.runs.folder import RunFolder
 from tests.processes import Command, free_port
 from tests.support import write_study
@@ -206,11 +208,11 @@ def test_two_processes_share_a_run_stop_together_and_report(pair, alone, tmp_pat
     for process in pair(*SHARDED, before=("", stop_at(7))):
         assert "every run saved" in process.expect(75).stderr
     assert RunFolder(tmp_path / "out").run("main", 3).checkpoints.steps() == [0, 7]
-    # Each process wrote its own half.
-    saved = tmp_path / "out/main/seed-3/checkpoints/7"
-    sizes = [(saved / f"weights-{process}-0.safetensors").stat().st_size for process in (0, 1)]
-    assert 0.7 < sizes[1] / sizes[0] <= 1
-    assert RunFolder(tmp_path / "out").manifest()["format"] == 5
+    # Orbax alone reads whole weights from it, though each process held half of them.
+    saved = ocp.PyTreeCheckpointer().restore(tmp_path / "out/main/seed-3/checkpoints/7/weights")
+    shapes = weight_shapes(RunFolder(alone).arm_record("main").decoder)
+    assert all(saved[name].shape == shapes[name] for name in shapes.keys() - {"embedding"})
+    assert RunFolder(tmp_path / "out").manifest()["format"] == 6
 
     first, second = (process.expect(0) for process in pair(*SHARDED, "--json"))
     assert json.loads(first.stdout) == jaxfourier.status(tmp_path / "out")
@@ -225,14 +227,23 @@ def test_two_processes_share_a_run_stop_together_and_report(pair, alone, tmp_pat
         np.testing.assert_allclose(*values, rtol=1e-4, atol=1e-6)
 
 
-def test_a_save_that_fails_in_the_second_process_ends_both_and_one_resumes(
-    pair, sweep, alone, tmp_path
-):
+def test_runs_on_the_second_process_resume_bit_for_bit(pair, tmp_path):
+    """Seed 3 is the second run, so all of its state travels to the first process to be saved."""
+    flags = "--no-report", "--set", "seeds=[0, 3]", "--set", "layout={data = 2, shard = true}"
+    for process in pair(*flags, "--out", "unbroken"):
+        process.expect(0)
+    for status, before in ((75, stop_at(7)), (0, "")):
+        for process in pair(*flags, before=("", before)):
+            process.expect(status)
+    assert_identical(tmp_path / "out", tmp_path / "unbroken")
+
+
+def test_a_failed_save_ends_both_processes_and_one_resumes(pair, sweep, alone, tmp_path):
     fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))", "begin_save")
     flags = *SHARDED, "--no-report", "--set", "checkpoints.every_minutes=0"
     # Many batches in one validation must not deadlock the collectives either.
     small = "from jaxfourier.training import data_loader; data_loader.EVALUATION_BATCH = 1\n"
-    for process in pair(*flags, before=(small, small + fill)):
+    for process in pair(*flags, before=(small + fill, small)):
         assert "File too large" in process.expect(1).stderr
     checkpoints = RunFolder(tmp_path / "out").run("main", 3).checkpoints
     assert checkpoints.steps() == [0, 2, 3]
@@ -250,7 +261,7 @@ def test_when_a_process_dies_the_other_exits_and_five_seeds_resume(pair, alone, 
         "checkpoints.keep_every_steps=5",
     ]
     hasty = "from jaxfourier.distributed import joining; joining.HEARTBEAT_SECONDS = 8\n"
-    # Of the four runs that train first, this one's checkpoint is written last.
+    # The process dies once the checkpoint of this run has been written.
     saved = "5 in type(self.files)(self.files.root, 'main', 3).checkpoints.steps()"
     die = f"while not {saved}: time.sleep(0.01)\n        os.kill(os.getpid(), 9)"
     first, second = pair(*flags, before=(hasty, hasty + at_step(7, die)))

@@ -9,7 +9,7 @@ from jaxfourier.runs.run import Run
 from jaxfourier.training import programs, state
 from jaxfourier.training import sharding as shardings
 from jaxfourier.training.callbacks import RunLogs
-from jaxfourier.training.ensemble import Ensemble, whole
+from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.run import TrainingRun
 from jaxfourier.training.sharding import ShardingSpec, make_mesh
@@ -34,7 +34,7 @@ def outcome(arm, sharding, tmp_path):
     batches = arm.loader.evaluation_batches(sharding.data)["validation"]
     loss, accuracy, samples, *_ = ensemble.evaluation(batches)()()[run]
     record = vars(RunLogs()._dynamics(arm, 0, samples))
-    return losses, loss, accuracy, record, whole(ensemble.shards_of(run))
+    return losses, loss, accuracy, record, ensemble.state_of(run)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_no_device_is_sent_more_than_its_shard(tiny_gpt2, tmp_path, monkeypatch)
     total = sum(leaf.nbytes for leaf in jax.tree.leaves(initial))
     assert [device for device, _ in sent] == jax.devices()
     assert all(total / 2 < size < 0.55 * total for _, size in sent)
-    jax.tree.map(np.testing.assert_array_equal, whole(ensemble.shards_of(run)), initial)
+    jax.tree.map(np.testing.assert_array_equal, ensemble.state_of(run), initial)
 
 
 def test_single_entries_of_a_mask_are_those_of_the_whole():

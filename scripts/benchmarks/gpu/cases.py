@@ -18,7 +18,7 @@ from jaxfourier.training.arm_spec import arm_specs
 from jaxfourier.training.ensemble import Ensemble
 from jaxfourier.training.sharding import ShardingSpec
 from scripts.benchmarks import analyses, own_analyses, own_training, torch_training, training
-from scripts.benchmarks.gpu import graphs, spectra
+from scripts.benchmarks.gpu import graphs, spectra, stacked
 from scripts.benchmarks.hosts import Host
 from scripts.benchmarks.machine import Cost, machine_name
 from scripts.benchmarks.plain_gpt2 import Shape
@@ -30,6 +30,8 @@ EAGER, COMPILED, GRAPHED = (
     "PyTorch, compiled",
     "PyTorch, a CUDA graph for each run",
 )
+STACKED_GRAPHED = "PyTorch, stacked with vmap, in a CUDA graph"
+STACKED_COMPILED = "PyTorch, stacked with vmap, compiled"
 _XL = {"n_embd": 1_600, "n_layer": 48, "n_head": 25}
 _TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 1_200}
 
@@ -57,13 +59,15 @@ def paper_step(setup: Setup) -> dict[str, Any]:
 def desk_step(setup: Setup) -> dict[str, Any]:
     changes = {"model.base": setup.base(), "train.precision": "mixed"}
     arm = read_study("desk", changes).arms["scratch"]
-    return _step(setup, arm, setup.sized(100, 2), setup.sized(200, 4), training.plain_network)
+    return _step(
+        setup, arm, setup.sized(100, 2), setup.sized(200, 4), training.plain_network, with_vmap=True
+    )
 
 
 def grokking_step(setup: Setup) -> dict[str, Any]:
     [arm] = read_study("grokking", setup.sized({}, {"task.modulus": 13})).arms.values()
     network = partial(training.grokking_network, trimmed=True)
-    return _step(setup, arm, setup.sized(100, 2), setup.sized(50, 4), network)
+    return _step(setup, arm, setup.sized(100, 2), setup.sized(50, 4), network, with_vmap=True)
 
 
 def xl_step(setup: Setup) -> dict[str, Any]:
@@ -115,7 +119,12 @@ CASES = {
 
 
 def _step(
-    setup: Setup, settings: Arm, runs: int, steps: int, network: training.NetworkMaker
+    setup: Setup,
+    settings: Arm,
+    runs: int,
+    steps: int,
+    network: training.NetworkMaker,
+    with_vmap: bool = False,
 ) -> dict[str, Any]:
     """An eager or a compiled peer trains its runs one after another, so one stands for all."""
     arms, peer_steps = {"main": settings}, min(steps, 40)
@@ -134,11 +143,16 @@ def _step(
         COMPILED: partial(alone, compiled=True),
         GRAPHED: partial(graphs.trainer, job, runs, peer_steps, is_mixed, setup.device),
     }
+    if with_vmap:
+        for name, compiled in ((STACKED_GRAPHED, False), (STACKED_COMPILED, True)):
+            options = compiled, is_mixed, setup.device
+            makers[name] = partial(stacked.trainer, job, runs, peer_steps, *options)
+    peers = [name for name in makers if name != OURS]
     with Race(cost, "step", compared=slice(4), device=setup.device) as race:
         race.enter_at_once(makers, *[training.BFLOAT16_TOLERANCE] * is_mixed)
         race.run(setup.rounds)
         to_eager = race.result([OURS], [EAGER])["ratio"]
-        return race.result([OURS], [EAGER, COMPILED, GRAPHED]) | {"ratio_to_eager": to_eager}
+        return race.result([OURS], peers) | {"ratio_to_eager": to_eager}
 
 
 def _timed_sweep(changes: dict[str, Any], out: Path) -> dict[str, float]:

@@ -1,0 +1,188 @@
+"""One checkpoint's items, to and from Orbax. Importing this takes seconds.
+
+A process reads or writes whole arrays on its own, and waits for no other process.
+Several threads may do so at once.
+"""
+
+import asyncio
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+
+from jaxfourier import storage
+
+# TensorStore raises a ValueError that starts with a status. These say nothing about the files.
+_ACCESS_STATUSES = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+)
+_MISSING_OR_MALFORMED = (
+    *(FileNotFoundError, NotADirectoryError, IsADirectoryError),
+    *(LookupError, TypeError, AttributeError),
+)
+
+
+class _Arrays(ocp.type_handlers.NumpyHandler):
+    """Orbax's handler of NumPy arrays, with the same files but two changes.
+
+    It writes all arrays in one transaction, which makes fewer files. And it lets every transfer
+    end before it reports a fault, since one that is left running prints a traceback.
+    """
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+        transaction = tensorstore.Transaction(atomic=True)
+
+        async def write(array: np.ndarray, info: Any) -> None:
+            spec = ocp.type_handlers.get_json_tspec_write(
+                info, True, array.shape, array.shape, array.dtype, process_index=0
+            )
+            store = await tensorstore.open(
+                spec, create=True, open=True, context=info.ts_context, transaction=transaction
+            )
+            await store.write(array, can_reference_source_data_indefinitely=True)
+
+        async def write_all() -> None:
+            await _all_of(map(write, values, infos))
+            await transaction.commit_async()
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(write_all())]
+
+    async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
+        read = super().deserialize
+        reads = (read([info], args and [args[index]]) for index, info in enumerate(infos))
+        return [array for [array] in await _all_of(reads)]
+
+
+async def _all_of(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Wait for every task, and only then raise the first error."""
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+class _Items(ocp.CompositeCheckpointHandler):
+    """Lets every item end before it reports a fault.
+
+    Orbax's own handler leaves the others writing, into a folder that is about to be removed.
+    """
+
+    async def async_save(self, *arguments: Any, **options: Any) -> Any:
+        commits = await super().async_save(*arguments, **options)
+        for commit in commits:
+            with suppress(Exception):  # The caller asks again, and so gets the first.
+                commit.result()
+        return commits
+
+
+@ocp.args.register_with_handler(_Items, for_save=True, for_restore=True)
+class _ItemArguments(ocp.args.Composite):
+    pass
+
+
+def write_items(path: Path, items: dict[str, Any]) -> None:
+    """Write in place, since a mounted bucket cannot rename a folder at one stroke.
+
+    Raises:
+        OSError: With the cause of any failure.
+    """
+    arguments = _ItemArguments(
+        weights=ocp.args.PyTreeSave(items["weights"]),
+        optimizer=ocp.args.PyTreeSave(items["optimizer"]),
+        position=ocp.args.JsonSave(items["position"]),
+    )
+    logging.getLogger("absl").addFilter(_is_no_traceback)
+    try:
+        with _plain_path(path) as plain:
+            _checkpointer(ocp.path.atomicity.CommitFileTemporaryPath).save(plain, arguments)
+    except Exception as error:  # Each layer of Orbax and TensorStore raises its own kind.
+        raise OSError(_cause(error)) from error
+
+
+def read_items(path: Path, names: list[str], original: Path) -> Any:
+    """Return these items and the position. Errors name `original`, of which `path` may be a copy.
+
+    Raises:
+        InputError: If the checkpoint's files are missing or damaged.
+        StorageError: If they cannot be read for another reason.
+    """
+    wanted = {"position": ocp.args.JsonRestore()} | {
+        name: ocp.args.PyTreeRestore() for name in names
+    }
+    checkpointer = _checkpointer()
+    try:
+        with _plain_path(path) as plain:
+            return checkpointer.restore(plain, _ItemArguments(**wanted))
+    except MemoryError:
+        raise
+    except Exception as error:
+        explain = storage.damaged if _is_damage(error) else storage.unreachable
+        raise explain(original, _cause(error)) from error
+
+
+@contextmanager
+def _plain_path(path: Path) -> Iterator[Path]:
+    """Yield a name for the path that leads through a link to its parent folder.
+
+    Orbax puts paths into glob patterns, and TensorStore takes a backslash for a slash, so neither
+    may see the user's own path. And once the parent is gone, nothing can be written through the
+    link, whereas Orbax would make the folders of a real path again.
+    """
+    if storage.is_remote(path) or os.name == "nt":  # Windows needs special rights for a link.
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxfourier-") as folder:
+        (link := Path(folder, "link")).symlink_to(path.parent)
+        yield link / path.name
+
+
+def _checkpointer(atomicity: type | None = None) -> Any:
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    types = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _Arrays()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
+    )
+    tree: Any = {"multiprocessing_options": alone, "type_handler_registry": types}
+    handlers = ocp.handlers.create_default_handler_registry(
+        weights=ocp.PyTreeCheckpointHandler(**tree),
+        optimizer=ocp.PyTreeCheckpointHandler(**tree),
+        position=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+    )
+    options: Any = {"multiprocessing_options": alone, "temporary_path_class": atomicity}
+    # Otherwise a save waits for a signal under a global counter, which concurrent saves share.
+    in_order = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    composite = ocp.CompositeOptions(**options, async_options=in_order)
+    handler = _Items(composite_options=composite, handler_registry=handlers)
+    return ocp.Checkpointer(handler, **options)
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Whether the fault lies in the checkpoint's files. Only then may it be set aside."""
+    if isinstance(error, ValueError):  # TensorStore's, or a parser's.
+        return not _ACCESS_STATUSES.match(str(error))
+    if error.__cause__:
+        return _is_damage(error.__cause__)
+    return isinstance(error, _MISSING_OR_MALFORMED)
+
+
+def _is_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs the fault that the save then raises."""
+    return not (record.exc_info and "_SignalingThread" in str(record.msg))
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore buries it between a chain of paths and a trail of [details]."""
+    if isinstance(error, OSError):
+        return error.strerror or re.sub(r"\S*jaxfourier-\w+/link/", "", str(error))
+    return str(error).partition(" [")[0].rpartition(": ")[2] or type(error).__name__

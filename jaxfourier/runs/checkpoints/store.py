@@ -1,0 +1,188 @@
+"""One run's folder of checkpoints. Orbax writes each one, and markers say which of them count."""
+
+import json
+import re
+import shutil
+import tempfile
+import time
+import uuid
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfourier import storage
+from jaxfourier.errors import StorageError
+from jaxfourier.runs.migrations import SHARD_INDEX, read_sharded_items
+
+Arrays = dict[str, np.ndarray]
+
+# STEP.incomplete stands beside a folder that is being written or deleted. A bucket, mounted or not,
+# cannot rename a folder at one stroke, but it can make and delete one file.
+_INCOMPLETE = ".incomplete"
+# STEP.keep stands beside a checkpoint that is never deleted.
+_KEEP = ".keep"
+_CHECKSUMS = "checksums.json"
+_OF_WEIGHTS = ("weights", "position", SHARD_INDEX, _CHECKSUMS)
+# What a kill may leave, also in folders whose checkpoints were completed by a rename.
+_LITTER = re.compile(r"\d+\.(deleted|orbax-checkpoint-.*|staged-\w+|\w+\.\d+\.partial)")
+# Up to this size, a checkpoint in a bucket goes through a local folder, since moving its files
+# takes far fewer requests than Orbax would make. Above it, the time goes to the bytes.
+_LARGEST_STAGED = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Where a run stands. Data order and dropout follow from the seed and the step."""
+
+    step: int = 0
+    loss_sum: float = 0.0
+    loss_steps: int = 0
+    """The training losses since the last line of metrics: their sum and their count."""
+    untrained_row_scale: float = 1.0
+    """What weight decay has made of the embedding rows that are left out of training."""
+    accurate_since: int = -1
+    """The step since which every validation has met train.stop_at_accuracy, or -1."""
+
+
+class Checkpoint(NamedTuple):
+    run_state: RunState
+    weights: Arrays
+    optimizer: dict[str, Arrays]
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def steps(self) -> list[int]:
+        names = storage.names_in(self.path)
+        return sorted(
+            int(name) for name in names if name.isdecimal() and name + _INCOMPLETE not in names
+        )
+
+    def save(self, state: RunState, weights: Arrays, optimizer: dict[str, Arrays]) -> None:
+        """Write a checkpoint. When this returns, it is on the disk itself."""
+        items = {"weights": weights, "optimizer": optimizer, "position": asdict(state)}
+        path, marker = self.path / str(state.step), self._marker(state.step)
+        storage.write_file(marker, b"")
+        try:
+            storage.remove(path)
+            with storage.writing(path):
+                _write_items(path, items)
+            storage.write_json(path / _CHECKSUMS, {name: _checksum(items[name]) for name in items})
+        except StorageError:
+            with suppress(StorageError):  # On a full disk, the part that was written is in the way.
+                storage.remove(path)
+            raise
+        with storage.writing(marker):
+            marker.unlink()
+            storage.flush(self.path)
+
+    def restore_weights(self, step: int) -> tuple[RunState, Arrays]:
+        items = _read_items(self.path / str(step), ["weights"])
+        return RunState(**items["position"]), items["weights"]
+
+    def restore(self, step: int) -> Checkpoint:
+        items = _read_items(self.path / str(step), ["weights", "optimizer"])
+        return Checkpoint(RunState(**items["position"]), items["weights"], items["optimizer"])
+
+    def digest(self, step: int) -> int:
+        """Of the files that hold the weights at that step, which it reads but does not parse."""
+        path = self.path / str(step)
+        names = [name for name in storage.names_in(path) if name.startswith(_OF_WEIGHTS)]
+        return storage.files_digest(path / name for name in names)
+
+    def set_aside(self, step: int) -> None:
+        """Keep an unreadable checkpoint out of the way: the fault may pass, or be mended."""
+        with storage.writing(self.path):
+            (self.path / str(step)).rename(self.path / f"{step}.unreadable-{int(time.time())}")
+
+    def keep_for_good(self, step: int) -> None:
+        storage.write_file(self.path / f"{step}{_KEEP}", b"")
+
+    def keep_only(self, steps: set[int]) -> None:
+        """Delete the other steps that are not kept for good, and what a killed process left."""
+        names = storage.names_in(self.path)
+        unwanted = {name.removesuffix(_INCOMPLETE) for name in names if name.endswith(_INCOMPLETE)}
+        for name in names:
+            if _LITTER.fullmatch(name):
+                storage.remove(self.path / name)
+            elif name.isdecimal() and int(name) not in steps and name + _KEEP not in names:
+                storage.write_file(self._marker(int(name)), b"")
+                unwanted.add(name)
+        for name in filter(str.isdecimal, unwanted):
+            storage.remove(self.path / name)
+            storage.remove(self._marker(int(name)))
+
+    def _marker(self, step: int) -> Path:
+        return self.path / f"{step}{_INCOMPLETE}"
+
+
+def _read_items(path: Path, names: list[str]) -> dict[str, Any]:
+    """Return these items and the position, from a local copy if that is quicker."""
+    if not storage.is_remote(path):
+        return _read_checked(path, names, path)
+    sizes = storage.remote_file_sizes(path)
+    unwanted = () if "optimizer" in names else ("optimizer/",)
+    files = [file for file in sizes if not file.startswith(unwanted)]
+    if SHARD_INDEX in sizes or sum(sizes[file] for file in files) > _LARGEST_STAGED:
+        return _read_checked(path, names, path)
+    with tempfile.TemporaryDirectory(prefix="jaxfourier-") as folder:
+        storage.download(path, files, copy := Path(folder, path.name))
+        return _read_checked(copy, names, path)
+
+
+def _read_checked(path: Path, names: list[str], original: Path) -> dict[str, Any]:
+    """Errors name the `original`, of which `path` may be a copy."""
+    if storage.exists(path / SHARD_INDEX):
+        return read_sharded_items(path, names)
+
+    from jaxfourier.runs.checkpoints.orbax_items import read_items
+
+    items = read_items(path, names, original)
+    # Orbax notices a missing or short file, but not a changed byte.
+    if storage.exists(path / _CHECKSUMS):
+        expected = None
+        with suppress(ValueError):
+            expected = json.loads(storage.read_bytes(path / _CHECKSUMS))
+        for name in ("position", *names):
+            if not isinstance(expected, dict) or expected.get(name) != _checksum(items[name]):
+                raise storage.damaged(original, f"the checksum of its {name} differs")
+    return items
+
+
+def _write_items(path: Path, items: dict[str, Any]) -> None:
+    """Have Orbax write to a staging folder, and move its files to `path`.
+
+    On a disk, Orbax then never writes to a path that another sweep may have taken over.
+    """
+    # Importing these takes seconds, which `status` should not pay.
+    import jax
+
+    from jaxfourier.runs.checkpoints.orbax_items import write_items
+
+    size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(items))
+    if not storage.is_remote(path):
+        staging = path.with_name(f"{path.name}.staged-{uuid.uuid4().hex}")
+        staging.mkdir()
+    elif size <= _LARGEST_STAGED:
+        staging = Path(tempfile.mkdtemp(prefix="jaxfourier-"))
+    else:
+        return write_items(path, items)
+    try:
+        write_items(staging / path.name, items)
+        storage.move_files(staging / path.name, path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _checksum(tree: Any, running: int = 0) -> int:
+    if not isinstance(tree, dict):
+        return zlib.crc32(np.ascontiguousarray(tree).data, running)
+    for name in sorted(tree):
+        running = _checksum(tree[name], running)
+    return running
