@@ -23,7 +23,6 @@ Result = TypeVar("Result")
 PARTIAL_SUFFIX = ".partial"
 # A request to a bucket mostly waits, so many can be under way on a few cores.
 CONCURRENT_TASKS = 32
-_FILES_AT_ONCE = 8
 # How a file system, or Windows, says that it cannot flush a folder.
 _CANNOT_FLUSH_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF)
 _BUCKET_PATH = re.compile(r"gs://[a-z0-9][\w.-]+(/[^*?#\[\]\n]*)?")
@@ -72,13 +71,13 @@ def bucket_client() -> Any:
 def exists(path: Path) -> bool:
     if not is_remote(path):
         return os.path.exists(path)
-    with _reaching(path):
+    with reaching(path):
         return path.exists()
 
 
 def names_in(folder: Path) -> list[str]:
     """Sorted, and none if there is no such folder."""
-    with _reaching(folder):
+    with reaching(folder):
         try:
             names = {entry.name for entry in folder.iterdir()}
         except (FileNotFoundError, NotADirectoryError):
@@ -102,40 +101,13 @@ def read_if_present(path: Path) -> bytes | None:
         InputError: If a folder stands in the file's place.
         StorageError: If the file cannot be read, which says nothing about its content.
     """
-    with _reaching(path):
+    with reaching(path):
         try:
             return bucket_client().cat_file(str(path)) if is_remote(path) else path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except IsADirectoryError as error:
             raise damaged(path, error) from error
-
-
-def remote_file_sizes(folder: Path) -> dict[str, int]:
-    """Return the bytes of every file below a folder in a bucket, by its relative path."""
-    prefix = f"{str(folder).removeprefix('gs://')}/"
-    with _reaching(folder):
-        found = bucket_client().find(str(folder), detail=True)
-    names = (name for name in found if name.startswith(prefix) and not name.endswith("/"))
-    return {name.removeprefix(prefix): int(found[name]["size"]) for name in names}
-
-
-def download(folder: Path, names: Iterable[str], destination: Path) -> None:
-    """Copy these files from a folder in a bucket to a local folder."""
-
-    def copy(name: str) -> None:
-        if (content := read_if_present(folder / name)) is not None:  # It may have been pruned.
-            with _reaching(folder / name):
-                (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                (destination / name).write_bytes(content)
-
-    # An object's name may hold anything, and must not lead out of the destination.
-    inside = (
-        name
-        for name in names
-        if (destination / name).resolve().is_relative_to(destination.resolve())
-    )
-    list(map_concurrently(copy, inside, _FILES_AT_ONCE))
 
 
 def files_digest(paths: Iterable[Path], running: int = 0) -> int:
@@ -247,6 +219,7 @@ def write_file(path: Path, content: str | bytes) -> None:
         try:
             partial.write_bytes(data)
             flush(partial)
+            require_ownership(path)  # Again, since flushing takes long.
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -257,6 +230,7 @@ def make_folder(folder: Path) -> None:
     """Make a folder on a disk, with any missing parents, and flush each new entry."""
     if not folder.is_dir():
         make_folder(folder.parent)
+        require_ownership(folder)
         folder.mkdir(exist_ok=True)
         flush(folder.parent)
 
@@ -277,30 +251,6 @@ def flush(path: Path) -> None:
             raise
 
 
-def move_files(source: Path, destination: Path) -> None:
-    """Move all files below a local folder to a bucket, or to another folder on the same disk.
-
-    They are moved one by one, since a mounted bucket cannot rename a folder.
-    """
-    files = [file for file in source.rglob("*") if file.is_file()]
-    targets = {file: destination / file.relative_to(source).as_posix() for file in files}
-    if is_remote(destination):
-        list(
-            map_concurrently(
-                lambda file: write_file(targets[file], file.read_bytes()), files, _FILES_AT_ONCE
-            )
-        )
-        return
-    for file, target in targets.items():
-        with writing(destination):
-            flush(file)
-            make_folder(target.parent)
-            file.replace(target)
-    with writing(destination):
-        for folder in {target.parent for target in targets.values()}:
-            flush(folder)
-
-
 def write_json(path: Path, content: Any) -> None:
     write_file(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
@@ -317,7 +267,7 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def _reaching(path: Path) -> Iterator[None]:
+def reaching(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -123,10 +123,12 @@ def _markdown(entry: Any) -> str:
             text = f"```pycon\n{text}\n```"
         elif re.match(r"\w+:\n", text):
             items = re.findall(r"^ {4}(\w[\w, ]*): (.*(?:\n {5,}.*)*)", text, re.MULTILINE)
-            text = "\n".join(
+            bullets = "\n".join(
                 f"- `{names.replace(', ', '`, `')}`: {' '.join(meaning.split())}"
                 for names, meaning in items
             )
+            heading, _, body = text.partition("\n")
+            text = f"{heading}\n\n{bullets}" if items else " ".join([heading, *body.split()])
         paragraphs.append(text)
     return "\n\n".join(paragraphs)
 

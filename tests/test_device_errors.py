@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxfourier
-from jaxfourier import devices, distributed
+from jaxfourier import distributed, memory
 from jaxfourier.inference import model
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.runs.folder import RunFolder
@@ -37,7 +37,7 @@ def test_planning_for_other_devices_needs_no_backend(tmp_path):
 
 def test_a_model_that_does_not_fit_is_refused_with_what_would(finished, tiny_gpt2, monkeypatch):
     parameters = count_parameters(RunFolder(finished[1]).arm_record("tuned").decoder)
-    monkeypatch.setattr(devices, "host_memory_bytes", lambda: 3 * parameters)
+    monkeypatch.setattr(memory, "host_memory_bytes", lambda: 3 * parameters)
     with pytest.raises(jaxfourier.InputError, match=r"in float32.*would fit with --dtype bfloat16"):
         jaxfourier.load(tiny_gpt2)
     assert jaxfourier.load(tiny_gpt2, dtype="bfloat16").logits([[1]]).any()
@@ -51,8 +51,8 @@ def test_a_small_accelerator_points_to_the_cpu():
         platform="gpu", device_kind="Tesla T4", memory_stats=lambda: {"bytes_limit": 10**8}
     )
     expected = r"take 0.4 GB in float32, and the Tesla T4 has 0.1 GB.* fit with JAX_PLATFORMS=cpu"
-    with pytest.raises(devices.ModelTooLarge, match=expected):
-        devices.require_room_for_model("gpt2", 10**8, "float32", card)
+    with pytest.raises(memory.ModelTooLarge, match=expected):
+        memory.require_room_for_model("gpt2", 10**8, "float32", card)
 
 
 @pytest.mark.parametrize(

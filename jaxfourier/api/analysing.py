@@ -11,10 +11,10 @@ from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, 
 from jaxfourier.analyses.questions import PromptRequest, TaskChoice
 from jaxfourier.analyses.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
-from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.inference.subject import Subject
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.weights_file import is_weights_file
 from jaxfourier.report.extras import extras_of
 from jaxfourier.report.page import write_report

@@ -29,13 +29,13 @@ from jaxfourier.analyses.table import Inputs, Request
 from jaxfourier.analyses.task_scores import TaskScores, guess_accuracy
 from jaxfourier.analyses.whole_answers import PlaceAccuracy
 from jaxfourier.config.settings import TaskSettings
-from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_choice, require_count
 from jaxfourier.inference import decoding
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.running import require_memory
 from jaxfourier.inference.sites import site_at, state_shape
 from jaxfourier.inference.subject import Subject, encode_prompts, model_of
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import SITES
 from jaxfourier.tasks.dataset import possible_problems, prompt_texts, templates_of
 

@@ -21,11 +21,11 @@ from jaxfourier.answers.endpoint import Endpoint
 from jaxfourier.answers.journal import Journal, journal_path, open_journal
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import load, loaders_of
-from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference.generation import generate
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, exists, locate

@@ -6,11 +6,11 @@ from typing import Any
 
 from jaxfourier import storage
 from jaxfourier.api.loading import DTYPES, is_hugging_face, load
-from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.exporting import exported_files
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import model_of
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import tokenizer_files

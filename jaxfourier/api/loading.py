@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from jaxfourier.devices import explaining_lack_of_memory, prepare_jax
+from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.weights_file import is_weights_file, read_weights_file

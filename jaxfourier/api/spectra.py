@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
 from jaxfourier.analyses.progress import Progress
 from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revisions, revision_name
-from jaxfourier.devices import explaining_lack_of_memory, prepare_jax
+from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.token_embedding import number_rows
 from jaxfourier.report.document import Document
 from jaxfourier.report.embeddings_figure import draw_compared

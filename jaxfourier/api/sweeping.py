@@ -11,8 +11,9 @@ from typing import Any
 from jaxfourier import distributed, storage
 from jaxfourier.config.study import Study
 from jaxfourier.config.study_file import study_to_resume
-from jaxfourier.devices import explaining_lack_of_memory, prepare_jax, use_every_core
+from jaxfourier.devices import prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted, listed
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.provenance import code_digest
 from jaxfourier.report import provenance
 from jaxfourier.report.page import write_report

@@ -13,8 +13,9 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Float, Int
 
 from jaxfourier.config.settings import Head, TaskSettings
-from jaxfourier.devices import placed, require_room_for_model, shard_map, to_host
+from jaxfourier.devices import placed, shard_map, to_host
 from jaxfourier.errors import Unanalysable, require_choice, require_count
+from jaxfourier.memory import require_room_for_model
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.embeddings import fourier_head
 from jaxfourier.models.weights import EMBEDDING, HEAD, Weights, count_parameters

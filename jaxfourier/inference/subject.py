@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxfourier.devices import explaining_lack_of_memory
 from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.inference import decoding, generation, running
 from jaxfourier.inference.forward import forward, padded_rows, unembed
@@ -16,6 +15,7 @@ from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher
 from jaxfourier.inference.running import Output
 from jaxfourier.inference.sites import SiteKey, site_at, state_shape
+from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.notation import FourierTokenizer
 from jaxfourier.tasks.quiz import Question

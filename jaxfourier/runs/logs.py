@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -80,4 +79,4 @@ _adapter: Any = cache(TypeAdapter)
 
 
 def _line(record: Any) -> str:
-    return json.dumps(asdict(record), allow_nan=False) + "\n"
+    return json.dumps(vars(record), allow_nan=False) + "\n"

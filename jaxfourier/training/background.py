@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any, Self, TypeVar
 
 from jaxfourier import distributed, storage
-from jaxfourier.devices import host_memory_bytes
 from jaxfourier.errors import InputError, Interrupted, StorageError
+from jaxfourier.memory import host_memory_bytes
 from jaxfourier.runs.run import RunSummary
 from jaxfourier.training.run import Diverged, TrainingRun
 

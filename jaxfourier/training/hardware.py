@@ -11,8 +11,8 @@ import jax
 
 from jaxfourier import distributed
 from jaxfourier.config.settings import MAX_DEVICES, PrecisionName
-from jaxfourier.devices import GB, device_memory_bytes
 from jaxfourier.errors import InputError
+from jaxfourier.memory import GB, device_memory_bytes
 
 # The rest is left to the runtime and to the estimate's error.
 _USABLE = 0.9

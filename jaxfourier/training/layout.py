@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxfourier.config.settings import MAX_DEVICES
-from jaxfourier.devices import GB
 from jaxfourier.errors import InputError
+from jaxfourier.memory import GB
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.training import costs
 from jaxfourier.training.arm_spec import ArmSpec

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from jaxfourier.devices import GB
 from jaxfourier.errors import InputError
+from jaxfourier.memory import GB
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.training import costs
 from jaxfourier.training.arm_spec import ArmSpec, blaming, groups_of

@@ -9,8 +9,8 @@ import jax
 
 from jaxfourier import distributed
 from jaxfourier.config.study import Study
-from jaxfourier.devices import is_out_of_memory
 from jaxfourier.errors import InputError
+from jaxfourier.memory import is_out_of_memory
 from jaxfourier.runs.arm_files import are_readable, starts_to_keep, write_arm_files
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.parents import write_start

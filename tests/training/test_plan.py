@@ -12,7 +12,7 @@ from jax._src import compiler
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier import InputError, devices
+from jaxfourier import InputError
 from jaxfourier.cli.commands import app
 from jaxfourier.training import costs, hardware
 from jaxfourier.training.ensemble import Ensemble
@@ -126,8 +126,8 @@ def test_a_model_that_trains_sharded_but_is_too_large_to_analyse_is_told_at_once
 
 
 def test_sweep_refuses_it_before_it_makes_anything(tmp_path, monkeypatch):
-    small = hardware.psutil.virtual_memory()._replace(total=10**6)
-    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: small)
+    small = memory.psutil.virtual_memory()._replace(total=10**6)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: small)
     with pytest.raises(
         InputError, match=r"Arm frozen: .* needs about .* It would fit with \d+ TPU"
     ):
@@ -215,10 +215,10 @@ def test_a_containers_memory_limit_is_respected(tmp_path, monkeypatch, own, limi
     for name, content in {"own": own, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
-    total = expected or hardware.psutil.virtual_memory().total
-    assert devices.host_memory_bytes() == total
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    total = expected or memory.psutil.virtual_memory().total
+    assert memory.host_memory_bytes() == total
     if jax.default_backend() == "cpu":
         assert jaxfourier.plan("smoke")["devices"]["memory_bytes"] == int(0.9 * total)
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxfourier import storage
 from jaxfourier.errors import StorageError
+from jaxfourier.runs.checkpoints import transfers
 from jaxfourier.runs.migrations import SHARD_INDEX, read_sharded_items
 
 Arrays = dict[str, np.ndarray]
@@ -126,13 +127,13 @@ def _read_items(path: Path, names: list[str]) -> dict[str, Any]:
     """Return these items and the position, from a local copy if that is quicker."""
     if not storage.is_remote(path):
         return _read_checked(path, names, path)
-    sizes = storage.remote_file_sizes(path)
+    sizes = transfers.remote_file_sizes(path)
     unwanted = () if "optimizer" in names else ("optimizer/",)
     files = [file for file in sizes if not file.startswith(unwanted)]
     if SHARD_INDEX in sizes or sum(sizes[file] for file in files) > _LARGEST_STAGED:
         return _read_checked(path, names, path)
     with tempfile.TemporaryDirectory(prefix="jaxfourier-") as folder:
-        storage.download(path, files, copy := Path(folder, path.name))
+        transfers.download(path, files, copy := Path(folder, path.name))
         return _read_checked(copy, names, path)
 
 
@@ -175,7 +176,7 @@ def _write_items(path: Path, items: dict[str, Any]) -> None:
         return write_items(path, items)
     try:
         write_items(staging / path.name, items)
-        storage.move_files(staging / path.name, path)
+        transfers.move_files(staging / path.name, path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
