@@ -74,7 +74,7 @@ def test_a_run_stops_once_it_has_been_accurate_without_a_break(tmp_path, accurac
         train__epochs=1_000, train__eval_every_steps=100, train__stop_after_steps=150
     )
     run = TrainingRun(arm, Run(tmp_path, "arm", 0))
-    run.open()
+    run.open(run.recover)
     for accuracy in accuracies:
         run.record_validation(Scores(1.0, accuracy, []))
         if run.is_done:

@@ -12,7 +12,7 @@ from jax._src import compiler
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier import InputError
+from jaxfourier import InputError, memory
 from jaxfourier.cli.commands import app
 from jaxfourier.training import costs, hardware
 from jaxfourier.training.ensemble import Ensemble
