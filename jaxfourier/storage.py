@@ -115,8 +115,8 @@ def files_digest(paths: Iterable[Path], running: int = 0) -> int:
     for path in paths:
         if path.is_dir():
             running = files_digest((path / name for name in names_in(path)), running)
-        elif exists(path):
-            running = zlib.crc32(read_bytes(path), running)
+        elif (content := read_if_present(path)) is not None:
+            running = zlib.crc32(content, running)
     return running
 
 

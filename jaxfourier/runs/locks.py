@@ -80,7 +80,7 @@ class _Lease:
         self._token = uuid.uuid4().hex.encode()
         self._beats = itertools.count()
         self._renewed_at = time.monotonic()
-        self._renewing = threading.Lock()
+        self._renewing = threading.RLock()
         self._is_lost = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -106,13 +106,20 @@ class _Lease:
                 storage.remove(self._folder / LOCK)
 
     def require_held(self) -> None:
-        if time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:  # As after a paused VM.
-            self._renew()
+        if self._is_stale():  # As after a paused VM.
+            with self._renewing:
+                if (
+                    self._is_stale()
+                ):  # Many threads may have waited here, and one renewal is enough.
+                    self._renew()
         if self._is_lost:
             raise StorageError(
                 f"Another process took over {self._folder} while this one was silent, so this one "
                 "stops. `jaxfourier status` shows how far that one is."
             )
+
+    def _is_stale(self) -> bool:
+        return time.monotonic() - self._renewed_at > LEASE_SECONDS / 2
 
     def _outwait_holder(self) -> int:
         """The number of the dead holder, or 0 if there is none."""

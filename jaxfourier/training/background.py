@@ -68,7 +68,9 @@ class RunWriter:
     """
 
     def __init__(self, checkpoint_bytes: int) -> None:
-        self._room = max(1, int(_SHARE_OF_MEMORY * host_memory_bytes() / checkpoint_bytes))
+        # Process 0 decides, since hosts may differ and all must wait at the same points.
+        budget = _SHARE_OF_MEMORY * distributed.by_writer(host_memory_bytes)
+        self._room = max(1, int(budget / (2 * checkpoint_bytes)))  # Orbax holds an encoded copy.
         self.threads = min(self._room, storage.CONCURRENT_TASKS)
         """How many checkpoints may be written or read at the same time."""
         self._pool = ThreadPoolExecutor(self.threads, "run-writer")

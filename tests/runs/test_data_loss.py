@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +45,22 @@ def test_any_legal_path_works(study, tmp_path):
     jaxfourier.embeddings(odd, exported, out=figures)
     assert "$_$" in (figures / "compare.svg").read_text()
     assert (figures / "embeddings.png").exists()
+
+
+def test_the_folder_for_temporary_files_may_have_any_path_too(tmp_path, monkeypatch):
+    (odd := tmp_path / ODD_NAME).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(odd))
+    checkpoints, weights = Checkpoints(odd / "checkpoints"), {"weight": np.ones(3)}
+    checkpoints.save(RunState(), weights, {"first": weights})
+    np.testing.assert_equal(checkpoints.restore(0).weights, weights)
+
+
+def test_a_checkpoint_that_orbax_leaves_incomplete_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(orbax_items, "_plain_path", nullcontext)  # As on Windows.
+    checkpoints, weights = Checkpoints(tmp_path / "lr[1]"), {"weight": np.ones(3)}
+    with pytest.raises(jaxfourier.StorageError, match="Choose a path without"):
+        checkpoints.save(RunState(), weights, {"first": weights})
+    assert checkpoints.steps() == []
 
 
 def test_orbax_alone_reads_a_checkpoint(finished):
@@ -172,3 +190,25 @@ def test_only_a_fault_of_the_files_is_called_damage(tmp_path, monkeypatch, fault
             checkpoints.restore(0)
         assert "damaged" not in str(raised.value)
         assert fault.args[-1] in str(raised.value)
+
+
+@pytest.mark.parametrize("pattern", ["weights", "weights/manifest.ocdbt", "optimizer/*/d/*"])
+def test_a_file_that_the_system_cannot_open_is_not_damaged(tmp_path, pattern):
+    checkpoints, weights = Checkpoints(tmp_path), {"weight": np.random.default_rng(0).random(999)}
+    checkpoints.save(RunState(), weights, {"first": weights})
+    for path in (tmp_path / "0").glob(pattern):
+        storage.remove(path)
+        path.symlink_to(path)  # Unlike a lack of permission, a loop of links also stops root.
+    with pytest.raises(jaxfourier.StorageError, match="Cannot read"):
+        checkpoints.restore(0)
+
+
+def test_a_passing_read_error_is_not_damage(tmp_path, monkeypatch):
+    def fail(*_):
+        raise ValueError("UNKNOWN: Failed to read: Input/output error [os_error_code='5']")
+
+    checkpoints, weights = Checkpoints(tmp_path), {"weight": np.ones(3)}
+    checkpoints.save(RunState(), weights, {"first": weights})
+    monkeypatch.setattr(orbax_items._Arrays, "deserialize", fail)
+    with pytest.raises(jaxfourier.StorageError, match="Input/output error"):
+        checkpoints.restore(0)

@@ -230,7 +230,9 @@ def test_two_processes_share_a_run_stop_together_and_report(pair, alone, tmp_pat
 def test_runs_on_the_second_process_resume_bit_for_bit(pair, tmp_path):
     """Seed 3 is the second run, so all of its state travels to the first process to be saved."""
     flags = "--no-report", "--set", "seeds=[0, 3]", "--set", "layout={data = 2, shard = true}"
-    for process in pair(*flags, "--out", "unbroken"):
+    # The processes must also stay in step if their hosts have different memory.
+    small = "from jaxfourier.training import background; background.host_memory_bytes = lambda: 1"
+    for process in pair(*flags, "--out", "unbroken", before=("", small)):
         process.expect(0)
     for status, before in ((75, stop_at(7)), (0, "")):
         for process in pair(*flags, before=("", before)):

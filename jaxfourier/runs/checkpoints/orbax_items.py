@@ -5,6 +5,7 @@ Several threads may do so at once.
 """
 
 import asyncio
+import errno
 import logging
 import os
 import re
@@ -25,6 +26,10 @@ from jaxfourier import storage
 _ACCESS_STATUSES = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
 )
+# Or it ends with the system's error number. Only these say that a file is not where it belongs.
+_SYSTEM_ERROR = re.compile(r"os_error_code='(\d+)'")
+_MISPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+_MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
 _MISSING_OR_MALFORMED = (
     *(FileNotFoundError, NotADirectoryError, IsADirectoryError),
     *(LookupError, TypeError, AttributeError),
@@ -107,6 +112,9 @@ def write_items(path: Path, items: dict[str, Any]) -> None:
             _checkpointer(ocp.path.atomicity.CommitFileTemporaryPath).save(plain, arguments)
     except Exception as error:  # Each layer of Orbax and TensorStore raises its own kind.
         raise OSError(_cause(error)) from error
+    # Orbax only logs a warning if it cannot find what it has just written.
+    if not storage.is_remote(path) and not (path / "weights" / "manifest.ocdbt").exists():
+        raise OSError("Orbax did not complete it. Choose a path without any of [ ] * ?")
 
 
 def read_items(path: Path, names: list[str], original: Path) -> Any:
@@ -120,14 +128,19 @@ def read_items(path: Path, names: list[str], original: Path) -> Any:
         name: ocp.args.PyTreeRestore() for name in names
     }
     checkpointer = _checkpointer()
-    try:
-        with _plain_path(path) as plain:
+    with storage.reaching(original), _plain_path(path) as plain:
+        try:
             return checkpointer.restore(plain, _ItemArguments(**wanted))
-    except MemoryError:
-        raise
-    except Exception as error:
-        explain = storage.damaged if _is_damage(error) else storage.unreachable
-        raise explain(original, _cause(error)) from error
+        except MemoryError:
+            raise
+        except Exception as error:
+            fault = error
+    if not _is_damage(fault):
+        raise storage.unreachable(original, _cause(fault)) from fault
+    if not storage.is_remote(path):
+        # Orbax calls a folder that it may not read missing. This raises StorageError for one.
+        storage.files_digest([path])
+    raise storage.damaged(original, _cause(fault)) from fault
 
 
 @contextmanager
@@ -141,7 +154,9 @@ def _plain_path(path: Path) -> Iterator[Path]:
     if storage.is_remote(path) or os.name == "nt":  # Windows needs special rights for a link.
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="jaxfourier-") as folder:
+    # A scheduler's TMPDIR may hold the id of an array job, such as 123[4].
+    base = "/tmp" if _MISREAD_BY_ORBAX.search(tempfile.gettempdir()) else None
+    with tempfile.TemporaryDirectory(prefix="jaxfourier-", dir=base) as folder:
         (link := Path(folder, "link")).symlink_to(path.parent)
         yield link / path.name
 
@@ -170,6 +185,8 @@ def _checkpointer(atomicity: type | None = None) -> Any:
 def _is_damage(error: BaseException) -> bool:
     """Whether the fault lies in the checkpoint's files. Only then may it be set aside."""
     if isinstance(error, ValueError):  # TensorStore's, or a parser's.
+        if found := _SYSTEM_ERROR.search(str(error)):
+            return int(found[1]) in _MISPLACED
         return not _ACCESS_STATUSES.match(str(error))
     if error.__cause__:
         return _is_damage(error.__cause__)
