@@ -77,6 +77,14 @@ def own_compilation_cache(tmp_path_factory):
         os.environ[name.upper()] = str(value)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Each flush takes milliseconds, and no test cuts the power. Child processes really flush."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def figures_unrendered(request, monkeypatch):
     """Rendering is most of a report's time. Figures are still built, and fixtures render theirs."""
