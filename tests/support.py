@@ -1,7 +1,11 @@
 """Tiny Hugging Face models built offline, and small studies on them."""
 
 import copy
+import threading
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 
+import huggingface_hub
 import numpy as np
 import tokenizers
 import tomli_w
@@ -10,6 +14,7 @@ import transformers
 
 from jaxfourier.config.study import parse_study
 from jaxfourier.models.context import BlockContext, Hooks, Site
+from jaxfourier.models.hf import repository
 from jaxfourier.models.weights import bind
 from jaxfourier.training.arm_spec import arm_specs
 from jaxfourier.training.batches import training_batches
@@ -171,6 +176,18 @@ def hub_settings(port, folder):
         "HF_HUB_CACHE": str(folder / "cache"),
         "HF_HUB_OFFLINE": False,
     }
+
+
+@contextmanager
+def serving_as_hub(handler, folder, monkeypatch):
+    """A server on loopback, which the Hugging Face client then takes for the hub."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
+        for name, value in hub_settings(hub.server_port, folder).items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        repository._require_answer.cache_clear()
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
 def snapshot(folder):

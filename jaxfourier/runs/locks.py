@@ -108,9 +108,8 @@ class _Lease:
     def require_held(self) -> None:
         if self._is_stale():  # As after a paused VM.
             with self._renewing:
-                if (
-                    self._is_stale()
-                ):  # Many threads may have waited here, and one renewal is enough.
+                # Many threads may have waited here, and one renewal is enough.
+                if self._is_stale():
                     self._renew()
         if self._is_lost:
             raise StorageError(

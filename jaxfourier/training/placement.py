@@ -14,6 +14,7 @@ from jaxfourier.devices import shard_map
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.training.layout import Layout
 from jaxfourier.training.optimizers import Tables
+from jaxfourier.training.programs import REPLICATED
 from jaxfourier.training.sharding import DATA_AXIS, RUN_AXIS, ArraySpec
 from jaxfourier.training.state import TrainState, fresh_state, state_arrays
 from jaxfourier.training.step_config import StepConfig
@@ -147,8 +148,7 @@ def _broadcasting(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) -> An
             bits = jax.lax.all_gather(bits, DATA_AXIS, axis=bits.ndim + split_axis, tiled=True)
         return bits.view(part.dtype)
 
-    everywhere = PartitionSpec()
-    return jax.jit(shard_map(broadcast, mesh, (spec, everywhere, everywhere), everywhere))
+    return jax.jit(shard_map(broadcast, mesh, (spec, REPLICATED, REPLICATED), REPLICATED))
 
 
 def _joined(runs: list[jax.Array]) -> jax.Array:

@@ -1,6 +1,5 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import huggingface_hub.constants
 import pytest
@@ -9,8 +8,7 @@ from jaxfourier import InputError
 from jaxfourier.api import launching
 from jaxfourier.cloud.job import plan_job, with_torch_if_needed
 from jaxfourier.config.study import parse_study
-from jaxfourier.models.hf import repository
-from tests.support import hub_settings, study_table, write_study
+from tests.support import serving_as_hub, study_table, write_study
 
 MODEL, TORCH = "someone/model", "torch>=2.6"
 BIN = {"pytorch_model.bin": "weights"}
@@ -41,14 +39,9 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(cloud, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+    with serving_as_hub(Hub, tmp_path, monkeypatch) as hub:
         hub.files, hub.downloads = {"config.json": {}}, []
-        for name, value in hub_settings(hub.server_port, tmp_path).items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        repository._require_answer.cache_clear()
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
-        hub.shutdown()
 
 
 def installs_torch(chosen=(), **changes):

@@ -1,8 +1,7 @@
 import json
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import huggingface_hub.constants
 import numpy as np
@@ -19,7 +18,7 @@ from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import resolved_content
 from jaxfourier.models.weights import count_parameters
-from tests.support import GPT2, hub_settings, save_tiny_gpt2
+from tests.support import GPT2, save_tiny_gpt2, serving_as_hub
 
 IDS = [[3, 1, 4, 1, 5]]
 WTE = "transformer.wte.weight"
@@ -58,15 +57,10 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+    with serving_as_hub(Hub, tmp_path, monkeypatch) as hub:
         hub.files = {"config.json": b"{}", "shard": b"weights"}
         hub.requests, hub.faults, hub.refusal = [], [], (404, {})
-        for name, value in hub_settings(hub.server_port, tmp_path).items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        repository._require_answer.cache_clear()
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
-        hub.shutdown()
 
 
 def rewrite(folder, change):

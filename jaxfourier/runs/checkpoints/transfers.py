@@ -21,9 +21,8 @@ def download(folder: Path, names: Iterable[str], destination: Path) -> None:
     """Copy these files from a folder in a bucket to a local folder."""
 
     def copy(name: str) -> None:
-        if (
-            content := storage.read_if_present(folder / name)
-        ) is not None:  # It may have been pruned.
+        content = storage.read_if_present(folder / name)
+        if content is not None:  # It may have been pruned.
             with storage.reaching(folder / name):
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 (destination / name).write_bytes(content)
