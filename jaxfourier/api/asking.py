@@ -207,8 +207,7 @@ def _ask_endpoint(
 
 def _described(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
     """All that must be the same for a file to be resumed. The limit is not part of it."""
-    asked = quiz.task.model_dump_json(exclude_defaults=True) + "".join(s.text for s in quiz.shots)
-    digest = _digest(asked.encode())
+    digest = _digest(quiz.identity.encode())
     return {"model": name, "via": via, "task": quiz.task.name, **setup, "questions": digest}
 
 

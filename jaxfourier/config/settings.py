@@ -46,6 +46,7 @@ Operand = Annotated[int, Field(ge=0, le=2_000)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
+Order = Literal["ascending", "either", "both"]
 Head = Literal["vocabulary", "numbers"]
 Loss = Literal["cross-entropy", "stablemax"]
 LossOn = Literal["answer", "sequence"]
@@ -113,7 +114,7 @@ class TaskSettings(_Table):
     suffix: Text = ""
     min_operand: Operand = 0
     max_operand: Operand = PAPER_MAX_OPERAND
-    order: Literal["ascending", "either", "both"] | None = "ascending"
+    order: Order | None = "ascending"
     """None with a modulus or a table of answers, which hold every ordered pair."""
     answers: str | None = Field(default=None, max_length=3_000_000)
     digits: int | None = Field(default=None, ge=1, le=MAX_DIGITS)

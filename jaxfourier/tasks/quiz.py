@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-from jaxfourier.config.settings import TaskSettings
+from jaxfourier.config.settings import Order, TaskSettings
 from jaxfourier.tasks.dataset import Problems
 from jaxfourier.tasks.tokenizer import Tokenizer
 
@@ -24,11 +24,24 @@ class Question:
     answer: int
 
 
+class _StoredTask(TaskSettings):
+    """A task with the defaults that the digests in answers files leave out."""
+
+    order: Order | None = "ascending"
+
+
 @dataclass(frozen=True)
 class Quiz:
     task: TaskSettings
     shots: list[Question]
     questions: list[Question]
+
+    @property
+    def identity(self) -> str:
+        """The text whose digest an answers file stores. It must stay the same in every release."""
+        task = _StoredTask.model_construct(**dict(self.task))
+        examples = "".join(shot.text for shot in self.shots)
+        return task.model_dump_json(exclude_defaults=True) + examples
 
 
 def questions_at(problems: Problems, places: Int[np.ndarray, " chosen"]) -> list[Question]:
