@@ -114,7 +114,8 @@ class Subject:
     ) -> dict[SiteKey, np.ndarray]:
         """The gradient of each answer's logit at the `sites`, shaped like the cache of `run`.
 
-        `answers` has one for each of the `prompts`: a number, or the text of one token.
+        `answers` has one for each of the `prompts`: a number, or the text of one token. If the
+        tokenizer splits 108 into digits, give 1, or end the prompt with "10" and give 8.
 
         >>> subject.gradients(["Calculate 2 + 3."], [5], ["neurons"])["neurons"].shape
         (2, 1, 5, 128)
@@ -263,11 +264,25 @@ class Subject:
                     f"The answer {answer} has several logits, and a gradient is that of one. "
                     f"Give {wanted}, from 0 to {last}."
                 )
+            is_beyond = isinstance(answer, int | np.integer) and not 0 <= answer <= last
+            if is_beyond and not run and not self._model.modulus:
+                self._refuse_several_tokens(str(answer), f" A number must be in 0..{last}.")
             require_count("An answer", answer, 0, last)
             return int(self._model.number_classes[answer])
-        if len(ids := tokenizer.encode_piece(answer)) != 1:
-            raise InputError(f"The answer {answer!r:.80} has {len(ids)} tokens, and must have one.")
+        self._refuse_several_tokens(answer)
+        if not (ids := tokenizer.encode_piece(answer)):
+            raise InputError(f"The answer {answer!r:.80} has 0 tokens, and must have one.")
         return ids[0]
+
+    def _refuse_several_tokens(self, answer: str, note: str = "") -> None:
+        if len(ids := self._model.tokenizer.encode_piece(answer)) > 1:
+            first, second = (self.decode(token) for token in ids[:2])
+            raise InputError(
+                f"The answer {answer!r:.80} has {len(ids)} tokens in the tokenizer of {self.name}, "
+                f"and a gradient is that of one token's logit.{note} Give its first token, "
+                f"{first!r}. For the next, add {first!r} to the end of the prompt and give "
+                f"{second!r}."
+            )
 
     def _checked(self, token_ids: object) -> Prompts:
         # JAX clamps an index that is out of range, which would give wrong logits silently.

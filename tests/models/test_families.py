@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.models.hf.families import FAMILIES, decoder_config
+from jaxfourier.models.hf.families import FAMILIES, decoder_config, family_of
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.resolving import resolved_content
 from jaxfourier.models.weights import weight_shapes
@@ -159,6 +159,19 @@ def test_refuses_a_config_flag_by_name(tmp_path, family, changes, named):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | changes))
     with pytest.raises(InputError, match=named):
         jaxfourier.load(tmp_path)
+
+
+@pytest.mark.parametrize("hidden_activation", [None, "gelu_pytorch_tanh", "gelu"])
+def test_gemmas_gelu_is_the_tanh_form_in_any_version_of_transformers(caplog, hidden_activation):
+    content = {"model_type": "gemma", "hidden_act": "gelu", "hidden_activation": hidden_activation}
+    as_in_5_1 = resolved_content("", content) | {"hidden_act": "gelu"}
+    config = decoder_config("", as_in_5_1)
+    assert config.activation == "gelu_tanh"
+    assert ("hidden_activation" in caplog.text) == (hidden_activation == "gelu")
+    family, exported = family_of(config)
+    assert (family.model_type, exported["hidden_act"]) == ("gemma", "gelu_new")
+    llama = resolved_content("", {"model_type": "llama", "hidden_act": "gelu"})
+    assert decoder_config("", llama).activation == "gelu"
 
 
 def test_longrope_has_its_short_factors_within_the_original_context(tmp_path):

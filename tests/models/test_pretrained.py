@@ -174,7 +174,10 @@ def test_reports_all_key_problems_at_once(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t | {"lm_head.weight": t[WTE] + 1}, r"lm_head\.weight differs"),
+        (
+            lambda t: t | {"lm_head.weight": t[WTE] + 1},
+            r"lm_head\.weight differs.*tie_word_embeddings",
+        ),
         (lambda t: t | {WTE: t[WTE].to(torch.int8)}, "stored as I8"),
         (lambda t: t | {"transformer.h.0.mlp.c_fc.qweight": t[WTE]}, "is quantised"),
         (lambda t: t | {"h.0.attn.c_attn.lora_A.default.weight": t[WTE]}, "merge_and_unload"),

@@ -12,7 +12,7 @@ from jaxfourier.models.config import Activation, DecoderConfig, Rotary
 from jaxfourier.models.hf.rope import Rope, require_rotary_width, written_scaling
 
 # Export writes the first name of each.
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -186,10 +186,10 @@ def _require_divides(key: str, value: int, whole_key: str, whole: int) -> None:
 
 
 def _activation(key: str, name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"{key} {name!r} is not one of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    if name not in ACTIVATIONS:
+        raise ValueError(f"{key} {name!r} is not one of {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
 
 
 def _activation_name(config: DecoderConfig) -> str:
-    return next(name for name, ours in _ACTIVATIONS.items() if ours == config.activation)
+    return next(name for name, ours in ACTIVATIONS.items() if ours == config.activation)

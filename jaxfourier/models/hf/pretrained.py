@@ -120,7 +120,9 @@ class Pretrained:
             copies = self._tensors.read(head, None), self._tensors.read(key, None)
             if not np.array_equal(*copies):
                 raise InputError(
-                    f"{self.name} ties its head to the embedding, but {head} differs from {key}."
+                    f"{self.name} ties its head to the embedding, but {head} differs from {key}. "
+                    'If the model was trained with its own head, set "tie_word_embeddings": false '
+                    f"in its config.json. Otherwise, remove {head} from the weights."
                 )
 
     @cached_property
