@@ -4,13 +4,12 @@ import re
 from typing import NamedTuple
 
 from jaxfourier.answers.numerals import NUMERAL, whole_number
+from jaxfourier.answers.reasoning import without_reasoning
+from jaxfourier.answers.wording import ANY_LINK, Wording
 
 QUESTION = "\x01"
 """Stands in a reply for each repetition of the question, such as "15 + 93"."""
 
-_THINK = r"(?:think|thinking|thought|reasoning|scratchpad)"
-_REASONING_STARTS = re.compile(rf"<{_THINK}>|\[think\]|<\|channel\|>analysis")
-_REASONING_ENDS = re.compile(rf"</{_THINK}>|\[/think\]|<\|channel\|>final<\|message\|>")
 # In gpt-oss's format, <|end|> also stands between the reasoning and the answer.
 _TURN_ENDS = re.compile(
     r"<[|｜](?:im_end|eot_id|end.?of.?(?:text|sentence|turn)|return)[|｜]>|</s>|<eos>|<end_of_turn>"
@@ -19,7 +18,7 @@ _TURN_ENDS = re.compile(
 
 _MARKUP = re.compile(
     r"""\\(?:text\w*|math\w+|[][()])|\*\*(?!\s?\d+\*\*\d)|[$`{}"“”\x01]"""
-    r"|(?<![\w*'])[*_']+(?=\d)|(?<=\d)(?:[*']+|_(?!_))(?![\w ]{0,40}\d)"
+    r"|(?<![\w*'])[*_']+(?=-?\d)|(?<=\d)(?:[*']+|_(?!_))(?![\w ]{0,40}\d)"
 )
 _SPELLINGS = [
     (re.compile(pattern, re.MULTILINE), plain)
@@ -29,18 +28,26 @@ _SPELLINGS = [
         (r"(?<=\d)(?:\{,\}|\\,)(?=\d)", ","),
         (r"(?<=\d)[ \t]*\n[ \t]*[-_─]{3,}[ \t]*\n", " = "),  # The rule under a column of numbers.
         (r"\x1b\[[\d;]*m", ""),  # A terminal's colours.
-        ("−", "-"),
+        (r"<[|｜][^<>\s]{1,60}[|｜]>|<(?:pad|bos|s|unused\d+)>", "\n"),  # Other special tokens.
+        (r"\\(?:begin|end)\{\w+\*?\}|\\\\", "\n"),
+        (r"&(?= ?=)|\\(?:left|right|displaystyle)\b", ""),
+        (r"\\(?:q?quad\b|[,;! ])", " "),
+        (r"\\times|\\cdot(?!s)|[·⋅∗✕]|\\\*", "×"),
+        (r"[−－]|–(?=\d)|(?<=\d )–(?= \d)|\bnegative (?=\d)|(?<=\bis )minus (?=\d)", "-"),
+        (r"(?<== )- (?=\d)", "-"),
     ]
 ]
 _FIRST_ITEM = re.compile(r"^[ \t]*1[.)] +(?=\S|\Z)", re.MULTILINE)
 _ITEM = re.compile(r"^[ \t]*\d[.)] +(?=\S|\Z)", re.MULTILINE)
 
 _PAIR = (
-    r"(?<![\d-])(?<!\d[.,])(-?\d+)"
-    r"(?:\s*(?:[+*x×·\ufffd]|\\times|\\cdot|plus|and|to|with|by|times|(?:multiplied|added) \w+)\s*"
-    r"|, ?)"
-    r"(-?\d+)(?![.,]?\d)(?:\+(?!\d)| \+(?!\s*\d))?"
+    r"(?<![\d-])(?<!\d[.,])(?P<first>-?\d+)"
+    rf"(?:\s*(?P<link>(?!,)(?:{ANY_LINK}))\s*|, ?)"
+    r"(?P<second>-?\d+)(?![.,]?\d)"
+    # The sign of reverse Polish notation, or the end of a question.
+    r"(?:\+(?!\d)| \+(?!\s*\d)|(?: equals what| ?= ?)(?=\?))?"
 )
+_NEARBY = 60
 _EVERY_PAIR = re.compile(rf"(?=({_PAIR}))")
 _ANOTHER_PROBLEM = re.compile(
     rf"(?:{_PAIR}[.?]?|(?<!{QUESTION})\?)\s*(?:answer ?:|a:|the answer is)"
@@ -57,13 +64,12 @@ class Cleaned(NamedTuple):
     """Another problem followed it, as is the way of base models."""
 
 
-def cleaned(reply: str, a: int, b: int) -> Cleaned:
+def cleaned(reply: str, a: int, b: int, wording: Wording) -> Cleaned:
     text, *later_turns = _TURN_ENDS.split(reply.lower().replace("\r\n", "\n"), maxsplit=1)
-    # A chat template may have put the opening tag into the prompt.
-    text = _REASONING_STARTS.split(_REASONING_ENDS.split(text)[-1])[0]
+    text = without_reasoning(text)
     for spelling, plain in _SPELLINGS:
         text = spelling.sub(plain, text)
-    text = _without_question(_without_item_numbers(_MARKUP.sub("", text)), a, b)
+    text = _without_question(_without_item_numbers(_MARKUP.sub("", text)), a, b, wording)
     another = _ANOTHER_PROBLEM.search(text)
     return Cleaned(text[: another.start()] if another else text, bool(later_turns), bool(another))
 
@@ -73,7 +79,7 @@ def _without_item_numbers(text: str) -> str:
     return text[:start] + _ITEM.sub("• ", text[start:])
 
 
-def _without_question(text: str, a: int, b: int) -> str:
+def _without_question(text: str, a: int, b: int, wording: Wording) -> str:
     def without_separators(numeral: re.Match[str]) -> str:
         digits = numeral[0].lstrip("+")
         value = whole_number(digits)
@@ -82,7 +88,11 @@ def _without_question(text: str, a: int, b: int) -> str:
     text = NUMERAL.sub(without_separators, text)
     kept, position = [], 0
     for match in _EVERY_PAIR.finditer(text):
-        if match.start() >= position and {match[2], match[3]} == {str(a), str(b)}:
-            kept += [text[position : match.start()], QUESTION]
-            position = match.end(1)
+        start, end = match.span(1)
+        if start < position or {match["first"], match["second"]} != {str(a), str(b)}:
+            continue
+        before, after = text[max(0, start - _NEARBY) : start], text[end : end + _NEARBY]
+        if wording.states_question(match["link"] or ",", match["first"] == str(a), before, after):
+            kept += [text[position:start], QUESTION]
+            position = end
     return "".join([*kept, text[position:]])

@@ -1,4 +1,5 @@
 import json
+import operator
 import time
 from pathlib import Path
 
@@ -7,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxfourier.answers.parsing import Unreadable, answer_in
+from jaxfourier.tasks.table import TASKS
 
 
-def read(reply, a=15, b=93, truncated=False):
+def read(reply, a=15, b=93, truncated=False, operation=operator.add):
     try:
-        return answer_in(reply, a, b, truncated)
+        return answer_in(reply, a, b, truncated, operation)
     except Unreadable:
         return None
 
@@ -85,6 +87,11 @@ IN_DOUBT = [
     "15 + 93 is about 110, and exactly 108.",
     "It is 108. To check, subtract 93; the answer is 15.",
     "We get 108. Rounded to the nearest ten, the answer is 110.",
+    *("15 + 93 = 100, plus 8.", "The answer is 15 + 90, which is 105, plus 3."),
+    *("To compute 15 + 93, we have 2 steps.", "Solution: 2 steps.", "So I have 1 question."),
+    *("15 + 93 squared is 11664.", "The negative of 15 + 93 is -108.", "-(15 + 93) = -108"),
+    "15 + 93 = 108. Adding properly gives 98.",
+    "15 + 90 = 105, 105 + 3 = 108, 108 * 2 = 216",
     "108 apples. Divided by 2 the result is 54.",
     "It's 108. For example, if you add 2 and 2, the answer is 4.",
 ]
@@ -105,10 +112,6 @@ def test_nothing_is_guessed():
         ("15.", 15, 0, 15),
         ("7 + 7 = 7", 7, 7, 7),
         ("The sum is −8.", 15, 93, -8),
-        ("15 × 93 = 1,395", 15, 93, 1395),
-        ("15 * 93 = 1395", 15, 93, 1395),
-        ("15*93=1395", 15, 93, 1395),
-        (r"$15 \times 93 = 1{,}395$", 15, 93, 1395),
         ("1,500 + 9,300 = 10,900", 1500, 9300, 10900),
         ("1,500 + 9,300", 1500, 9300, None),
         ("2,200+", 2, 200, None),
@@ -119,13 +122,70 @@ def test_operands_signs_and_thousands(reply, a, b, answer):
     assert read(reply, a, b) == answer
 
 
+@pytest.mark.parametrize(
+    "reply",
+    ["15 × 93 = 1,395", "15 * 93 = 1395", "15*93=1395", r"$15 \times 93 = 1{,}395$"],
+)
+def test_a_product_answers_only_a_multiplication(reply):
+    assert read(reply, operation=operator.mul) == 1395
+    assert read(reply, operation=TASKS["custom"].operation) == 1395
+    assert read(reply, operation=operator.add) is read(reply, operation=operator.sub) is None
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("{a} - {b} = {n}", "{a}-{b}={n}", "{a} minus {b} is {n}.", "{n} = {a} − {b}"),
+        "The difference between {a} and {b} is {n}.",
+        "Subtracting {b} from {a} gives {n}.",
+        "{a}\n- {b}\n----\n{n}",
+    ],
+)
+@pytest.mark.parametrize(("a", "b", "n"), [(84, 29, 65), (29, 84, -65)])
+def test_a_difference_needs_its_operands_in_order(form, a, b, n):
+    reply = form.format(a=a, b=b, n=n)
+    assert read(reply, a, b, operation=operator.sub) == n
+    assert read(reply, b, a, operation=operator.sub) is None
+    assert read(reply, a, b, operation=operator.add) is None
+
+
+@pytest.mark.parametrize("name", [name for name, task in TASKS.items() if task.templates])
+def test_a_reply_may_repeat_any_wording_of_its_task_and_run_on(name):
+    task = TASKS[name]
+    for template in task.templates:
+        own, other = template.format(a=84, b=29), template.format(a=7, b=3)
+        for reply in (f"{own} Answer: 65", f"65\n{other} Answer: 40"):
+            assert read(reply, 84, 29, operation=task.operation) == 65, reply
+        assert read(f"{other} Answer: 40", 84, 29, operation=task.operation) is None
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+        ("<|channel>thought\n", "<channel|>"),
+    ],
+)
+def test_a_number_inside_reasoning_is_never_the_answer(start, end):
+    thoughts = f"{start}The answer is 133. "
+    assert read(thoughts) is read(thoughts, truncated=True) is read(thoughts + end) is None
+    assert read(f"{thoughts}{end}118") == 118
+
+
 def test_no_labelled_reply_is_misread():
     """Model-labelled: `label` is the number that a reply gives as its answer, right or wrong."""
     lines = Path(__file__).with_name("labelled_replies.jsonl").read_text("utf-8").splitlines()
-    assert len(lines) == 215
+    assert len(lines) == 450
     for each in map(json.loads, lines):
         allowed = (each["label"], None) if each.get("unread") else (each["label"],)
-        assert read(each["reply"], each["a"], each["b"], each["truncated"]) in allowed, each
+        question = each["a"], each["b"]
+        operation = TASKS[each.get("task", "addition")].operation
+        assert read(each["reply"], *question, each["truncated"], operation) in allowed, each
 
 
 @pytest.mark.parametrize("piece", ["\n", " ", "*", "9", "_", "#", "?", "\nQ: ", "#### 1"])
