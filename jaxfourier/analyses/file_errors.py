@@ -4,7 +4,8 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from jaxfourier.analyses.error_counts import ErrorCounts, count_errors
@@ -16,6 +17,8 @@ from jaxfourier.errors import InputError, require_choice
 from jaxfourier.tasks.table import TASKS, worded_tasks
 
 _CUSTOM = "custom"
+_ROWS_TO_TELL_THE_OPERATION = 500
+_UNREAD, _NO_FIT = ("unread", False), ("no fit", False)
 
 logger = logging.getLogger(__name__)
 
@@ -61,20 +64,16 @@ class FileErrors(ModelErrors):
 
 
 def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
+    is_assumed = task is None and not any(row.task for row in rows)
     task, rows, others = _of_one_task(rows, task)
-    misses, unparsed, products = dict[Row, int](), [], 0
+    if task != _CUSTOM:
+        _check_operation(rows, task, is_assumed)
+    misses, unparsed = dict[Row, int](), []
     for row in rows:
         try:
-            if row.a is None or row.b is None:
-                raise Unreadable(row.fault)
-            answer = answer_in(row.answer, row.a, row.b, row.truncated)
+            misses[row] = _answer(row, task) - _truth(task, row)
         except Unreadable as reason:
             unparsed.append(Unparsed(row.line, row.a, row.b, row.answer, str(reason)))
-            continue
-        misses[row] = answer - _truth(task, row)
-        products += bool(misses[row]) and answer == row.a * row.b
-    if products > len(rows) / 4 and task != _CUSTOM:
-        logger.warning("%d answers are a times b. Is this --task multiplication?", products)
     by_model = {name: _counted(own, misses) for name, own in _rows_by_model(rows).items()}
     if len(by_model) > 1:
         logger.warning("The totals pool %d models. Each also has its own counts.", len(by_model))
@@ -86,6 +85,58 @@ def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
         unparsed_answers=unparsed,
         other_tasks=others,
     )
+
+
+def _answer(row: Row, task: str) -> int:
+    if row.fault or row.a is None or row.b is None:
+        raise Unreadable(row.fault)
+    return answer_in(row.answer, row.a, row.b, row.truncated, TASKS[task].operation)
+
+
+def _check_operation(rows: Sequence[Row], task: str, is_assumed: bool) -> None:
+    """Refuse an assumed task if the answers fit another far better. Warn of any other doubt."""
+    sample = rows[:: math.ceil(len(rows) / _ROWS_TO_TELL_THE_OPERATION)]
+    fits = Counter(_closest_reading(row, task) for row in sample)
+    unread, own = fits.pop(_UNREAD, 0), fits.pop((task, False), 0)
+    fits.pop(_NO_FIT, None)
+    if not fits:
+        return
+    [((other, is_swapped), count)] = fits.most_common(1)
+    if count <= (len(sample) - unread) / 4:
+        return
+    finding = (
+        f"Of {len(sample) - unread:,} answers that were checked, {count:,} fit {other}"
+        f"{' with a and b swapped' * is_swapped}, and {own:,} fit {task}."
+    )
+    flags = f"--task {other}" + " --column a=b --column b=a" * is_swapped
+    if is_assumed and count > 2 * own:
+        raise InputError(
+            f"The file names no operation. {finding} Give {flags}, or --task {task} if that is "
+            "what the model was asked."
+        )
+    logger.warning("%s They are scored as %s. Is this %s?", finding, task, flags)
+
+
+def _closest_reading(row: Row, task: str) -> tuple[str, bool]:
+    """Return the task whose result the answer is near, and whether it takes b before a.
+
+    An answer is near a result if it is ten times as far from every other.
+    """
+    if row.a is None or row.b is None:
+        return _UNREAD
+    distances: dict[int, tuple[int, tuple[str, bool]]] = {}
+    for name in (task, *(name for name in worded_tasks() if not _are_alike(name, task))):
+        for is_swapped, (a, b) in enumerate([(row.a, row.b), (row.b, row.a)]):
+            with suppress(Unreadable):
+                result = TASKS[name].operation(a, b)
+                distance = abs(_answer(replace(row, a=a, b=b), name) - result)
+                # Where two readings have one result, the first counts.
+                distances.setdefault(result, (distance, (name, bool(is_swapped))))
+    if not distances:
+        return _UNREAD
+    (least, reading), *rest = sorted(distances.values())
+    is_near = all(10 * least < distance for distance, _ in rest) if rest else least == 0
+    return reading if is_near else _NO_FIT
 
 
 def _counted(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:

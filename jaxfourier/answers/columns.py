@@ -7,7 +7,20 @@ from collections.abc import Collection, Mapping, Sequence
 from jaxfourier.errors import InputError, require_choice
 
 NAMES = ("a", "b", "operands", "answer", "task", "model")
+CUT_OFF_REASONS = (
+    *("length", "max_tokens", "max_output_tokens", "max_new_tokens", "token_limit"),
+    *("model_length", "model_context_window_exceeded", "content_filter", "safety"),
+)
+"""What the providers of models call a reply that the model did not finish."""
 
+_ENDING_COLUMN = re.compile(r"(?:finish|stop|done)[ _-]?reasons?\Z")
+_REPLY_COLUMN = re.compile(
+    r"(?:response|resp|reply|replies|output|completion|prediction|predicted|(?<![a-z])pred|generation"
+    r"|generated|guess|(?:model|llm|assistant|extracted|parsed)[ _-]?answer)s?"
+    r"(?:[ _.-]?(?:text|content|raw|answer|value|\d+))?\Z"
+)
+# As in "expected_output" and "max_output".
+_NOT_A_REPLY = re.compile(r"(?:expected|correct|target|gold|true|reference|max|num|has|is)[ _-]")
 _TASK_COLUMNS = ("task", "operation", "operator", "op")
 _MODEL_COLUMNS = ("model_name", "model name", "model_id", "modelname", "llm")
 _LABEL_COLUMNS = ("variant", "type", "kind", "category")
@@ -80,6 +93,17 @@ class Columns:
             f"Say which to use: {flags}.{joined * ('a' in missing)}"
         )
 
+    def rival_answer_column(self, found: Sequence[str]) -> str | None:
+        """Return a column that may hold the model's reply, if none was chosen as the answer.
+
+        Beside such a column, `answer` often holds the right answer, which would score 100%.
+        """
+        if "answer" in self._given:
+            return None
+        free = (key for key in found if key not in self._given.values())
+        replies = (key for key in free if _REPLY_COLUMN.search(key) and not _NOT_A_REPLY.match(key))
+        return next(replies, None)
+
     def model_column(self, found: Collection[str]) -> str:
         others = () if "model" in self._given else _MODEL_COLUMNS
         return next((key for key in (self["model"], *others) if key in found), "")
@@ -105,6 +129,15 @@ class Columns:
             if has_other and (key in _LABEL_COLUMNS or count > len(rows) / 2):
                 return key
         return ""
+
+
+def is_cut_off(fields: Fields) -> bool:
+    """Return whether a row says that its reply was cut off."""
+    endings = (value for key, value in fields.items() if _ENDING_COLUMN.search(key))
+    # Some clients write the name of an enum, such as "FinishReason.MAX_TOKENS".
+    reasons = (column_name(ending).rpartition(".")[2] for ending in endings)
+    is_flagged = column_name(fields.get("truncated", "")) in ("true", "1", "1.0", "yes")
+    return is_flagged or any(reason in CUT_OFF_REASONS for reason in reasons)
 
 
 def operation_in(label: str, known: Mapping[str, str] = _BY_WORD) -> str | None:

@@ -1,10 +1,12 @@
 """Reads the rows of a CSV, JSON Lines or JSON file of answers, however it was saved."""
 
+import ast
 import csv
 import io
 import json
 import logging
 import re
+import shlex
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxfourier import storage
-from jaxfourier.answers.columns import Columns, Fields, column_name
+from jaxfourier.answers.columns import Columns, Fields, column_name, is_cut_off
 from jaxfourier.answers.numerals import whole_number
 from jaxfourier.errors import InputError
 
@@ -23,6 +25,8 @@ _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 100
 _REMARKS = ("# ", "```")
 _SETTINGS = ("via", "shots", "chat", "step", "revision", "dtype", "route", "weights", "fingerprint")
+# For these, a line without a value differs from a line with one.
+_OPTIONAL_SETTINGS = ("reasoning_effort", "enable_thinking")
 
 # Numbers stay as they are written, so that all formats read them by the same rules.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str)
@@ -30,6 +34,7 @@ _JSON_START = re.compile(r"\s*(?:\[\s*\{|\{[ \t]*\n)")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:# |```).*)*+")
 # A comma without a space comes last, since it may stand inside a number.
 _BETWEEN_OPERANDS = tuple(map(re.compile, (r"\s*[;|]\s*|,\s+", r"\s+", ",")))
+_LIST_START = re.compile(r"""\s*\[+\s*['"\d-]""")
 _FIELD_LIMIT_LOCK = threading.Lock()
 
 logger = logging.getLogger(__name__)
@@ -67,6 +72,13 @@ def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
     lines = io.StringIO(text, newline=None).readlines()
     with _cells_of_any_size():
         records = list(_records(path, lines, columns))
+    found = list(dict.fromkeys(key for record in records for key in record.fields))
+    if rival := columns.rival_answer_column(found):
+        raise InputError(
+            f"{path} has both the column 'answer' and the column {rival!r:.80}, so it is not clear "
+            "which holds the model's reply and which the right answer. Name the model's reply: "
+            f"--column {shlex.quote(f'answer={rival}')!s:.90} or --column answer=answer."
+        )
     task = columns.task_column([record.fields for record in records if not record.fault])
     if task and task != columns["task"]:
         logger.info("The column %r tells the operation. If it does not, give --column task=.", task)
@@ -233,7 +245,25 @@ def _json_object(line: str) -> dict[str, str] | None:
 def _fields(record: object) -> dict[str, str] | None:
     if not isinstance(record, dict):
         return None
-    return {column_name(key): "" if value is None else str(value) for key, value in record.items()}
+    return {column_name(key): _as_text(value) for key, value in record.items()}
+
+
+def _as_text(value: object) -> str:
+    """A list of one item stands for that item, as evaluation tools write one reply."""
+    while isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    return "" if value is None else str(value)
+
+
+def _list_in(cell: str) -> list[object] | None:
+    """The list that a cell spells out, as pandas writes one into a CSV file."""
+    if not _LIST_START.match(cell):
+        return None
+    try:
+        value = ast.literal_eval(cell.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return value if isinstance(value, list) else None
 
 
 def _row(record: _Record, columns: Columns, task_column: str) -> Row:
@@ -251,7 +281,10 @@ def _row(record: _Record, columns: Columns, task_column: str) -> Row:
             (whole_number(cell(columns[it])) for it in "ab"),
             "a or b is not a whole number",
         )
-    keys = _SETTINGS if {"via", "questions", "format"} <= fields.keys() else ()
+    settings = []
+    if {"via", "questions", "format"} <= fields.keys():
+        settings += [(key, fields[key]) for key in _SETTINGS if fields.get(key)]
+        settings += [(key, fields.get(key) or "default") for key in _OPTIONAL_SETTINGS]
     row = Row(
         line,
         whole,
@@ -259,13 +292,17 @@ def _row(record: _Record, columns: Columns, task_column: str) -> Row:
         b,
         task=cell(task_column).strip(),
         model=cell(columns.model_column(fields)).strip(),
-        settings=tuple((key, fields[key]) for key in keys if fields.get(key)),
+        settings=tuple(settings),
     )
     if a is None or b is None:
         return replace(row, fault=fault)
-    truncated = column_name(cell("truncated")) in ("true", "1", "yes")
+    answer = cell(columns["answer"])
+    if replies := _list_in(answer):
+        answer = _as_text(replies)
+        if _list_in(answer):
+            return replace(row, answer=answer, fault="a list of several replies")
     expected = whole_number(cell("expected"))
-    return replace(row, answer=cell(columns["answer"]), truncated=truncated, expected=expected)
+    return replace(row, answer=answer, truncated=is_cut_off(fields), expected=expected)
 
 
 def _two_numbers(cell: str) -> tuple[int | None, int | None]:

@@ -21,9 +21,11 @@ def file_errors(
 ) -> dict[str, Any]:
     """The error analysis of a CSV, JSON Lines or JSON `file` with the columns a, b and answer.
 
-    `columns` gives the file's own names for a, b, operands, answer, task or model. `task` defaults
-    to the one that the rows name, or else addition; rows of another are left out. With `out`, that
-    folder also gets errors.json, errors.png and errors.svg.
+    `columns` gives the file's own names for a, b, operands, answer, task or model. A file that
+    has both `answer` and a column such as `response` needs it, to say which holds the reply.
+    `task` defaults to the one that the rows name; rows of another are left out. A file that names
+    none is taken for addition, or refused if its answers fit another operation far better. With
+    `out`, that folder also gets errors.json, errors.png and errors.svg.
 
     >>> _ = Path("replies.csv").write_text("a,b,answer\\n15,93,118\\n")
     >>> file_errors("replies.csv")["multiple_of_10"]

@@ -161,6 +161,9 @@ def test_one_name_is_two_models_if_ask_was_set_up_differently(saved, caplog):
     assert "pool" not in caplog.text
     joined = saved(json.dumps([line, line | {"shots": 4}]))
     assert list(jaxfourier.file_errors(joined)["by_model"]) == ["m (shots 0)", "m (shots 4)"]
+    joined = saved(json.dumps([line, line | {"reasoning_effort": "low"}]))
+    names = ["m (reasoning_effort default)", "m (reasoning_effort low)"]
+    assert list(jaxfourier.file_errors(joined)["by_model"]) == names
 
 
 def test_paths_that_cannot_be_used(tmp_path):
@@ -243,6 +246,77 @@ def test_another_groups_columns_and_operations(saved, form):
     assert [found[key] for key in COUNTS] == [3, 1, 1, 1]
     assert found["other_tasks"] == {"float_add": 1, "gcd": 1, "int_mul": 1}
     assert jaxfourier.file_errors(file, columns=columns, task="multiplication")["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "column", ["response", "Reply", "raw_output", "completion", "prediction", "modelAnswer"]
+)
+def test_answer_beside_a_reply_column_is_ambiguous(saved, column):
+    file = saved(json.dumps({"a": 15, "b": 93, "answer": 108, column: "118"}))
+    result = errors(file)
+    assert result.exit_code == 2
+    assert f"--column answer={column.lower()} or --column answer=answer" in result.stderr
+    assert jaxfourier.file_errors(file, columns={"answer": column})["histogram"] == {"10": 1}
+    assert jaxfourier.file_errors(file, columns={"answer": "answer"})["accuracy"] == 1
+
+
+def test_columns_about_a_reply_are_not_replies(saved):
+    file = saved("a,b,answer,response_time,completion_tokens,expected_output\n15,93,118,2,3,108\n")
+    assert jaxfourier.file_errors(file)["histogram"] == {"10": 1}
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"),
+    [
+        (["93,15,78"], "--task subtraction"),
+        (["93,15,93 - 15 = 78", "50,8,no idea"], "--task subtraction"),
+        (["15,93,78"], "--task subtraction --column a=b --column b=a"),
+        (["93,15,1385", "26,43,1128", "27,43,1161", "20,0,20"], "--task multiplication"),
+    ],
+)
+def test_answers_to_another_operation_are_not_scored_as_sums(saved, rows, flags):
+    file = saved("a,b,answer\n" + "\n".join(rows))
+    result = errors(file)
+    assert (result.exit_code, f"Give {flags}, or" in result.stderr) == (2, True), result.stderr
+    assert json.loads(errors(file, *flags.split(), "--json").stdout)["accuracy"] > 0
+    as_sums = jaxfourier.file_errors(file, task="addition")
+    assert (as_sums["task"], as_sums["total"]) == ("addition", len(rows))
+
+
+def test_a_few_answers_to_another_operation_are_wrong_sums(saved, caplog):
+    assert jaxfourier.file_errors(saved(CSV + "93,15,78\n"))["wrong"] == 4
+    assert "Is this" not in caplog.text
+    assert jaxfourier.file_errors(saved("a,b,answer\n93,15,108\n93,14,79\n"))["wrong"] == 1
+    assert "Is this --task subtraction?" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("column", "reason", "is_cut"),
+    [
+        ("finish_reason", "length", True),
+        ("finish_reason", ["content_filter"], True),
+        ("stop_reason", "max_tokens", True),
+        ("finishReason", "FinishReason.MAX_TOKENS", True),
+        ("done_reason", "length", True),
+        ("finish_reason", "stop", False),
+        ("stop_reason", 128009, False),
+    ],
+)
+def test_a_providers_reason_for_stopping_marks_a_cut(saved, column, reason, is_cut):
+    row = {"a": 15, "b": 93, "answer": "10", column: reason}
+    found = jaxfourier.file_errors(saved(json.dumps(row)))
+    assert (found["truncated"], found["unparsed"], found["wrong"]) == (is_cut, is_cut, not is_cut)
+
+
+@pytest.mark.parametrize("as_csv", [False, True])
+def test_a_list_of_one_reply_is_that_reply(saved, as_csv):
+    answers = [["118"], [118], [["So:\n118"]], ["The answer is 108.", "no"], [["108", "108"]], []]
+    text = "\n".join(json.dumps({"a": 15, "b": 93, "answer": answer}) for answer in answers)
+    if as_csv:  # As pandas writes lists.
+        text = "a,b,answer\n" + "".join(f'15,93,"{answer}"\n' for answer in answers)
+    found = jaxfourier.file_errors(saved(text))
+    assert (found["histogram"], found["unparsed"]) == ({"10": 3}, 3)
+    assert found["unparsed_answers"][0]["reason"] == "a list of several replies"
 
 
 def test_a_named_column_takes_the_place_of_its_namesake(saved):
