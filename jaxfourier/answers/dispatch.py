@@ -4,10 +4,11 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from jaxfourier.answers.endpoint import QuestionFailed
+from jaxfourier.answers.reasoning import ThinkingTally
 
 FAILURES_IN_A_ROW = 5
 GRACE_SECONDS = 30
@@ -21,10 +22,12 @@ def dispatch(
     answer: Callable[[_Question], None],
     concurrency: int,
     stopping: threading.Event,
+    thinking: ThinkingTally,
 ) -> None:
     """Calls `answer` once for each question, which saves its own result.
 
     One question that always fails must not block the rest, so its error is raised at the end.
+    Once `thinking` says to stop, no new question is asked, and the replies under way are awaited.
     """
     fatal: list[Exception] = []
     failed: list[QuestionFailed] = []
@@ -32,7 +35,7 @@ def dispatch(
 
     def work(waiting: deque[_Question], done: threading.Event) -> None:
         nonlocal in_a_row
-        while not stopping.is_set():
+        while not stopping.is_set() and not thinking.should_stop:
             try:
                 question = waiting.popleft()
             except IndexError:
@@ -51,8 +54,17 @@ def dispatch(
                 stopping.set()
         done.set()
 
-    # The first goes alone, so that a wrong key or a rejected parameter costs one request.
-    for waiting in (deque(questions[:1]), deque(questions[1:])):
+    def groups() -> Iterator[deque[_Question]]:
+        # The first goes alone, so that a wrong key or a rejected parameter costs one request.
+        # So do the next, for as long as every reply has ended inside its reasoning.
+        left = deque(questions)
+        while left and not stopping.is_set() and not thinking.should_stop:
+            if len(left) == len(questions) or (thinking.unfinished and not thinking.finished):
+                yield deque([left.popleft()])
+            else:
+                yield left
+
+    for waiting in groups():
         workers: list[threading.Event] = []
         try:
             for _ in range(min(concurrency, len(waiting))):

@@ -4,12 +4,15 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from jaxfourier.answers.columns import CUT_OFF_REASONS
 from jaxfourier.answers.credentials import KEY_VARIABLE, Credentials
+from jaxfourier.answers.reasoning import has_reasoning, unclosed_tag
 from jaxfourier.errors import InputError
 from jaxfourier.tasks.quiz import Question, as_chat, shots_as_text
 
@@ -26,6 +29,9 @@ _NEEDS_COMPLETIONS = re.compile(
     r"chat.template|not a chat model|not support\w* .*chat|template not found", re.IGNORECASE
 )
 _NEEDS_CHAT = re.compile(r"is a chat model", re.IGNORECASE)
+_NAMES_REASONING = re.compile(r"reasoning|effort|thinking|chat.template.kwargs", re.IGNORECASE)
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_FILTERED = ("content_filter", "safety")
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +46,24 @@ class Reply:
     truncated: bool
     temperature: int | None
     """None if the model takes only its default."""
+    has_reasoning: bool
+    """Whether the server shows that the model reasoned, in the text or beside it."""
+    ends_in_reasoning: bool
+    """Whether the token limit was used up before the answer began."""
 
 
 class Endpoint:
     """Any thread may ask. Errors are raised without their cause, which may hold the key."""
 
-    def __init__(self, credentials: Credentials, model: str, max_tokens: int, route: str) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        model: str,
+        max_tokens: int,
+        route: str,
+        reasoning: Mapping[str, Any],
+    ) -> None:
+        """`reasoning` holds those of reasoning_effort and enable_thinking that the user set."""
         try:
             import openai
         except ImportError:
@@ -57,6 +75,12 @@ class Endpoint:
         self._credentials, self._model = credentials, model
         self._is_chat = route == "chat"
         self._options: dict[str, Any] = {"temperature": 0, "max_tokens": max_tokens}
+        if "reasoning_effort" in reasoning:
+            self._options["reasoning_effort"] = reasoning["reasoning_effort"]
+        if "enable_thinking" in reasoning:  # Where vLLM, SGLang and llama.cpp expect it.
+            variables = {"enable_thinking": reasoning["enable_thinking"]}
+            self._options["extra_body"] = {"chat_template_kwargs": variables}
+        self._reasoning_settings = " or ".join(reasoning)
         self._has_responded = False
         self._next_notice = 0.0
         try:
@@ -148,6 +172,8 @@ class Endpoint:
         if status in (401, 403):
             verb = "Check" if self._credentials.key else "Set"
             return InputError(f"{told} {verb} the key in {KEY_VARIABLE}.")
+        if self._reasoning_settings and status in (400, 422) and _NAMES_REASONING.search(said):
+            return InputError(f"{told} Change {self._reasoning_settings}, or leave it out.")
         if self._is_chat and _NEEDS_COMPLETIONS.search(said):
             return InputError(f"{told} If it is a base model, add --completions.")
         if not self._is_chat and _NEEDS_CHAT.search(said):
@@ -160,7 +186,8 @@ class Endpoint:
 
     def _reply_in(self, response: Any, has_shots: bool, temperature: int | None) -> Reply:
         try:
-            choice = response.json()["choices"][0]
+            body = response.json()
+            choice = body["choices"][0]
             text = _text_of(choice["message"]) if self._is_chat else choice["text"] or ""
             ending = choice.get("finish_reason")
             is_valid = isinstance(text, str) and ending != "error"
@@ -169,11 +196,19 @@ class Endpoint:
         if not is_valid:
             kind = "chat completion" if self._is_chat else "completion"
             raise QuestionFailed(f"{self.url} sent no {kind}: {self._safe(response.text)}.")
-        is_cut = ending in ("length", "content_filter")
+        is_cut = str(ending).lower() in CUT_OFF_REASONS
         if not self._is_chat:  # Some servers ignore the stop, or return it.
             line, line_end, _ = (text if has_shots else text.lstrip()).partition("\n")
             text, is_cut = line.strip(), is_cut and not line_end
-        return Reply(self._credentials.hidden_in(text), is_cut, temperature)
+        # Many servers hide the reasoning, and then send no text at all.
+        is_hidden = self._is_chat and not text.strip() and ending not in _FILTERED
+        return Reply(
+            self._credentials.hidden_in(text),
+            is_cut,
+            temperature,
+            has_reasoning=has_reasoning(text) or _reports_reasoning(body),
+            ends_in_reasoning=is_cut and (is_hidden or bool(unclosed_tag(text))),
+        )
 
     def _safe(self, said: object) -> str:
         # Hidden first, or else the cut could leave the start of a key.
@@ -186,6 +221,17 @@ def _text_of(message: Any) -> Any:
     if isinstance(text, list):
         return "".join(part["text"] for part in text if part["type"] == "text")
     return text
+
+
+def _reports_reasoning(body: Any) -> bool:
+    """Whether a response has reasoning beside its text, or counts tokens of it."""
+    with suppress(LookupError, TypeError):
+        if body["usage"]["completion_tokens_details"]["reasoning_tokens"]:
+            return True
+    message = body["choices"][0].get("message")
+    return isinstance(message, dict) and any(
+        str(message.get(key) or "").strip() for key in _REASONING_FIELDS
+    )
 
 
 def _message_in(body: object) -> str:

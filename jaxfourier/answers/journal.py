@@ -19,6 +19,7 @@ _DIGESTS = {
     "questions": "other questions or examples",
     "weights": "other weights",
     "fingerprint": "other weights, or another config or tokenizer",
+    "decoding": "other settings in generation_config.json",
 }
 
 
@@ -32,15 +33,16 @@ class Journal:
         self._is_closed = False
 
     def require_same(self, setup: Mapping[str, Any]) -> None:
-        # The first release wrote none of these keys.
-        implied = {"route": "chat", "chat": False, "fingerprint": setup.get("fingerprint")}
+        # Earlier releases wrote none of these keys.
+        implied: dict[str, Any] = {"route": "chat", "chat": False}
+        implied |= {key: setup.get(key) for key in ("fingerprint", "decoding")}
         for record in self.records:
             for key, wanted in setup.items():
                 if (found := record.get(key, implied.get(key))) != wanted:
                     other = _DIGESTS.get(key, f"{key} {found}, not {wanted}")
                     way_out = (
                         "Choose another --out for this model."
-                        if key in ("weights", "fingerprint")
+                        if key in ("weights", "fingerprint", "decoding")
                         else "Repeat the first command to resume it, or choose another --out."
                     )
                     raise InputError(

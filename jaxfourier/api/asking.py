@@ -19,17 +19,19 @@ from jaxfourier.answers.credentials import Credentials
 from jaxfourier.answers.dispatch import dispatch
 from jaxfourier.answers.endpoint import Endpoint
 from jaxfourier.answers.journal import Journal, journal_path, open_journal
+from jaxfourier.answers.reasoning import ThinkingTally, unclosed_tag
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import load, loaders_of
 from jaxfourier.errors import InputError, require_count
-from jaxfourier.inference.generation import generate
+from jaxfourier.inference.generation import generate, generation_rules
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
 from jaxfourier.memory import explaining_lack_of_memory
+from jaxfourier.models.hf.resolving import chat_prompts, require_template_options
 from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, exists, locate
-from jaxfourier.tasks.quiz import Question, Quiz
+from jaxfourier.tasks.quiz import Question, Quiz, as_chat
 from jaxfourier.tasks.table import TASKS
 
 MAX_TOKENS = 16
@@ -37,6 +39,7 @@ CHAT_MAX_TOKENS = 256
 CONCURRENCY = 8
 MAX_CONCURRENCY = 256
 _DIGEST_LENGTH = 12
+_REASONING_SETTINGS = ("reasoning_effort", "enable_thinking")
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +63,8 @@ def ask(
     revision: str | None = None,
     dtype: str = "float32",
     chat: bool = False,
+    reasoning_effort: str | None = None,
+    enable_thinking: bool | None = None,
 ) -> dict[str, Any]:
     """Append the answers that the JSON Lines file `out` lacks, and return its error analysis.
 
@@ -69,6 +74,10 @@ def ask(
     and `concurrency` requests run at once. `completions` asks a base model there, in plain text.
     `chat` puts a local model's questions into its chat template.
     If the endpoint fails, the same call resumes after the `ConnectionError`.
+
+    `reasoning_effort`, such as "low", and `enable_thinking` go to the endpoint or to the chat
+    template. If nearly all of the first replies spend `max_tokens` on reasoning, they are saved
+    and an `InputError` stops the rest.
 
     >>> ask(subject, "answers.jsonl", limit=5)["total"]
     5
@@ -80,6 +89,8 @@ def ask(
         max_tokens = CHAT_MAX_TOKENS if chat or route == "chat" else MAX_TOKENS
     require_count("max_tokens", max_tokens, 1)
     setup: dict[str, Any] = {"split": split, "shots": int(shots), "max_tokens": int(max_tokens)}
+    _check_reasoning_settings(reasoning_effort, enable_thinking, chat or route == "chat")
+    setup |= {"reasoning_effort": reasoning_effort, "enable_thinking": enable_thinking}
     selection = Selection(arm, seed, step, revision, dtype)
     collect: Callable[[Journal], None]
     if credentials is None:
@@ -116,6 +127,33 @@ def _route(credentials: Credentials | None, completions: bool) -> str | None:
     return "completions" if completions else credentials.route or "chat"
 
 
+def _check_reasoning_settings(effort: object, enable_thinking: object, is_chat: bool) -> None:
+    if effort is not None and not (isinstance(effort, str) and effort.strip()):
+        raise InputError(f'reasoning_effort is a word such as "low"; got {effort!r:.80}.')
+    if not isinstance(enable_thinking, bool | None):
+        raise InputError(f"enable_thinking is True or False; got {enable_thinking!r:.80}.")
+    if not is_chat and (effort, enable_thinking) != (None, None):
+        raise InputError(
+            "reasoning_effort and enable_thinking have no effect on plain text. Add --chat for a "
+            "local model, or leave out --completions for an endpoint."
+        )
+
+
+def _reasoning_settings(setup: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: setup[key] for key in _REASONING_SETTINGS if setup[key] is not None}
+
+
+def _thinking_error(
+    name: str, tally: ThinkingTally, max_tokens: int, journal: Journal
+) -> InputError:
+    return InputError(
+        f"{name} spent all {max_tokens:,} tokens on reasoning in {tally.unfinished:,} of its "
+        f"{tally.unfinished + tally.finished:,} replies, so no more questions were asked. The "
+        f"replies are saved in {journal.path}. Choose another --out, and raise --max-tokens, or "
+        "give --reasoning-effort low or --no-enable-thinking."
+    )
+
+
 def _ask_local(
     source: PathLike | Subject,
     selection: Selection,
@@ -142,6 +180,7 @@ def _ask_local(
     journal.require_same(setup)  # Before gigabytes are read.
     model = model or _load_pretrained(name, revision, dtype)
     setup |= {"weights": _vectors_digest(model), "fingerprint": _fingerprint(model)}
+    setup["decoding"] = _decoding_digest(model)
     left = _unanswered(journal, quiz, setup)
     if unchecked := sum("fingerprint" not in record for record in journal.records):
         logger.warning(
@@ -154,11 +193,22 @@ def _ask_local(
     if not left:
         return
     model.warn_unless_finished()
-    progress = Progress(model.name, len(left))
-    for batch in generate(model, quiz.shots, left, setup["max_tokens"], setup["chat"]):
+    options, opening_tag = _reasoning_settings(setup), ""
+    if setup["chat"]:
+        conversation = as_chat(quiz.shots, left[0])
+        require_template_options(model.tokenizer, conversation, options)
+        [prompt] = chat_prompts(model.tokenizer, [conversation], options)
+        # A template may open the reasoning. Without that tag, the reply would pass for an answer.
+        opening_tag = unclosed_tag(prompt.rpartition(left[0].text.strip())[2])
+    progress, tally = Progress(model.name, len(left)), ThinkingTally()
+    for batch in generate(model, quiz.shots, left, setup["max_tokens"], setup["chat"], options):
         for reply in batch:
-            _save(journal, left[reply.index], reply.text, reply.truncated, setup)
+            text = opening_tag + reply.text
+            _save(journal, left[reply.index], text, reply.truncated, setup)
+            tally.add(reply.truncated and bool(unclosed_tag(text)))
         progress.advance(len(batch))
+        if tally.should_stop and tally.finished + tally.unfinished < len(left):
+            raise _thinking_error(model.name, tally, setup["max_tokens"], journal)
 
 
 def _load_pretrained(name: str, revision: str | None, dtype: str) -> Model:
@@ -185,24 +235,36 @@ def _ask_endpoint(
     # No reason to refuse: a server often comes back on another port.
     if journal.records and (last := journal.records[-1].get("endpoint")) != credentials.public_url:
         logger.warning("The earlier answers came from another address, %s.", last)
-    endpoint = Endpoint(credentials, name, setup["max_tokens"], setup["route"])
-    progress, had = Progress(name, len(left)), len(journal.records)
+    reasoning = _reasoning_settings(setup)
+    endpoint = Endpoint(credentials, name, setup["max_tokens"], setup["route"], reasoning)
+    progress, had, tally = Progress(name, len(left)), len(journal.records), ThinkingTally()
+    turned_off = [key for key, value in reasoning.items() if value in (False, "none")]
 
     def answer(question: Question) -> None:
         reply = endpoint.ask(quiz.shots, question)
+        # Servers ignore settings that they do not know. The first reply shows whether this one did.
+        if turned_off and reply.has_reasoning and not journal.records:
+            raise InputError(
+                f"{name} reasoned although {turned_off[0]} is {setup[turned_off[0]]}, so "
+                f"{endpoint.url} or the model ignores that setting. Leave it out, and raise "
+                "--max-tokens to make room for the reasoning."
+            )
         details = setup | {"endpoint": endpoint.url, "temperature": reply.temperature}
         _save(journal, question, reply.text, reply.truncated, details)
+        tally.add(reply.ends_in_reasoning)
         progress.advance(1)
 
     try:
         with closing(endpoint):
-            dispatch(left, answer, concurrency, endpoint.stopping)
+            dispatch(left, answer, concurrency, endpoint.stopping, tally)
     except ConnectionError as error:
         missing = len(left) - (len(journal.records) - had)
         raise ConnectionError(
             f"{error} {missing:,} of {len(quiz.questions):,} questions have no answer yet; "
             "the same command asks only those."
         ) from None
+    if tally.should_stop and len(journal.records) - had < len(left):
+        raise _thinking_error(name, tally, setup["max_tokens"], journal)
 
 
 def _described(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
@@ -225,6 +287,12 @@ def _fingerprint(model: Model) -> str:
         digest.update(f"{name}{values.dtype}{values.shape}".encode())
         digest.update(values.view(np.uint8).data)
     return digest.hexdigest()[:_DIGEST_LENGTH]
+
+
+def _decoding_digest(model: Model) -> str | None:
+    """A digest of the generation settings that apply. Earlier fingerprints do not cover them."""
+    rules = generation_rules(model)
+    return _digest(str(tuple(rules)).encode()) if any(rules) else None
 
 
 def _stated(config: Any) -> Any:

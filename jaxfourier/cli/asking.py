@@ -44,6 +44,17 @@ def ask(
     chat: Annotated[
         bool, typer.Option("--chat", help="Ask a local model through its chat template.")
     ] = False,
+    reasoning_effort: Annotated[
+        str | None, option("LEVEL", "How long a reasoning model thinks, such as low or high.")
+    ] = None,
+    enable_thinking: Annotated[
+        bool | None,
+        typer.Option(
+            "--enable-thinking/--no-enable-thinking",
+            help="Turn a model's reasoning on or off. Default: the model's own choice.",
+            show_default=False,
+        ),
+    ] = None,
     concurrency: Annotated[
         int | None, option("N", "Requests to an endpoint at once. Default: 8.")
     ] = None,

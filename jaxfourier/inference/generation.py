@@ -7,9 +7,10 @@ values.
 import itertools
 import math
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.devices import to_host
-from jaxfourier.errors import InputError
+from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference import decoding
 from jaxfourier.inference.decoding import Prefill
 from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
 from jaxfourier.models.context import KVCache, LastTokens
-from jaxfourier.models.hf.resolving import chat_prompts
+from jaxfourier.models.hf.resolving import GENERATION_CONFIG, chat_prompts
 from jaxfourier.tasks.packing import NO_ROW
 from jaxfourier.tasks.quiz import Question, as_chat, encode_shots
 from jaxfourier.tasks.table import task_of
@@ -41,21 +42,52 @@ class Generation:
     truncated: bool
 
 
+class GenerationRules(NamedTuple):
+    """What decoding takes from a Hugging Face model's generation_config.json."""
+
+    suppressed: tuple[int, ...] = ()
+    """The tokens that are never written."""
+    answer_length: int | None = None
+    """For an exported run, the number of tokens after which its answer is complete."""
+
+
+def generation_rules(model: Model) -> GenerationRules:
+    """Return the model's rules. A run has none, because it answers as it was trained to."""
+    if model.training or not (source := model.tokenizer.source):
+        return GenerationRules()
+    suppressed = source.generation.get("suppress_tokens") or []
+    if not isinstance(suppressed, list) or not all(isinstance(each, int) for each in suppressed):
+        raise InputError(
+            f"suppress_tokens in the {GENERATION_CONFIG} of {model.name} must be a list of ids."
+        )
+    is_exported_run = model.start != "prompted"
+    length = source.generation.get("max_new_tokens") if is_exported_run else None
+    if length is not None:
+        require_count(f"max_new_tokens in the {GENERATION_CONFIG} of {model.name}", length, 1)
+    return GenerationRules(tuple(sorted(set(suppressed))), length)
+
+
 def generate(
     model: Model,
     shots: Sequence[Question],
     questions: Sequence[Question],
     max_tokens: int,
     chat: bool = False,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Iterator[list[Generation]]:
     """Batch by batch. An answer ends at an end token, or outside a `chat` with its line.
 
     Without examples that may be a later line, since nothing tells the model to stay on this one.
+    In a chat, the `template_options` are variables of the chat template.
     """
     if not questions:
         return
-    config = model.config
-    tokens, prompts = (_encode_chats if chat else _encode)(model, shots, questions)
+    config, rules = model.config, generation_rules(model)
+    max_tokens = min(max_tokens, rules.answer_length or max_tokens)
+    if chat:
+        tokens, prompts = _encode_chats(model, shots, questions, template_options)
+    else:
+        tokens, prompts = _encode(model, shots, questions)
     if not model.training and len(tokens) + prompts.shape[1] + max_tokens - 1 > config.context:
         raise InputError(
             f"Prompts of {len(tokens) + prompts.shape[1]} tokens and answers of {max_tokens} do "
@@ -74,9 +106,8 @@ def generate(
         elif run:
             answers = _one_token(model, prefilled, run.head)
         else:
-            answers = _decode(
-                model, prefilled, max_tokens, "" if shots else string.whitespace, chat
-            )
+            skipped = "" if shots else string.whitespace
+            answers = _decode(model, prefilled, max_tokens, skipped, chat, rules)
         yield [Generation(int(index), *answers[row]) for row, index in enumerate(indices)]
 
 
@@ -149,10 +180,14 @@ def _encode(
 
 
 def _encode_chats(
-    model: Model, shots: Sequence[Question], questions: Sequence[Question]
+    model: Model,
+    shots: Sequence[Question],
+    questions: Sequence[Question],
+    template_options: Mapping[str, Any] | None = None,
 ) -> tuple[list[int], Prompts]:
     """The preamble is what all have in common. A template writes its own start token."""
-    texts = chat_prompts(model.tokenizer, [as_chat(shots, question) for question in questions])
+    conversations = [as_chat(shots, question) for question in questions]
+    texts = chat_prompts(model.tokenizer, conversations, template_options)
     prompts = model.tokenizer.encode(texts, model.config.context, with_start=False)
     is_common = (prompts == prompts[0]).all(axis=0)[:-1] & (prompts != PADDING).all(axis=0)[1:]
     common = int(np.logical_and.accumulate(is_common).sum())
@@ -167,31 +202,44 @@ def _one_token(model: Model, prefilled: Prefill, head: str) -> list[tuple[str, b
 
 
 def _decode(
-    model: Model, prefilled: Prefill, max_tokens: int, skipped: str, is_chat: bool
+    model: Model,
+    prefilled: Prefill,
+    max_tokens: int,
+    skipped: str,
+    is_chat: bool,
+    rules: GenerationRules,
 ) -> list[tuple[str, bool]]:
     tokenizer, prefilled = model.tokenizer, _with_room(model.mesh, max_tokens, prefilled)
-    # In a chat, a special token may open the reasoning.
+    # In a chat, a special token may open or close the reasoning, so it stays in the text.
     ends = tokenizer.end_ids | set(() if is_chat else tokenizer.special_tokens.values())
     written: list[list[int]] = [[] for _ in range(len(prefilled.last_tokens.tokens))]
     texts, going = [""] * len(written), set(range(len(written)))
+    is_suppressed = None
+    if rules.suppressed:
+        is_suppressed = np.isin(np.arange(model.config.vocabulary), rules.suppressed)
     for step in range(max_tokens):
-        prefilled, chosen = _next_tokens(model, prefilled, max_tokens - step, None)
+        prefilled, chosen = _next_tokens(model, prefilled, max_tokens - step, None, is_suppressed)
         for row in list(going):
             if chosen[row] in ends:
                 going.remove(row)
                 continue
             written[row].append(chosen[row])
-            texts[row] = tokenizer.decode(written[row]).lstrip(skipped)
+            texts[row] = tokenizer.decode(written[row], with_special=is_chat).lstrip(skipped)
             if "\n" in texts[row] and not is_chat:
                 texts[row] = texts[row].partition("\n")[0]
                 going.remove(row)
         if not going:
             break
-    return [(text.strip(), row in going) for row, text in enumerate(texts)]
+    cut_off = set() if max_tokens == rules.answer_length else going
+    return [(text.strip(), row in cut_off) for row, text in enumerate(texts)]
 
 
 def _next_tokens(
-    model: Model, prefilled: Prefill, steps_left: int, among: Int[np.ndarray, " classes"] | None
+    model: Model,
+    prefilled: Prefill,
+    steps_left: int,
+    among: Int[np.ndarray, " classes"] | None,
+    is_suppressed: Bool[np.ndarray, " vocabulary"] | None = None,
 ) -> tuple[Prefill, list[int]]:
     """The keys and values of the tokens just read move into the room."""
     last, cache, preamble = prefilled
@@ -199,7 +247,8 @@ def _next_tokens(
     rows, share = (len(array) // model.mesh.size for array in (cache[0].keys, last.tokens))
     start, new = rows - steps_left * share, decoding.kv_cache(kept, model.config.layers)
     cache = [_written(model.mesh, *pair, start) for pair in zip(cache, new, strict=True)]
-    last, is_finite = _following(model.mesh, unembed(model, stream, among), last, start, among)
+    logits = unembed(model, stream, among)
+    last, is_finite = _following(model.mesh, logits, last, start, among, is_suppressed)
     if not to_host(is_finite).all():
         raise InputError(f"{model.name} gives logits that are not finite.")
     return Prefill(last, cache, preamble), to_host(last.tokens).tolist()
@@ -228,10 +277,16 @@ def _written(cache: KVCache, new: KVCache, start: Int[Array, ""]) -> KVCache:
     return jax.tree.map(write, cache, new)
 
 
-@per_device(SPLIT, SPLIT, WHOLE, WHOLE)
+@per_device(SPLIT, SPLIT, WHOLE, WHOLE, WHOLE)
 def _following(
-    logits: Float[Array, "prompts classes"], last: LastTokens, start: Array, among: Array | None
+    logits: Float[Array, "prompts classes"],
+    last: LastTokens,
+    start: Array,
+    among: Array | None,
+    is_suppressed: Array | None,
 ) -> tuple[LastTokens, Bool[Array, " prompts"]]:
+    if is_suppressed is not None:
+        logits = jnp.where(is_suppressed, -jnp.inf, logits)
     best, own = logits.argmax(axis=-1).astype(last.tokens.dtype), jnp.arange(len(logits))
     paths = jnp.asarray(last.paths).at[own, last.positions].set(start + own)
     following = LastTokens(best if among is None else among[best], last.positions + 1, paths)

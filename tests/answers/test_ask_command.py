@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import safetensors.numpy
 from typer.testing import CliRunner
 
 import jaxfourier
+from jaxfourier.answers import dispatch
 from jaxfourier.answers.journal import open_journal
 from jaxfourier.api import asking
 from jaxfourier.cli.commands import app
@@ -284,6 +286,82 @@ def test_a_placeholder_key_spoils_no_answer(ask, monkeypatch):
     assert json.loads(ask("--limit", 20).stdout)["accuracy"] == 1
 
 
+@pytest.mark.parametrize("text", [None, "<think>Maybe the answer is 133."])
+def test_a_model_that_only_thinks_is_stopped_after_five_replies(ask, server, out, text):
+    server.respond = lambda request: completion(text, "length")
+    result = ask("--limit", 40)
+    assert (result.exit_code, len(server.requests), len(records(out))) == (2, 5, 5)
+    for way_out in ("--max-tokens", "--reasoning-effort", "--no-enable-thinking"):
+        assert way_out in result.stderr
+    server.respond = lambda request: None
+    assert json.loads(ask("--limit", 40).stdout)["unparsed"] == 5
+
+
+def test_a_stop_for_thinking_keeps_the_replies_under_way(ask, server, out, monkeypatch):
+    monkeypatch.setattr(dispatch, "GRACE_SECONDS", 0)
+
+    def respond(request):
+        if request.number == 1:
+            time.sleep(0.5)
+        return completion(None, "length") if request.number else None
+
+    server.respond = respond
+    assert ask("--limit", 40, "--concurrency", 2).exit_code == 2
+    assert len(records(out)) == len(server.requests) < 10
+
+
+def test_a_model_that_sometimes_thinks_too_long_is_not_stopped(ask, server):
+    server.respond = lambda request: completion(None, "length") if request.number % 3 < 2 else None
+    assert json.loads(ask("--limit", 21, "--concurrency", 1).stdout)["truncated"] == 14
+
+
+def test_reasoning_settings_are_sent_and_recorded(ask, server, out):
+    options = "--reasoning-effort", "low", "--no-enable-thinking"
+    assert ask(*options).exit_code == 0
+    body, first = server.requests[0].body, records(out)[0]
+    assert body["reasoning_effort"] == first["reasoning_effort"] == "low"
+    assert body["chat_template_kwargs"]["enable_thinking"] is first["enable_thinking"] is False
+    assert "reasoning_effort low, not None" in ask("--no-enable-thinking").stderr
+    assert "enable_thinking False, not True" in ask(*options[:2], "--enable-thinking").stderr
+    assert json.loads(ask(*options, "--limit", 9).stdout)["total"] == 9
+
+
+def test_a_file_from_before_the_reasoning_settings_resumes_without_them(ask, server, out):
+    ask()
+    assert not server.requests[0].body.keys() & {"reasoning_effort", "chat_template_kwargs"}
+    drop_key(out, "reasoning_effort")
+    drop_key(out, "enable_thinking")
+    assert "reasoning_effort None, not low" in ask("--reasoning-effort", "low").stderr
+    assert list(json.loads(ask("--limit", 10).stdout)["by_model"]) == ["adder"]
+
+
+def with_hidden_reasoning(**beside):
+    status, body = completion("7")
+    body["choices"][0]["message"] |= beside.pop("message", {})
+    return status, body | beside
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (refusal(400, "Unknown field chat_template_kwargs"), "Change enable_thinking"),
+        (completion("<think>Let me see.</think>7"), "ignores that setting"),
+        (with_hidden_reasoning(message={"reasoning_content": "Hm."}), "ignores that setting"),
+        (
+            with_hidden_reasoning(usage={"completion_tokens_details": {"reasoning_tokens": 9}}),
+            "ignores that setting",
+        ),
+    ],
+)
+def test_a_reasoning_setting_without_effect_costs_one_request(ask, server, out, response, message):
+    server.respond = lambda request: response
+    result = ask("--no-enable-thinking")
+    assert (result.exit_code, len(server.requests), out.exists()) == (2, 1, False)
+    assert message in result.stderr
+    server.respond = lambda request: completion("<think>\n\n</think>7")
+    assert ask("--no-enable-thinking").exit_code == 0
+
+
 def test_bad_options(ask, server, out, monkeypatch):
     for options, message in [
         (["--out", out.with_suffix(".csv")], "answers.jsonl"),
@@ -294,6 +372,8 @@ def test_bad_options(ask, server, out, monkeypatch):
         (["--max-tokens", 0], "max_tokens"),
         (["--shots", -1], "shots"),
         (["--seed", 1], "takes no"),
+        (["--completions", "--enable-thinking"], "no effect on plain text"),
+        (["--reasoning-effort", " "], "such as"),
     ]:
         result = ask(*options)
         assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
@@ -367,6 +447,16 @@ def test_answers_belong_to_the_model_that_gave_them(ask_locally, tiny_gpt2, tmp_
         with pytest.raises(jaxfourier.InputError, match="other weights"):
             ask_locally(model, limit)
     assert out.read_bytes() == before
+
+
+def test_answers_belong_to_the_tokens_that_were_suppressed(ask_locally, tiny_gpt2, tmp_path, out):
+    folder = shutil.copytree(tiny_gpt2, tmp_path / "model")
+    ask_locally(folder)
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [3]}')
+    with pytest.raises(jaxfourier.InputError, match=r"other settings in generation_config\.json"):
+        ask_locally(folder, 4)
+    drop_key(out, "decoding")  # As an earlier release wrote it, with the same fingerprint.
+    assert ask_locally(folder, 4)["total"] == 4
 
 
 def test_a_file_without_fingerprints_resumes_with_a_warning(ask_locally, tiny_gpt2, out, caplog):

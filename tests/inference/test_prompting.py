@@ -1,5 +1,7 @@
 """Few-shot analyses and greedy decoding, against PyTorch on whole prompts."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
@@ -11,7 +13,7 @@ from jaxfourier.analyses.questions import PromptRequest
 from jaxfourier.inference import decoding, generation
 from jaxfourier.inference.generation import generate
 from jaxfourier.inference.subject import model_of
-from jaxfourier.tasks.quiz import shots_as_text
+from jaxfourier.tasks.quiz import Question, shots_as_text
 from tests.support import NUMBER_IDS, fourier_rows, save_tiny, tiny_tokenizer
 
 ASKED = {"task": {"max_operand": 30, "suffix": "="}, "limit": 33, "shots": 2}
@@ -122,6 +124,37 @@ def test_examples_come_from_the_training_split_and_are_never_asked():
 def test_refuses_shots_that_cannot_work(tiny_gpt2, shots, message):
     with pytest.raises(InputError, match=message):
         jaxfourier.analyze(tiny_gpt2, only=["errors"], task={"max_operand": 12}, shots=shots)
+
+
+def test_suppressed_tokens_and_an_exported_runs_answer_length(tmp_path):
+    tokenizer = tiny_tokenizer()
+    model = save_tiny(tmp_path, "gpt2", tokenizer)
+    questions = [Question(a, 3, f"{a}+3=", 0) for a in range(4)]
+    prompts = torch.tensor([tokenizer.encode(question.text).ids for question in questions])
+    likeliest = model(prompts).logits[:, -1].argmax(dim=-1).tolist()
+    allowed = set(NUMBER_IDS) - set(likeliest)
+    suppressed = sorted(set(range(tokenizer.get_vocab_size())) - allowed)
+    model.generation_config.update(suppress_tokens=suppressed, max_new_tokens=2)
+    model.generation_config.save_pretrained(tmp_path)
+    expected = tokenizer.decode_batch(model.generate(prompts)[:, -2:].tolist())
+
+    def replies(max_tokens):
+        batches = generate(model_of(jaxfourier.load(tmp_path)), [], questions, max_tokens)
+        found = sorted((each.index, each.text, each.truncated) for it in batches for each in it)
+        return [reply[1:] for reply in found]
+
+    assert replies(2) == [(text, True) for text in expected]
+    config = json.loads((tmp_path / "config.json").read_text()) | {"trained_by_jaxfourier": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert replies(100) == [(text, False) for text in expected]  # 100 is beyond the context.
+    assert all(truncated for _, truncated in replies(1))
+
+
+@pytest.mark.parametrize("answer", [108, "108"])
+def test_a_gradient_explains_an_answer_that_is_split_into_digits(tmp_path, answer):
+    save_tiny(tmp_path, "gpt2", splitting_digits())
+    with pytest.raises(InputError, match=r"has 3 tokens.*first token, '1'.*prompt and give '0'"):
+        jaxfourier.load(tmp_path).gradients(["15+93="], [answer], ["neurons"])
 
 
 def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkeypatch):

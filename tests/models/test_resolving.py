@@ -9,10 +9,11 @@ import transformers
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference import generation
+from jaxfourier.inference import exporting, generation
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.tasks.quiz import Question, encode_shots
+from jaxfourier.models.hf.resolving import chat_prompts
+from jaxfourier.tasks.quiz import Question, as_chat, encode_shots
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import save_tiny
 
@@ -141,6 +142,109 @@ def test_a_chat_is_what_the_template_writes_and_may_have_several_lines(tmp_path,
     assert json.loads(out.read_text())["answer"] == "So:\n12"
     with pytest.raises(InputError, match="chat True, not False"):
         jaxfourier.ask(tmp_path, out, **asked)
+
+
+def test_a_template_gets_every_token_that_transformers_gives_it(tmp_path):
+    names = "sep_token", "cls_token", "mask_token", "image_token", "turn_mark", "pad_token"
+    template = "".join(f"{{{{ {name} }}}}|" for name in names) + TEMPLATE
+    tokens = {"sep_token": "<sep>", "cls_token": "<cls>", "mask_token": "<mask>"}
+    extra = {"image_token": "<image>", "turn_mark": "<turn>"}
+    templates = {"tool_use": "unused", "default": template}
+    theirs = like_gpt2(chat_template=templates, extra_special_tokens=extra, **tokens)
+    saved(tmp_path, theirs)
+    # transformers reads a name that does not end in _token only from this key.
+    config = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(config | {"extra_special_tokens": extra}))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    chat = as_chat(SHOTS[:1], SHOTS[1])
+    options = {"tokenize": False, "add_generation_prompt": True}
+    expected = theirs.apply_chat_template(chat, **options)
+    assert expected.startswith("<sep>|<cls>|<mask>|<image>|<turn>||")
+    ours = Pretrained(str(tmp_path)).tokenizer
+    assert chat_prompts(ours, [chat]) == [expected]
+
+    (exported := tmp_path / "exported").mkdir()  # The tokenizer of a run that is exported.
+    for name, content in exporting._tokenizer_files(ours, ours.source, 64).items():
+        (exported / name).write_bytes(content)
+    again = transformers.AutoTokenizer.from_pretrained(exported)
+    assert again.apply_chat_template(chat, **options) == expected
+
+    theirs.add_special_tokens({"pad_token": "[PAD]"})
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"pad_token '\[PAD\]', which the model has no embedding"):
+        chat_prompts(Pretrained(str(tmp_path)).tokenizer, [chat])
+
+
+def test_named_templates_need_a_default(tmp_path):
+    saved(tmp_path, like_gpt2(chat_template={"rag": TEMPLATE, "tool_use": TEMPLATE}))
+    with pytest.raises(InputError, match='none is named "default"'):
+        chat_prompts(Pretrained(str(tmp_path)).tokenizer, [as_chat([], SHOTS[0])])
+
+
+THINKING_TEMPLATE = TEMPLATE + (
+    "{% if reasoning_effort | default('medium') == 'high' %}!{% endif %}"
+    "{% if enable_thinking %}<think>\n{% endif %}"
+)
+
+
+@pytest.fixture
+def ask_thinker(tmp_path, monkeypatch):
+    """Asks a model whose reasoning tags are special tokens, and which writes the given reply."""
+    tags = ["<think>", "</think>"]
+    theirs = like_gpt2(chat_template=THINKING_TEMPLATE, extra_special_tokens=tags)
+    saved(tmp_path / "model", theirs, n_positions=64)
+    subject = jaxfourier.load(tmp_path / "model")
+
+    def ask(reply, out="answers.jsonl", limit=1, **options):
+        tokens = theirs.encode(reply)
+
+        def next_tokens(_, prefilled, steps_left, *__):
+            return prefilled, [tokens[-steps_left]] * len(prefilled.last_tokens.tokens)
+
+        monkeypatch.setattr(generation, "_next_tokens", next_tokens)
+        options |= {"task": {"templates": ["{a}+{b}"], "max_operand": 19}, "limit": limit}
+        return jaxfourier.ask(subject, tmp_path / out, chat=True, max_tokens=len(tokens), **options)
+
+    return ask
+
+
+@pytest.mark.parametrize(("start", "enable_thinking"), [("<think>", None), ("", True)])
+def test_special_reasoning_tags_keep_thoughts_from_passing_for_answers(
+    ask_thinker, start, enable_thinking
+):
+    thoughts = f"{start}The answer is 133. "
+    [unread] = ask_thinker(thoughts, enable_thinking=enable_thinking)["unparsed_answers"]
+    assert unread["answer"] == "<think>The answer is 133."
+    found = ask_thinker(f"{thoughts}</think>99{END}", "b.jsonl", enable_thinking=enable_thinking)
+    assert (found["wrong"], found["unparsed"]) == (1, 0)
+
+
+def test_a_local_model_that_only_thinks_is_stopped(ask_thinker, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation.decoding, "_MAX_BATCH_TOKENS", 60)
+    with pytest.raises(InputError, match="tokens on reasoning"):
+        ask_thinker("<think>Hm", limit=20)
+    assert 5 <= len((tmp_path / "answers.jsonl").read_text().splitlines()) < 20
+
+
+def test_a_reasoning_setting_reaches_the_template_or_is_refused(ask_thinker, tmp_path, monkeypatch):
+    prompts, prefilled = [], generation._prefilled
+
+    def spy(model, tokens, rest, room):
+        prompts.append(model.tokenizer.decode([*tokens, *rest[0].tolist()], with_special=True))
+        return prefilled(model, tokens, rest, room)
+
+    monkeypatch.setattr(generation, "_prefilled", spy)
+    ask_thinker("1", "high.jsonl", reasoning_effort="high", enable_thinking=True)
+    ask_thinker("1", "medium.jsonl", reasoning_effort="medium", enable_thinking=False)
+    assert [prompt.rpartition("|")[2] for prompt in prompts] == ["a:!<think>\n", "a:"]
+    with pytest.raises(InputError, match="'hihg' has no effect"):
+        ask_thinker("1", reasoning_effort="hihg")
+
+    saved(plain := tmp_path / "plain", like_gpt2(chat_template=TEMPLATE))
+    for chat, message in [(True, "no effect on the chat template"), (False, "Add --chat")]:
+        with pytest.raises(InputError, match=message):
+            jaxfourier.ask(plain, tmp_path / "answers.jsonl", chat=chat, enable_thinking=False)
+    assert not (tmp_path / "answers.jsonl").exists()
 
 
 def test_a_chat_needs_a_template(tiny_gpt2, tmp_path):

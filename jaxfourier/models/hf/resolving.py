@@ -6,8 +6,9 @@ That import takes seconds, so it waits for a Hugging Face source. A model's own 
 import copy
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -33,7 +34,8 @@ _IN_ITS_PLACE = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# A key beside those of the config: the named tokens that the model has no embedding for.
+_DROPPED_TOKENS = "dropped_tokens"
 _MAX_LAYERS = 1_024
 _LONGEST_CAUSE = 400
 
@@ -102,28 +104,86 @@ def resolved_tokenizer(
     backend.no_padding()
     if vocabulary:
         backend = _without_closing_tokens(name, _fitted(name, backend, vocabulary))
-    named = {key: getattr(loaded, key) for key in _TOKENS}
-    own = {key: it for key, it in named.items() if it and backend.token_to_id(it) is not None}
+    named = loaded.special_tokens_map
+    dropped = {key: token for key, token in named.items() if backend.token_to_id(token) is None}
+    kept = {key: token for key, token in named.items() if token and key not in dropped}
+    standard = transformers.PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
+    own: dict[str, Any] = {key: token for key, token in kept.items() if key in standard}
+    if extra := {key: token for key, token in kept.items() if key not in standard}:
+        own["extra_special_tokens"] = extra
     if loaded.chat_template:
         templates = loaded.chat_template
         own["chat_template"] = (
             templates.get("default") if isinstance(templates, dict) else templates
         )
     generation = read_json(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else {}
-    return Tokenizer(name, backend, SourceSettings(dict(config), own, generation))
+    passed_on = dict(config) | ({_DROPPED_TOKENS: dropped} if dropped else {})
+    return Tokenizer(name, backend, SourceSettings(passed_on, own, generation))
 
 
-def chat_prompts(tokenizer: Tokenizer, conversations: Sequence[list[dict[str, str]]]) -> list[str]:
-    """Each as the model's chat template writes it, up to the reply. Jinja's sandbox runs that."""
-    settings = tokenizer.source.tokenizer if tokenizer.source else {}
-    if not settings.get("chat_template"):
+def chat_prompts(
+    tokenizer: Tokenizer,
+    conversations: Sequence[list[dict[str, str]]],
+    options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Return each conversation as the model's chat template writes it, up to the reply.
+
+    Jinja's sandbox runs the template.
+
+    Args:
+        tokenizer: That of a Hugging Face model.
+        conversations: Lists of messages, each with a role and a content.
+        options: Further variables of the template, such as enable_thinking.
+
+    Raises:
+        InputError: If there is no template, it fails, or it writes a token that the model lacks.
+    """
+    source = tokenizer.source
+    if not source or not source.tokenizer.get("chat_template"):
+        if source and "chat_template" in source.tokenizer:
+            raise InputError(
+                f'{tokenizer.name} has several chat templates, and none is named "default". Save '
+                "the one to use as chat_template.jinja in the model's folder."
+            )
         raise InputError(f"{tokenizer.name} has no chat template. Leave out --chat.")
+    dropped = source.config.get(_DROPPED_TOKENS, {})
     with _explained(f"The chat template of {tokenizer.name} fails") as transformers:
         backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
-        loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
-        return loaded.apply_chat_template(
-            list(conversations), tokenize=False, add_generation_prompt=True
+        loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **source.tokenizer)
+        variables = {**dropped, **(options or {})}
+        prompts = loaded.apply_chat_template(
+            list(conversations), tokenize=False, add_generation_prompt=True, **variables
         )
+    for key, token in dropped.items():
+        if token and any(token in prompt for prompt in prompts):
+            raise InputError(
+                f"The chat template of {tokenizer.name} writes the {key} {token!r}, which the "
+                "model has no embedding for. Take it out of the template, or leave out --chat."
+            )
+    return prompts
+
+
+def require_template_options(
+    tokenizer: Tokenizer, conversation: list[dict[str, str]], options: Mapping[str, Any]
+) -> None:
+    """Raise an InputError for any of the `options` that the chat template would ignore."""
+    for name, value in options.items():
+        prompt = chat_prompts(tokenizer, [conversation], options)
+        without = {key: other for key, other in options.items() if key != name}
+        changed = without | {name: not value} if isinstance(value, bool) else without
+        has_effect = True  # A template that fails on the change reads the option.
+        with suppress(InputError):
+            has_effect = chat_prompts(tokenizer, [conversation], changed) != prompt
+        assert tokenizer.source
+        template = tokenizer.source.tokenizer["chat_template"]
+        is_default = name in template and re.search(
+            f"""['"]{re.escape(str(value))}['"]""", template
+        )
+        if not has_effect and not is_default:
+            raise InputError(
+                f"{name} = {value!r} has no effect on the chat template of {tokenizer.name}. "
+                "Leave it out."
+            )
 
 
 def _fitted(name: str, backend: tokenizers.Tokenizer, vocabulary: int) -> tokenizers.Tokenizer:
