@@ -16,4 +16,4 @@ for row in table["rows"]:
         if row["degenerate"]
         else "".join(f"{at:9.1%}" for at in scores if at is not None)
     )
-    print(f"{row['band']:8} {row['site']:5} {row['rank']:4} {shown}")
+    print(f"{row['band']:8} {row['site']:5} {row['rank']:4} {shown}  {row['control'] or ''}")

@@ -16,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfourier.errors import InputError
 
+MAX_CACHE_BYTES = 2 * 2**30
+
 logger = logging.getLogger(__name__)
 
 
@@ -73,7 +75,13 @@ def keep_compilations() -> None:
     if hasattr(os, "getuid") and (others_write or found.st_uid != os.getuid()):
         logger.warning("Others can write to %s, so it is not used as a compilation cache.", folder)
     else:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        # JAX can evict only entries that were written under a limit, so those get their own folder.
+        with contextlib.suppress(OSError):
+            for entry in folder.glob("*-cache"):
+                entry.unlink()
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        if settings["jax_compilation_cache_max_size"] < 0:
+            jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
 
 
 def shard_map(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:

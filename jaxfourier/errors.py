@@ -2,7 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -29,6 +30,20 @@ class Interrupted(KeyboardInterrupt):
 
 class PeerLost(Interrupted):
     """The processes have lost step with each other, so JAX cannot shut down in order."""
+
+
+def failure_of(what: str, error: Exception) -> InputError:
+    """Return the error for a user's function that has raised `error`."""
+    return InputError(f"{what} raised {type(error).__name__}: {str(error).rstrip('.'):.500}.")
+
+
+@contextmanager
+def calling_user_code(what: str) -> Iterator[None]:
+    """Raise any failure inside as an InputError that names `what`, and keeps the traceback."""
+    try:
+        yield
+    except Exception as error:
+        raise failure_of(what, error) from error
 
 
 def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:

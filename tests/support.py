@@ -94,6 +94,7 @@ def save_tiny_gpt2(folder, **config):
 def study_table(base, **changes):
     """Keyword arguments update the tables of the same name, and replace other keys."""
     table = {
+        "format": 1,  # So a task has only a <= b by default. The preset smoke has both orders.
         "seeds": [0],
         "task": {"max_operand": 12},
         "model": {"base": str(base), "weights": "pretrained"},

@@ -13,6 +13,7 @@ from tests.processes import Command, free_port
 from tests.support import write_study
 
 OPTION = "jax_compilation_cache_dir"
+SIZE_OPTION = "jax_compilation_cache_max_size"
 
 
 @pytest.fixture
@@ -22,6 +23,15 @@ def unset(tmp_path, monkeypatch):
     jax.config.update(OPTION, None)
     yield tmp_path / "jaxfourier"
     jax.config.update(OPTION, chosen)
+    jax.config.update(SIZE_OPTION, -1)
+
+
+def test_the_cache_has_a_size_and_entries_from_without_one_go(unset):
+    unset.mkdir(mode=0o700)
+    (unset / "jit_train-0123-cache").touch()
+    keep_compilations()
+    assert jax.config.values[SIZE_OPTION] == 2 * 2**30
+    assert not list(unset.glob("*-cache"))
 
 
 def test_a_cache_that_others_can_write_is_not_used(unset):

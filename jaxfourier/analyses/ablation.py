@@ -52,6 +52,10 @@ class AblationRow:
     variance_removed: float | None = None
     control_variance_removed: float | None = None
     errors: AnswerErrors | None = None
+    control: str | None = None
+    """It is "off-peak" for other components of the same rank, or "random" for a random subspace."""
+    control_spread: float | None = None
+    """The standard deviation of the control's accuracy over its draws."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,9 @@ class ArmRow:
     variance_removed: Spread
     control_variance_removed: Spread
     errors: AnswerErrors | None
+    control: str | None
+    """The kind of control, or "mixed" if the seeds have different kinds."""
+    control_spread: Spread
 
 
 class Ablation(Result[list[ArmRow]]):
@@ -94,6 +101,8 @@ def _pooled(name: str, rows: Sequence[AblationRow]) -> ArmRow:
     scores: Any = {key: spread([getattr(row, key) for row in rows]) for key in names}
     place = first.site, first.band, first.first_layer, first.last_layer
     pooled = AnswerErrors.pool(name, errors) if errors else None
+    kinds = {row.control for row in rows if row.control}
+    scores["control"] = "mixed" if len(kinds) > 1 else min(kinds, default=None)
     return ArmRow(*place, degenerate=not errors, seeds=len(errors), errors=pooled, **scores)
 
 
@@ -139,6 +148,7 @@ def ablation_table(
             if subspace.degenerate:
                 rows.append(replace(row, degenerate=True))
             else:
+                row = replace(row, control=subspace.control)
                 rows.append(_measured(row, trials[subspace, place], summed(place)))
     return Ablation(rows)
 
@@ -225,10 +235,12 @@ def _measured(
     row: AblationRow, trials: Sequence[_Trial], covariance: Float[np.ndarray, "width width"]
 ) -> AblationRow:
     errors, *controls = (each.result() for trial in trials for each in trial.errors)
+    accuracy = spread([control.accuracy for control in controls])
     row = replace(
         _scored(row, errors),
         control_loss=statistics.fmean(control.loss for control in controls),
-        control_accuracy=statistics.fmean(control.accuracy for control in controls),
+        control_accuracy=accuracy.mean,
+        control_spread=accuracy.deviation,
     )
     if (variance := np.trace(covariance)) <= 0:
         return row

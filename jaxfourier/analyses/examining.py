@@ -46,6 +46,8 @@ class RunAnalysis:
     hub_commit: str | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What the user's own analyses gave, by their names: a table, a figure, or why they failed."""
+    weights_digest: str | None = None
+    """Of a run's checkpoint. Seeds that have the same one are one model."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -72,6 +74,7 @@ def examine(model: Model, request: Request) -> RunAnalysis:
         logger.info("Analysing %s.", model.require_number_line().name)
         method, questions = _method(inputs), inputs.questions
         is_fair = questions.split != "train" and len(questions.examples) >= FEW_PROMPTS
+        is_fair &= not questions.leaked
         is_fair &= not run or (run.is_final and questions.task == run.task and not questions.shots)
         # Of the paper's tasks, only its products have answers of several tokens.
         is_fair &= questions.place is None or TASKS[questions.task.name].operation is operator.mul
@@ -85,7 +88,8 @@ def examine(model: Model, request: Request) -> RunAnalysis:
     model.warn_unless_finished()
     of_run = (run.arm, run.seed, run.step, run.status, run.stopped_early) if run else ()
     found = RunAnalysis(model.name, method, results, model.start, is_fair, *of_run)
-    return replace(found, scores=scores, hub_commit=model.hub_commit)
+    digest = run.weights_digest if run else None
+    return replace(found, scores=scores, hub_commit=model.hub_commit, weights_digest=digest)
 
 
 def _accuracy(results: Mapping[str, Result]) -> float:

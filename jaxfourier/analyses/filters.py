@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfourier.errors import Unanalysable, require_choice, require_count
-from jaxfourier.fourier.bands import NAMED_BANDS, parse_band
-from jaxfourier.fourier.basis import basis_for, high_band_start
+from jaxfourier.fourier.bands import NAMED_BANDS, Band, off_peak_components, parse_band
+from jaxfourier.fourier.basis import Basis, basis_for, high_band_start
 from jaxfourier.fourier.projection import directions, projector_without, random_directions
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import MODULE_SITES
@@ -19,6 +19,7 @@ POSITIONS = ("answer", "all")
 CONTROLS = 5
 MAX_BANDS = 64
 MAX_CONTROLS = 20
+OFF_PEAK, RANDOM = "off-peak", "random"
 
 Layers = str | int | range | None
 
@@ -54,15 +55,25 @@ class Subspace:
     span: Float[np.ndarray, "rank width"]
     degenerate: bool
     """It holds all that can move the number logits apart, so the other components go too."""
+    off_peak: Sequence[Float[np.ndarray, "rank width"]] = ()
+    """For a set of periods, each control's span. Without these, the controls are random."""
+
+    @property
+    def control(self) -> str:
+        return OFF_PEAK if self.off_peak else RANDOM
 
     @property
     def rank(self) -> int:
         return len(self.span)
 
     def projector(self, control: int | None = None) -> Float[np.ndarray, "width width"]:
-        """Removes the subspace, or with `control`, that seed's random one of the same rank."""
-        rank, width = self.span.shape
-        span = self.span if control is None else random_directions(rank, width, control)
+        """Return the projector that removes the subspace, or that draw of its control."""
+        if control is None:
+            span = self.span
+        elif self.off_peak:
+            span = self.off_peak[control]
+        else:
+            span = random_directions(self.rank, self.span.shape[1], control)
         return projector_without(span).astype(np.float32)
 
 
@@ -85,8 +96,40 @@ def choose_subspaces(
     require_count("tau", tau, 1, basis.size // 2)
     bands = dict.fromkeys(parse_band(str(text), basis.size, tau) for text in settings.bands)
     readable = len(directions(matrix, basis.components[1:], basis))
-    spans = {band.name: directions(matrix, band.removed, basis) for band in bands}
-    return [Subspace(name, int(tau), span, len(span) >= readable) for name, span in spans.items()]
+    subspaces = []
+    for band in bands:
+        span = directions(matrix, band.removed, basis)
+        is_degenerate = len(span) >= readable
+        has_off_peak = band.is_set_of_periods and len(span) and not is_degenerate
+        draws = settings.controls if has_off_peak else 0
+        off_peak = _off_peak_spans(matrix, basis, band, tau, len(span), draws)
+        subspaces.append(Subspace(band.name, int(tau), span, is_degenerate, off_peak))
+    return subspaces
+
+
+def _off_peak_spans(
+    unembedding: Float[np.ndarray, "numbers width"],
+    basis: Basis,
+    band: Band,
+    tau: int,
+    rank: int,
+    draws: int,
+) -> list[Float[np.ndarray, "rank width"]]:
+    """Return the spans of other components, or none if the unembedding has too few of that rank.
+
+    Any direction that the unembedding reads matters more than a random one. So a random control
+    would make every set of periods look like a feature.
+    """
+    if not draws:
+        return []
+    magnitudes = np.linalg.norm(basis.rows() @ unembedding[: basis.points], axis=(0, 2))
+    spans = []
+    for seed in range(draws):
+        components = off_peak_components(band, magnitudes, tau, seed)
+        if not components or len(span := directions(unembedding, components, basis, rank)) < rank:
+            return []
+        spans.append(span)
+    return spans
 
 
 def choose_places(model: Model, settings: FilterSettings) -> list[Place]:

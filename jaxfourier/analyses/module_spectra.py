@@ -43,6 +43,11 @@ class Peak:
     stands_out: bool
 
 
+def stands_out(over_baseline: float, explained: float) -> bool:
+    """Return whether a component is a feature: above its baseline, and in step with the answer."""
+    return bool(over_baseline >= ABOVE_BASELINE and explained >= EXPLAINED)
+
+
 def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
     """For attention and for the MLPs, the high band's largest components, over layers and seeds."""
     pooled = [over_layers(spectra) for spectra in seeds]
@@ -60,9 +65,8 @@ def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
         for k in largest_high_components(magnitude[row].mean(axis=0)):
             over_baseline = _ratio(magnitude[row, :, k], baseline[row, :, k])
             share = spread(explained[row, :, k].tolist())
-            is_above = (over_baseline.mean or 0) >= ABOVE_BASELINE
             over_median = _ratio(magnitude[row, :, k], median[row])
-            is_clear = is_above and (share.mean or 0) >= EXPLAINED
+            is_clear = stands_out(over_baseline.mean or 0, share.mean or 0)
             peaks.append(Peak(site, float(periods[k]), over_median, over_baseline, share, is_clear))
     return peaks
 

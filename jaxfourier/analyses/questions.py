@@ -22,9 +22,12 @@ from jaxfourier.tasks.leaks import ancestor_of, leaked
 from jaxfourier.tasks.quiz import ANSWER_CUE, MAX_SHOTS, Question, Quiz, encode_shots, questions_at
 from jaxfourier.tasks.table import Pairs, Solved, task_named, worded_tasks
 from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.tasks.wording import misleading_template
 
 SPLITS = ("train", "validation", "test")
 FEW_PROMPTS = 30
+# What a model is asked if it has no task of its own.
+_PAPER_TASK: dict[str, Any] = {"name": "addition", "order": "ascending"}
 
 TaskChoice = PathLike | Mapping[str, Any] | None
 
@@ -87,7 +90,7 @@ class PromptRequest:
         if limit is not None:
             require_count("limit", limit, 1)
         require_count("shots", shots, 0, MAX_SHOTS)
-        self._changes = _task_keys(task)
+        self._changes, self._names_suffix = _task_keys(task)
         if self._changes.get("modulus"):
             raise InputError("A task with a modulus is for `jaxfourier circuit` alone.")
         self._split, self._limit, self._head, self._shots = split, limit, head, int(shots)
@@ -108,7 +111,7 @@ class PromptRequest:
     def quiz(self, model: Model | None) -> Quiz:
         """For answers in free text. All but a run's model get the same, whatever their tokens."""
         if model is None or (training := model.training) is None:
-            settings = self._cued(self._settings({"name": "addition", "suffix": ANSWER_CUE}))
+            settings = self._cued(self._settings(_PAPER_TASK | {"suffix": ANSWER_CUE}))
             problems = draw_problems(settings, None)
         else:
             model.require_number_line()
@@ -126,13 +129,13 @@ class PromptRequest:
             settings = self._settings(training.task.model_dump())
         elif not tokenizer.has_long_numbers:
             spelt = {"number_tokens": self._changes.get("number_tokens") or "tokenizer"}
-            own = self._settings({"name": "addition", "suffix": ANSWER_CUE} | spelt)
+            own = self._settings(_PAPER_TASK | {"suffix": ANSWER_CUE} | spelt)
             settings = self._cued(own.model_copy(update=spelt))  # A study's task may unset it.
         elif self._changes.get("number_tokens"):
-            settings = self._cued(self._settings({"name": "addition"}))
+            settings = self._cued(self._settings(_PAPER_TASK))
         else:
             largest = min(PAPER_MAX_OPERAND, (len(tokenizer.number_ids) - 1) // 2)
-            settings = self._cued(self._settings({"name": "addition", "max_operand": largest}))
+            settings = self._cued(self._settings(_PAPER_TASK | {"max_operand": largest}))
         _require_notation(model, settings)
         problems = draw_problems(settings, tokenizer, training.task if training else None)
         context, rows = model.config.context, problems.splits[self._split][self._asked()]
@@ -159,7 +162,7 @@ class PromptRequest:
 
     def _cued(self, settings: TaskSettings) -> TaskSettings:
         """Without a cue, an example's answer would run on from its prompt: "2 + 3.5"."""
-        needs_cue = self._shots and not settings.suffix
+        needs_cue = self._shots and not settings.suffix and not self._names_suffix
         return settings.model_copy(update={"suffix": ANSWER_CUE}) if needs_cue else settings
 
     def _shots_of(self, problems: Problems) -> list[Question]:
@@ -172,16 +175,22 @@ class PromptRequest:
         first = self._shots if self._split == "train" else 0
         return slice(first, self._limit and first + self._limit)
 
-    def _settings(self, own: dict[str, Any]) -> TaskSettings:
+    def _settings(self, base: dict[str, Any]) -> TaskSettings:
+        own = dict(base)
         if (name := self._changes.get("name", own["name"])) != own["name"]:
-            own |= {"templates": None, "answers": None}  # They belong to another task.
+            own |= dict.fromkeys(["templates", "answers", "symmetric"])  # Of another task.
+            if own.get("order") == "either":  # The new task may not allow it.
+                own["order"] = None
             if not own.get("digits"):
                 own["min_operand"] = max(own.get("min_operand", 0), task_named(name).lowest_operand)
         if self._changes.get("digits") and not own.get("digits"):
             own |= dict.fromkeys(["min_operand", "max_operand", "order", "split"])
         if self._changes.get("answers"):
-            own["order"] = None  # A table of answers has its own pairs.
+            own["order"] = own["symmetric"] = None  # A table of answers has its own pairs.
         [arm] = parse_study({"task": merged(own, self._changes)}).arms.values()
+        is_reworded = arm.task.templates != base.get("templates")
+        if is_reworded and (fault := misleading_template(arm.task)):
+            raise InputError(fault)
         return arm.task
 
 
@@ -222,11 +231,12 @@ def _warn_of_leak(model: Model, asked: TaskSettings, split: str, problems: Solve
     return count
 
 
-def _task_keys(task: TaskChoice) -> Mapping[str, Any]:
+def _task_keys(task: TaskChoice) -> tuple[Mapping[str, Any], bool]:
+    """Return the keys that the choice sets, and whether the user wrote a suffix, even ""."""
     if task is None or isinstance(task, Mapping):
-        return task or {}
+        return task or {}, (task or {}).get("suffix") is not None
     if isinstance(task, str) and task in worded_tasks():
-        return {"name": task}
+        return {"name": task}, False
     is_path = isinstance(task, str | os.PathLike) and os.path.exists(os.path.expanduser(task))
     if not is_path and task not in preset_names():
         raise InputError(
@@ -236,4 +246,4 @@ def _task_keys(task: TaskChoice) -> Mapping[str, Any]:
     first, *others = (arm.task for arm in read_study(task).arms.values())
     if any(other != first for other in others):
         raise InputError(f"The arms of {task} have different tasks. Name a study with one task.")
-    return first.model_dump()
+    return first.model_dump(), "suffix" in first.model_fields_set

@@ -128,7 +128,8 @@ def ablate(
         layers, by_layer: One layer or a range, by default all; and whether to take one at a time.
         position: "answer" or "all".
         tau: The high band's first component. By default, that of period 10.4.
-        controls: How many random subspaces of the same rank each row is compared with.
+        controls: How many subspaces of the same rank each row is compared with. For a set of
+            periods they are off-peak components, and for other bands they are random.
         unembedding, basis, task, split, limit, head, shots, pdf, place: As in `analyze`.
         arm, seed, step, revision, dtype: As in `load`, but several runs may match.
 

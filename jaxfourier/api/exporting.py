@@ -69,9 +69,9 @@ def export(
     if run and run.task.reverse_answer:
         logger.warning("%s gives the pieces of an answer from the lowest.", model.name)
     if run and run.head == "numbers" and not model.modulus:
-        logger.warning(
-            '%s was trained with train.head = "numbers", so other tokens may outrank its answers. '
-            "Take the largest logit among the number tokens.",
+        logger.info(
+            '%s was trained with train.head = "numbers". `generate` suppresses the other tokens. '
+            "If you read the logits yourself, take the largest among the number tokens.",
             model.name,
         )
     return {

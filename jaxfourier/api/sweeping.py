@@ -29,7 +29,7 @@ from jaxfourier.training.arm_spec import arm_specs
 from jaxfourier.training.hardware import announce, present_hardware
 from jaxfourier.training.optimizers import Factory
 from jaxfourier.training.plan import require_fit
-from jaxfourier.training.sweep import train_arms
+from jaxfourier.training.sweep import check_finished_arms, train_arms
 from jaxfourier.training.trackers import require_trackers
 
 logger = logging.getLogger(__name__)
@@ -87,6 +87,8 @@ def sweep(
 
     if unfinished := distributed.by_writer(lambda: folder.unfinished(chosen)):
         logger.info("Preparing the data and the weights.")
+    finished = {name: arm for name, arm in chosen.items() if name not in unfinished}
+    distributed.by_writer(lambda: check_finished_arms(folder, finished, optimizer))
     hardware = present_hardware()
     if wanted := {name: chosen[name] for name in unfinished}:
         announce(hardware, [arm.train.precision for arm in wanted.values()])

@@ -42,6 +42,8 @@ def metrics(*folders: PathLike) -> pd.DataFrame:
 def results(*folders: PathLike) -> pd.DataFrame:
     """A row for each run in the run `folders`: its status and scores, and then its settings.
 
+    `test_accuracy` leaves out the prompts that a run's parent was trained on.
+
     >>> results("runs/smoke").loc[0, ["status", "train.lr"]].tolist()[0]
     'finished'
     """
@@ -49,7 +51,10 @@ def results(*folders: PathLike) -> pd.DataFrame:
     for study, folder in named_folders(folders).items():
         arms = folder.study().arms
         settings = {name: flat_settings(arm) for name, arm in arms.items()}
-        rows += [{"study": study} | run | settings[run["arm"]] for run in folder.summary()["runs"]]
+        for run in folder.summary()["runs"]:
+            if run["leaked_test_prompts"]:
+                run |= {"test_accuracy": run["clean_test_accuracy"], "test_loss": None}
+            rows.append({"study": study} | run | settings[run["arm"]])
     return pd.DataFrame(rows).drop(columns="seeds", errors="ignore")
 
 

@@ -17,8 +17,7 @@ def runs(summary: dict[str, Any]) -> str:
             run["status"],
             f"{run['step']}/{run['total_steps']}",
             number(run["val_accuracy"], ".2%"),
-            number(run["test_accuracy"], ".2%"),
-            number(run["test_loss"], ".1e" if 0 < (run["test_loss"] or 0) < 1e-3 else ".4f"),
+            *_test_scores(run),
         ]
         for run in summary["runs"]
     ]
@@ -32,8 +31,15 @@ def runs(summary: dict[str, Any]) -> str:
     return "\n".join([aligned(rows, "<><>>>>"), *notes])
 
 
+def _test_scores(run: dict[str, Any]) -> list[str]:
+    if run["leaked_test_prompts"]:
+        return [number(run["clean_test_accuracy"], ".2%"), "-"]
+    loss_format = ".1e" if 0 < (run["test_loss"] or 0) < 1e-3 else ".4f"
+    return [number(run["test_accuracy"], ".2%"), number(run["test_loss"], loss_format)]
+
+
 def _leak(scores: dict[str, Any], clean: float | None) -> str:
-    rest = "That is all of them." if clean is None else f"On the others, it has {clean:.2%}."
+    rest = "That is all of them." if clean is None else "Its test accuracy is on the others alone."
     return f"its parent was trained on {scores['leaked_test_prompts']:,} test prompts. {rest}"
 
 
@@ -63,6 +69,12 @@ def comparison(compared: dict[str, Any]) -> str:
         f"{arm['name']}: {_leak(arm, arm['clean_test_accuracy']['mean'])}"
         for arm in compared["arms"]
         if arm["leaked_test_prompts"]
+    ]
+    notes += [
+        f"{arm['name']}: identical seeds count once, so its {arm['finished']} seeds are "
+        f"{_counted(arm['distinct_runs'], 'run')}."
+        for arm in compared["arms"]
+        if arm["distinct_runs"] < arm["finished"]
     ]
     legend = "Means with 95% intervals. Differences are from the first arm, seed by seed."
     return "\n".join([aligned(rows, "<<>>>>"), legend, *notes])

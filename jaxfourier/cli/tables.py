@@ -45,11 +45,12 @@ def ablation(table: dict[str, Any]) -> str:
     sections, scores = [], {arm["name"]: arm for arm in table["scores"]}
     for _, group in itertools.groupby(table["arms"], itemgetter("name")):
         unfiltered, *filters = group
-        rows = [["band", "site", "layers", "rank", "loss", "accuracy", "control", "variance"]]
+        columns = "band", "site", "layers", "rank", "loss", "accuracy", "control", "its accuracy"
+        rows = [[*columns, "over draws", "variance"]]
         rows += [_ablation_row(row) for row in (unfiltered, *filters)]
         heading = _heading(unfiltered, unfiltered["seeds"])
         notes = caveats(unfiltered["name"], scores[unfiltered["name"]])
-        sections.append("\n".join([heading, *notes, aligned(rows, "<<>>>>>>")]))
+        sections.append("\n".join([heading, *notes, aligned(rows, "<<>>>><>>>")]))
     return "\n\n".join(sections)
 
 
@@ -122,6 +123,8 @@ def _ablation_row(row: dict[str, Any]) -> list[str]:
         number(row["rank"]["mean"], "g"),
         spread(row["loss"], ".3f"),
         "degenerate" if row["degenerate"] else spread(row["accuracy"], ".1%"),
+        row["control"] or "-",
         spread(row["control_accuracy"], ".1%"),
+        number(row["control_spread"]["mean"], ".1%"),
         number(row["variance_removed"]["mean"], ".1%"),
     ]

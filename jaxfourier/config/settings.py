@@ -114,9 +114,11 @@ class TaskSettings(_Table):
     suffix: Text = ""
     min_operand: Operand = 0
     max_operand: Operand = PAPER_MAX_OPERAND
-    order: Order | None = "ascending"
+    order: Order | None = "either"
     """None with a modulus or a table of answers, which hold every ordered pair."""
     answers: str | None = Field(default=None, max_length=3_000_000)
+    symmetric: bool = False
+    """Whether a pair and its mirror image share a split, in a table of answers."""
     digits: int | None = Field(default=None, ge=1, le=MAX_DIGITS)
     examples: int | None = Field(default=None, ge=3, le=MAX_EXAMPLES)
     number_tokens: int | str | None = None
@@ -129,7 +131,11 @@ class TaskSettings(_Table):
     def _defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("modulus") or given.get("answers"):
             return {"order": None}
-        return {"order": "either", "number_tokens": "tokenizer"} if given.get("digits") else {}
+        if given.get("digits"):
+            return {"number_tokens": "tokenizer"}
+        # A negative difference is no single token.
+        is_one_way = given.get("name") == "subtraction" and not given.get("number_tokens")
+        return {"order": "ascending"} if is_one_way else {}
 
     @field_validator("number_tokens", mode="before")
     @classmethod
@@ -168,6 +174,8 @@ class TaskSettings(_Table):
                 "order does not apply to a modular or a custom task, which has every ordered "
                 "pair. Leave it out"
             )
+        if self.symmetric and not self.answers:
+            raise ValueError("symmetric is for a custom task's table of answers. Leave it out")
         if self.modulus:
             self._check_modular()
         return self

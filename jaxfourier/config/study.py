@@ -1,5 +1,6 @@
 """A study: its table of shared keys, arms and grids, validated into whole arms."""
 
+import graphlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,10 +13,13 @@ from jaxfourier.config.grid import GridPoint, combinations, grid_size
 from jaxfourier.config.settings import SIBLING, Arm, EmbeddingEdit
 from jaxfourier.errors import InputError, listed, suggestion
 
-STUDY_FORMAT = 1
+STUDY_FORMAT = 2
+"""In format 1, a task without `order` has only a <= b."""
 DEFAULT_ARM = "main"
 MAX_ARMS = 1_000
 MAX_ARM_NAME = 200
+KEYS_THAT_SET_THE_ORDER = ("modulus", "answers", "digits")
+"""The keys of a task that bring their own default for its `order`."""
 # An arm is a folder that stands beside these.
 RESERVED_ARM_NAMES = (
     "figures results manifest.json report.html report.provenance.json study.toml summary.json"
@@ -50,27 +54,33 @@ class Study:
 
     def stages(self, names: Sequence[str] | None) -> list[dict[str, Arm]]:
         """The named arms and those that they start from, each in a later stage than its parents."""
+        parents: dict[str, list[str]] = {}
+        waiting = list(self.select(names))
+        while waiting:
+            if (name := waiting.pop()) not in parents:
+                parents[name] = self._parents_of(name)
+                waiting += parents[name]
+        sorter = graphlib.TopologicalSorter(parents)
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+            raise InputError(f"Arm {cycle[0]} starts from itself: {' → '.join(cycle)}.") from error
+        stages = []
+        while ready := set(sorter.get_ready()):
+            stages.append({name: arm for name, arm in self.arms.items() if name in ready})
+            sorter.done(*ready)
+        return stages
 
-        def depth(name: str, children: tuple[str, ...]) -> int:
-            if name in children:
-                raise InputError(f"Arm {name} starts from itself: {' → '.join([*children, name])}.")
-            for parent in self.arms[name].siblings:
-                if parent not in self.arms:
-                    points = [it for it, point in self.grid_points.items() if point.arm == parent]
-                    hint = suggestion(parent, self.arms)
-                    if points:
-                        hint = f"It has a grid, so name one of its points, such as {points[0]!r}."
-                    raise InputError(f"Arm {name} starts from {parent!r}, which is no arm. {hint}")
-            below = (depth(parent, (*children, name)) for parent in self.arms[name].siblings)
-            depths[name] = 1 + max(below, default=-1)
-            return depths[name]
-
-        depths: dict[str, int] = {}
-        last = max(depth(name, ()) for name in self.select(names))
-        return [
-            {name: arm for name, arm in self.arms.items() if depths.get(name) == stage}
-            for stage in range(last + 1)
-        ]
+    def _parents_of(self, name: str) -> list[str]:
+        for parent in self.arms[name].siblings:
+            if parent not in self.arms:
+                points = [key for key, point in self.grid_points.items() if point.arm == parent]
+                hint = suggestion(parent, self.arms)
+                if points:
+                    hint = f"It has a grid, so name one of its points, such as {points[0]!r}."
+                raise InputError(f"Arm {name} starts from {parent!r}, which is no arm. {hint}")
+        return self.arms[name].siblings
 
     def with_parents(self, names: Sequence[str] | None) -> dict[str, Arm]:
         return {name: arm for stage in self.stages(names) for name, arm in stage.items()}
@@ -87,9 +97,9 @@ def parse_study(table: Mapping[str, Any]) -> Study:
     """Validate a study's table, and report all its problems together."""
     own_keys = ("description", "arms", "grid")
     shared = {key: it for key, it in table.items() if it is not None or key not in own_keys}
-    if (version := shared.pop("format", STUDY_FORMAT)) != STUDY_FORMAT:
+    if (version := shared.pop("format", STUDY_FORMAT)) not in range(1, STUDY_FORMAT + 1):
         raise InputError(
-            f"The study has format = {version!r}, and this jaxfourier reads format "
+            f"The study has format = {version!r}, and this jaxfourier reads formats up to "
             f"{STUDY_FORMAT}. Upgrade jaxfourier."
         )
     description = shared.pop("description", "")
@@ -108,6 +118,8 @@ def parse_study(table: Mapping[str, Any]) -> Study:
                 key.startswith(f"{given}.") for given in flatten(table) for key in draft.point
             ):
                 table = merged(table, _nested(draft.point))
+            if version == 1:
+                table = _from_format_1(table)
             arms[draft.name] = Arm.model_validate(_with_parents_points(table, draft, drafts))
         except ValidationError as error:
             problems += [_explain(problem, draft) for problem in error.errors()]
@@ -117,6 +129,14 @@ def parse_study(table: Mapping[str, Any]) -> Study:
         draft.name: GridPoint(draft.arm, list(draft.point)) for draft in drafts if draft.point
     }
     return Study(description, arms, _saved_points(saved_points, arms) | points)
+
+
+def _from_format_1(arm: dict[str, Any]) -> dict[str, Any]:
+    """Write out the order that was then the default. The oldest run folders store none."""
+    task = arm.get("task") or {}
+    if not isinstance(task, Mapping) or any(map(task.get, ("order", *KEYS_THAT_SET_THE_ORDER))):
+        return arm
+    return arm | {"task": {**task, "order": "ascending"}}
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

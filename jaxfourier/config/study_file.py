@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxfourier import storage
 from jaxfourier.config.settings import CUSTOM_OPTIMIZER
-from jaxfourier.config.study import Study, flatten, merged, parse_study
+from jaxfourier.config.study import KEYS_THAT_SET_THE_ORDER, Study, flatten, merged, parse_study
 from jaxfourier.errors import InputError, require_choice, suggestion
 
 MAX_STUDY_BYTES = 10_000_000
@@ -23,7 +23,7 @@ _PRESETS = resources.files("jaxfourier.config") / "presets"
 EARLIER_PRESETS = dict.fromkeys(
     ["gpt2-small-seeds", "gpt2-xl-finetune", "gpt2-xl-scratch"],
     (("train.precision", "float32"), ("train.pack", False)),
-)
+) | dict.fromkeys(["desk", "smoke"], (("task.order", "ascending"),))
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ def read_study(
 
     With `has_optimizer`, the user's own is for the arms that ask for it, or else is the default.
     """
-    if isinstance(source, str) and source in preset_names():
-        text = preset_text(source)
+    if is_preset := isinstance(source, str) and source in preset_names():
+        text = preset_text(str(source))
     else:
         text = _read_text(Path(os.path.expanduser(source)))
     try:
@@ -61,6 +61,9 @@ def read_study(
     overrides = overrides or {}
     _nest_grid_keys(table)
     _refuse_misspelt_arms(table, overrides)
+    given = flatten(overrides)
+    if is_preset and any(given.get(f"task.{key}") for key in KEYS_THAT_SET_THE_ORDER):
+        table.get("task", {}).pop("order", None)  # It was meant for the preset's own task.
     for key, value in overrides.items():
         _assign(table, key, value)
     study = parse_study(table)
@@ -92,12 +95,15 @@ def study_to_resume(
         return study
     given = flatten(overrides or {})
     changes = {key: value for key, value in EARLIER_PRESETS[str(source)] if key not in given}
-    earlier = read_study(source, changes | dict(overrides or {}), has_optimizer)
+    try:
+        earlier = read_study(source, changes | dict(overrides or {}), has_optimizer)
+    except InputError:  # The overrides do not go with the earlier settings.
+        return study
     if folder_holds_another(earlier):
         return study
     logger.warning(
         "The folder holds an earlier version of the preset %s, and goes on under its stored "
-        "settings (%s). A new folder gets today's, which are faster on an accelerator.",
+        "settings (%s). A new folder gets today's.",
         source,
         ", ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items()),
     )

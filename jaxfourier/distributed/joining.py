@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, distributed, xla_bridge
+from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxfourier.distributed.addresses import coordinator_options
 from jaxfourier.distributed.agreement import exchange, speaks, uses_gloo
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.signals import handling
@@ -33,6 +34,10 @@ _TPU_SLICE_VARIABLES = (
 logger = logging.getLogger(__name__)
 
 
+class _NoCluster(InputError):
+    """JAX could not find the other processes."""
+
+
 def join(
     coordinator: str | None, processes: int | None, process_id: int | None, command: str
 ) -> None:
@@ -49,7 +54,7 @@ def _find_peers(named: dict[str, Any] | None, command: str) -> None:
     elif xla_bridge.backends_are_initialized():
         return  # A script that has computed already can join no one.
     elif cloud_tpu_init.running_in_cloud_tpu_vm and not _is_only_tpu_process():
-        with suppress(InputError):  # A notebook's TPU has no cluster, and a pod's fails later.
+        with suppress(_NoCluster):  # A notebook's TPU has no cluster, and a pod's fails later.
             _initialize({})
     elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         _join_slurm_step(command)
@@ -93,13 +98,27 @@ def _initialize(options: dict[str, Any]) -> None:
     try:
         with handling(signal.SIG_DFL):  # Python's handlers would not run until the wait is over.
             jax.distributed.initialize(
-                **options,
+                **options | _addresses(options),
                 initialization_timeout=JOIN_SECONDS,
                 heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
                 shutdown_timeout_seconds=HEARTBEAT_SECONDS,
             )
+    except InputError:
+        raise
     except (RuntimeError, ValueError, OSError) as error:  # OSError: no metadata server answers.
-        raise InputError(f"Cannot join the other processes: {error}") from error
+        raise _NoCluster(f"Cannot join the other processes: {error}") from error
+
+
+def _addresses(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the coordinator's addresses. Where none is named, JAX's detection finds the host."""
+    coordinator = options.get("coordinator_address") or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    process_id = options.get("process_id")
+    if process_id is None:
+        method = options.get("cluster_detection_method")
+        coordinator, _, process_id, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+            coordinator, None, None, (), method, JOIN_SECONDS
+        )
+    return coordinator_options(coordinator, process_id) if coordinator else {}
 
 
 def _join_slurm_step(command: str) -> None:
@@ -157,12 +176,10 @@ def _named_cluster(
     address = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", str(coordinator))
     if not address or not 0 < int(address[2]) < 2**16:
         raise InputError(f"The coordinator is process 0's HOST:PORT; got {coordinator!r:.80}.")
-    is_loopback = re.fullmatch(r"localhost|127\.[\d.]+|\[::1\]", address[1])
     return {
         "coordinator_address": coordinator,
         "num_processes": processes,
         "process_id": process_id,
-        # Left to itself, JAX listens on every interface, and asks a metadata server who it is.
-        "coordinator_bind_address": coordinator if is_loopback else None,
+        # Left to itself, JAX asks a metadata server who it is.
         "cluster_detection_method": "deactivate",
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
+from scipy import ndimage
 
 from jaxfourier.errors import InputError
 from jaxfourier.fourier.basis import high_band_start
@@ -13,12 +14,20 @@ NAMED_BANDS = ("low", "high", "modular")
 KEEP = "keep:"
 PERIOD_TOLERANCE = 0.005
 OUTLIERS = 10
+# A peak leaks into this many components on each side.
+_NEIGHBOURS = 2
+# A component is a peak if it is this many times the median of the components around it.
+_PEAK_HEIGHT, _AROUND = 1.5, 21
 
 
 @dataclass(frozen=True)
 class Band:
     name: str
     removed: tuple[int, ...]
+
+    @property
+    def is_set_of_periods(self) -> bool:
+        return self.name not in ("low", "high") and not self.name.startswith(KEEP)
 
 
 def parse_band(text: str, size: int, tau: int) -> Band:
@@ -35,6 +44,35 @@ def parse_band(text: str, size: int, tau: int) -> Band:
         case periods:
             chosen = {_component(period, size, text) for period in periods.split(",")}
     return Band(name, tuple(sorted(set(everything) - chosen if name.startswith(KEEP) else chosen)))
+
+
+def off_peak_components(
+    band: Band, magnitudes: Float[np.ndarray, " components"], tau: int, seed: int
+) -> list[int] | None:
+    """Draw as many other components as the band has: low ones for its low, and high for its high.
+
+    Args:
+        band: The components to find a control for.
+        magnitudes: The spectrum of the unembedding. Its peaks are avoided, as are the band and the
+            last-digit periods with their neighbours.
+        tau: The first component of the high band.
+        seed: Chooses the draw.
+
+    Returns:
+        The components, or None if too few are left to draw from.
+    """
+    size, random = 2 * (len(magnitudes) - 1), np.random.RandomState(seed)
+    is_avoided = np.zeros(len(magnitudes), bool)
+    is_avoided[[*band.removed, *parse_band("modular", size, tau).removed]] = True
+    is_avoided = ndimage.binary_dilation(is_avoided, iterations=_NEIGHBOURS)
+    is_avoided |= magnitudes > _PEAK_HEIGHT * ndimage.median_filter(magnitudes, _AROUND)
+    drawn: list[int] = []
+    for side in (range(1, tau), range(tau, len(magnitudes))):
+        candidates = [k for k in side if not is_avoided[k]]
+        if (count := sum(k in side for k in band.removed)) > len(candidates):
+            return None
+        drawn += random.permutation(candidates)[:count].tolist()
+    return drawn
 
 
 def largest_high_components(magnitudes: Float[np.ndarray, " components"]) -> list[int]:

@@ -37,13 +37,17 @@ def directions(
     unembedding: Float[np.ndarray, "numbers width"],
     components: Iterable[SupportsFloat],
     basis: Basis,
+    most: int | None = None,
 ) -> Float[np.ndarray, "rank width"]:
-    """Orthonormal rows that span all that these components of the logits read from a state."""
+    """Orthonormal rows that span all that these components of the logits read from a state.
+
+    With `most`, only that many of the components' waves count: the cosines, and then the sines.
+    """
     chosen = np.unique(np.array(list(components)))
     if invalid := chosen[~np.isin(chosen, basis.components)].tolist():
         raise InputError(f"Components are the integers 0..{basis.size // 2}; got {invalid}.")
     matrix = unembedding[: basis.points]
-    constraints = basis.rows(chosen.astype(int)).reshape(-1, basis.points) @ matrix
+    constraints = basis.rows(chosen.astype(int)).reshape(-1, basis.points)[:most] @ matrix
     _, strengths, rows = np.linalg.svd(constraints, full_matrices=False)
     # Several times faster than the matrix's own singular values.
     gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix

@@ -96,7 +96,7 @@ def hooked_pass(
         for name in (name for name in names if Site(name, layer) in hooks):
             value = whole(run(program._replace(capture=(name,))), name)
             for hook in hooks[Site(name, layer)]:
-                changed = _checked(hook(value), value, Site(name, layer))
+                changed = _apply_hook(hook, value, Site(name, layer))
                 # A NaN at the padding would reach the tokens, though they give it no attention.
                 value = changed if mask.all() else without_padding(name, changed, mask, value)
             for own, chosen in zip(given, batches, strict=True):
@@ -194,7 +194,12 @@ def _twins(tokens: Prompts) -> _Twins:
     return _Twins(np.resize(distinct, count), places.ravel())
 
 
-def _checked(result: Any, given: Any, site: Site) -> Any:
+def _apply_hook(hook: Callable[[Any], Any], given: Any, site: Site) -> Any:
+    try:
+        result = hook(given)
+    except Exception as error:  # It keeps its type, since a hook may raise to end a pass early.
+        error.add_note(f"The hook at {tuple(site)} raised this, given an array of {given.shape}.")
+        raise
     if (shape := getattr(result, "shape", None)) != given.shape:
         got = f"shape {tuple(shape)}" if shape is not None else f"{result!r:.80}"
         raise InputError(

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from jaxfourier.errors import InputError
-from jaxfourier.inference.model import Model
+from jaxfourier.inference.model import Model, Training
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.hf.families import family_of
 from jaxfourier.models.hf.family import Family
@@ -46,6 +47,9 @@ def exported_files(
         length = len(model.training.task.modular_words) if model.training else config.context
         config, weights = with_idle_norms(config, weights, length)
     source, run = _source_of(model), model.training
+    if run:  # The base's settings, such as a penalty on repeats, were not made for its answers.
+        ids = {key: (source.config | source.generation).get(key) for key in TOKEN_IDS}
+        source = replace(source, generation=ids | _generation_of_run(run, model))
     family, content = family_of(config, source.config.get("model_type"))
     yield from _weight_files(model.name, family, config, weights, dtype)
     yield from (_tokenizer_files(tokenizer, source, config.context) | dict(companions)).items()
@@ -65,6 +69,22 @@ def _source_of(model: Model) -> SourceSettings:
     end = next((token for token in _END_TOKENS if token in special), None)
     config, tokens = ({"eos_token_id": special[end]}, {"eos_token": end}) if end else ({}, {})
     return model.tokenizer.source or SourceSettings(config, tokens, {})
+
+
+def _generation_of_run(run: Training, model: Model) -> dict[str, Any]:
+    """Return the settings with which transformers generates a run's answer, and nothing else."""
+    tokenizer = model.tokenizer
+    settings: dict[str, Any] = {}
+    if run.task.number_tokens:
+        allowed = tokenizer.answer_ids
+        settings["eos_token_id"] = tokenizer.end_id
+    else:
+        allowed = tokenizer.number_ids
+        settings["max_new_tokens"] = 1
+    if run.head == "numbers":  # Training never compared the other tokens with these.
+        others = np.setdiff1d(np.arange(model.config.vocabulary), allowed)
+        settings["suppress_tokens"] = others.tolist()
+    return settings
 
 
 def _tokenizer_files(

@@ -32,7 +32,7 @@ _CPU_COPIES_BYTES = 256 * 2**20
 _STEERING_KEYS = {"repetition_penalty": 1, "num_beams": 1} | dict.fromkeys(
     (
         *("no_repeat_ngram_size", "min_length", "min_new_tokens", "stop_strings"),
-        *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+        *("bad_words_ids", "begin_suppress_tokens", "sequence_bias"),
         *("forced_bos_token_id", "forced_eos_token_id"),
     ),
     0,
@@ -58,6 +58,7 @@ class Training:
     stopped_early: bool
     """Whether that was ahead of its last."""
     dropout: float = 0.0
+    weights_digest: str | None = None
 
 
 def per_device(*kinds: PartitionSpec | None, donate: Sequence[int] = ()) -> Callable[..., Any]:

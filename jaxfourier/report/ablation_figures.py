@@ -1,6 +1,7 @@
-"""Accuracy and errors under each filter, beside the random controls."""
+"""Accuracy and errors under each filter, beside its control."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,11 +11,13 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxfourier.analyses.ablation import Ablation, ArmRow
+from jaxfourier.analyses.filters import OFF_PEAK, RANDOM
 from jaxfourier.report import style
 from jaxfourier.report.errors_figure import draw_histogram
 from jaxfourier.studies.pooling import ArmAnalysis
 
 MAX_HISTOGRAMS = 36
+_CONTROL_MARKERS = {OFF_PEAK: "o", RANDOM: "D", "mixed": "s"}
 
 
 def _is_layer_sweep(arm: ArmAnalysis) -> bool:
@@ -22,7 +25,7 @@ def _is_layer_sweep(arm: ArmAnalysis) -> bool:
 
 
 def says_something(row: ArmRow, unfiltered: ArmRow) -> bool:
-    """Not if it is degenerate, or if a random subspace takes half of the accuracy too."""
+    """Not if it is degenerate, or if its control takes half of the accuracy too."""
     control, whole = row.control_accuracy.mean, unfiltered.accuracy.mean or 0
     return row is unfiltered or (control is not None and control >= whole / 2)
 
@@ -43,8 +46,14 @@ def draw_ablation(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
     for (arm, rows), axes in zip(drawn, panels, strict=True):
         _draw_bars(axes, rows, palette[arm.name])
         style.title(axes, style.short(arm.name))
-    control = Line2D([], [], ls="", marker="D", color="k", mfc="w", label="random, of equal rank")
-    style.top_legend(figure, panels[0], control)
+    kinds = {row.control for _, rows in drawn for row in rows}
+    controls = [
+        Line2D([], [], ls="", marker=marker, color="k", mfc="w", label=f"{kind} control")
+        for kind, marker in _CONTROL_MARKERS.items()
+        if kind in kinds
+    ]
+    if controls:
+        style.top_legend(figure, panels[0], *controls)
     return figure
 
 
@@ -69,8 +78,17 @@ def _draw_bars(axes: Axes, rows: Sequence[ArmRow], colour: str) -> None:
     places = np.arange(len(rows))
     accuracy, deviation, control = _columns(rows)
     axes.barh(places, np.nan_to_num(accuracy), xerr=deviation, color=colour, height=0.7)
-    axes.plot(control, places, "D", color="k", mfc="w", markersize=5, clip_on=False, zorder=3)
+    look: dict[str, Any] = {
+        "color": "k",
+        "mfc": "w",
+        "markersize": 5,
+        "clip_on": False,
+        "zorder": 3,
+    }
     for place, row in enumerate(rows):
+        if row.control:  # Below the bar's middle, so that the two error bars do not overlap.
+            marker, over_draws = _CONTROL_MARKERS[row.control], row.control_spread.mean
+            axes.errorbar(control[place], place + 0.2, xerr=over_draws, fmt=marker, **look)
         if row.degenerate:
             axes.text(0.02, place, "degenerate", va="center", fontsize=9, color="0.4")
     axes.set_yticks(places, ["unfiltered", *map(_label, rows[1:])], fontsize=9)
@@ -93,12 +111,12 @@ def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             axes.plot(layers, accuracy, color=colour, label=site, zorder=3, **look)
             axes.errorbar(layers, accuracy, deviation, color=colour, linestyle="")
             axes.plot(layers, control, color="0.7", **look)
-        note = " (degenerate)" if rows[0].degenerate else ""
+        note = " (degenerate)" if rows[0].degenerate else f" ({rows[0].control})"
         style.title(axes, f"{style.short(name, 12)}: {style.short(band, 14)}{note}")
         style.share_axis(axes, "Accuracy")
         axes.set(xlabel="The one filtered layer", xlim=(layers[0] - 0.5, layers[-1] + 0.5))
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, min_n_ticks=1))
-    control = Patch(color="0.7", label="random, of equal rank")
+    control = Patch(color="0.7", label="control, of the kind in brackets")
     style.top_legend(figure, panels[0], control)
     return figure
 

@@ -17,9 +17,18 @@ from jaxfourier.studies.contrasts import contrast_arms
 
 
 def comparison_document(names: Sequence[dict[str, str]], arms: Sequence[ArmResults]) -> Document:
-    scores = "finished", "val_accuracy", "leaked_test_prompts", "clean_test_accuracy"
+    scores = (
+        "finished",
+        "distinct_runs",
+        "val_accuracy",
+        "leaked_test_prompts",
+        "clean_test_accuracy",
+    )
     rows = [
-        name | {key: plain(getattr(arm, key)) for key in scores} | plain(contrast)
+        name
+        | {key: plain(getattr(arm, key)) for key in scores}
+        | plain(contrast)
+        | {"distinct_runs": arm.distinct_runs}
         for name, arm, contrast in zip(names, arms, contrast_arms(arms), strict=True)
     ]
     return Document(

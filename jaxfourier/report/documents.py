@@ -71,7 +71,15 @@ def arms_document(arms: Sequence[ArmAnalysis], name: str) -> dict[str, Any]:
 
 
 def _scores(arm: ArmResults, analysed: ArmAnalysis | None) -> dict[str, Any]:
-    keys = "name", "finished", "val_accuracy", "test_accuracy", "test_loss", "curve"
+    keys = (
+        "name",
+        "finished",
+        "distinct_runs",
+        "val_accuracy",
+        "test_accuracy",
+        "test_loss",
+        "curve",
+    )
     runs = analysed.runs if analysed else []
     swapped = {run.seed: run.scores.swapped_accuracy for run in runs if run.scores}
     seeds = [

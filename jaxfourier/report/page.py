@@ -62,7 +62,8 @@ def write_report(
     arms, extras, files = analyses.arms, extras_of(analyses.arms), [page.name]
     findings, circuits = [arm for arm in arms if arm.first.method], circuits_of(arms)
     found = documents_of(arms)
-    claims = addition_claims(findings, study.arms if study else []) + grokking_claims(circuits)
+    claims = addition_claims(findings, study.arms if study else [])
+    claims += grokking_claims(circuits_of(arms, distinct=True))
     documents = found | {"claims": claims_document(claims, page)}
     documents |= study_documents(study, arms) if study else {}
     tables = study_tables(documents)

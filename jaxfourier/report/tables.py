@@ -15,6 +15,8 @@ Row = dict[str, Any]
 Tables = dict[str, pd.DataFrame]
 
 _DYNAMICS = ["arm", "seed", "period", "step", "strength", "accuracy"]
+# Scripts may read a CSV file by position, so new columns go at its end.
+_LAST_ABLATION_COLUMNS = "control", "control_spread"
 _PER_NEURON = "frequency", "fit", "writes_to", "write_share"
 
 
@@ -39,7 +41,8 @@ def ablation_tables(_: object, name: str, document: Row) -> Tables:
 
     def with_errors(row: Row) -> Row:
         errors = {key: (row["errors"] or {}).get(key) for key in counts}
-        return {key: row[key] for key in row if key != "errors"} | errors
+        last = {key: row[key] for key in _LAST_ABLATION_COLUMNS}
+        return {key: row[key] for key in row if key not in ("errors", *last)} | errors | last
 
     rows, arms = (_table(map(with_errors, document[key])) for key in ("rows", "arms"))
     return {name: rows, f"{name}-arms": arms}

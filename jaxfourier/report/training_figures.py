@@ -49,7 +49,8 @@ def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
 def draw_contrasts(arms: Sequence[Contrast]) -> Figure:
     figure, [[left, right]] = style.panels(1, 2, 0.5 + 0.42 * len(arms))
     for row, arm in enumerate(arms):
-        _draw(left, row, [seed.test_accuracy for seed in arm.seeds], arm.test_accuracy)
+        scores = [seed.test_accuracy for seed in arm.seeds if seed.test_accuracy is not None]
+        _draw(left, row, scores, arm.test_accuracy)
         steps = [seed.steps_to_99 for seed in arm.seeds if seed.steps_to_99 is not None]
         _draw(right, row, steps, arm.steps_to_99)
         if missing := len(arm.seeds) - arm.reached_99:

@@ -77,8 +77,15 @@ def read_edit_effects(folder: RunFolder, arm: str) -> list[EditEffect]:
 
 
 def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
-    parse = partial(Tokenizer.from_json, f"arm {arm}", source=folder.arm_record(arm).source)
-    return _read(folder, arm, TOKENIZER, parse)
+    record = folder.arm_record(arm)
+    parse = partial(Tokenizer.from_json, f"arm {arm}", source=record.source)
+    tokenizer: Tokenizer = _read(folder, arm, TOKENIZER, parse)
+    tokenizer.doubles_start = bool(record.doubles_start)
+    if record.doubles_start is None and tokenizer.start_ids:
+        start = tokenizer.decode(tokenizer.start_ids, with_special=True)
+        templates = folder.arm(arm).task.templates or ()
+        tokenizer.doubles_start = any(template.startswith(start) for template in templates)
+    return tokenizer
 
 
 def task_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:

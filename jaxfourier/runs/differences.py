@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
+from jaxfourier import storage
 from jaxfourier.config.settings import CUSTOM_OPTIMIZER, SIBLING, Arm
 from jaxfourier.config.study import Study, flat_settings
 
@@ -15,7 +16,7 @@ def is_longer(held: Arm, given: Arm) -> bool:
     return given.train.epochs > held.train.epochs
 
 
-def differences(held: Study, given: Study) -> list[str]:
+def differences(path: Path, held: Study, given: Study) -> list[str]:
     """New arms and seeds are none, nor are more epochs where a run can grow, nor the free keys."""
     by_change: dict[tuple[str, str], list[str]] = {}
     for name, arm in held.arms.items():
@@ -25,7 +26,7 @@ def differences(held: Study, given: Study) -> list[str]:
         changed, new = changed_keys(arm, given.arms[name]), given.arms[name]
         if set(arm.seeds) <= set(new.seeds):
             changed.pop("seeds", None)
-        if is_longer(arm, new) and not _why_fixed(held, name):
+        if is_longer(arm, new) and not _why_fixed(path, held, given, name):
             del changed["train.epochs"]
         for key, (before, now) in changed.items():
             by_change.setdefault((key, f"{before} in the folder, {now} given"), []).append(name)
@@ -54,13 +55,26 @@ def way_out(path: Path, held: Study, given: Study) -> str:
             "It was begun with your own optimiser. Give that again: sweep(..., optimizer=factory)."
         )
     usual = "Choose another folder with --out, or run the study that it holds."
+    for old, new in both.values():
+        if (old.task.order, new.task.order) == ("ascending", "either"):
+            return (
+                f'{usual} It has only a <= b, and the default of task.order is "either". To go on '
+                'with it, add the line order = "ascending" to the study\'s task, or give '
+                "--set task.order=ascending."
+            )
+        if new.task.symmetric and not old.task.symmetric and old.task.answers == new.task.answers:
+            return (
+                f"{usual} Its test split has mirror images of training pairs. To go on with it "
+                "all the same, set task.symmetric = false."
+            )
     reasons, keys = dict[str, str](), dict[str, object]()
     for name, (old, new) in both.items():
-        if is_longer(old, new) and (reason := _why_fixed(held, name)):
+        if is_longer(old, new) and (reason := _why_fixed(path, held, given, name)):
             reasons[name], arm = reason, json.dumps(name) if "." in name else name
             own = _continuing(old, f"{path}/{name}", new.train.epochs - old.train.epochs)
             keys |= {f"arms.{arm}.{key}": value for key, value in own.items()}
-    if not keys or not all(line.startswith("train.epochs") for line in differences(held, given)):
+    found = differences(path, held, given)
+    if not keys or not all(line.startswith("train.epochs") for line in found):
         return usual
     study, out = f"{path}/study.toml", f"{path}-continued"
     if any(arm.train.optimizer == CUSTOM_OPTIMIZER for arm in held.arms.values()):
@@ -78,15 +92,29 @@ def way_out(path: Path, held: Study, given: Study) -> str:
     )
 
 
-def _why_fixed(held: Study, name: str) -> str | None:
+def _why_fixed(path: Path, held: Study, given: Study, name: str) -> str | None:
     """Why an arm cannot be made longer."""
     if held.arms[name].train.schedule != "constant":
         return "A falling learning rate depends on the run's length, so that cannot grow."
-    for child, arm in held.arms.items():
+    for child, arm in (given.arms | held.arms).items():
         starts = (arm.model.base, arm.model.step), (arm.embedding.source, arm.embedding.step)
-        if (SIBLING + name, None) in starts:
-            return f"Arm {child} has started from the last step of {name}, so that cannot grow."
+        for source in (source for source, step in starts if source and step is None):
+            is_by_path = name in source and _is_inside(source, path / name)
+            if child in held.arms and (is_by_path or source == SIBLING + name):
+                return f"Arm {child} has started from the last step of {name}, so that cannot grow."
+            if is_by_path:
+                return (
+                    f"Arm {child} would start from {name} before that has grown. To have it wait, "
+                    f'name its parent as "{SIBLING}{name}".'
+                )
     return None
+
+
+def _is_inside(source: str, folder: Path) -> bool:
+    path = storage.locate(source)
+    if not storage.is_remote(path) and not storage.is_remote(folder):
+        path, folder = path.resolve(), folder.resolve()
+    return path.parts[: len(folder.parts)] == folder.parts
 
 
 def _continuing(arm: Arm, base: str, epochs: int) -> dict[str, object]:

@@ -5,9 +5,10 @@ import platform
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -22,13 +23,13 @@ from jaxfourier.provenance import provenance
 from jaxfourier.runs import integrity
 from jaxfourier.runs.differences import differences, is_longer, way_out
 from jaxfourier.runs.locks import LOCK
-from jaxfourier.runs.run import Run, have_ended
+from jaxfourier.runs.run import Run, RunSummary
 from jaxfourier.storage import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.tasks.leaks import Ancestor
 from jaxfourier.tasks.tokenizer import SourceSettings
 from jaxfourier.version import __version__
 
-FOLDER_FORMAT = 6
+FOLDER_FORMAT = 7
 """Each format only adds to the one before, so a sweep that trains on raises a folder's to this."""
 MANIFEST = "manifest.json"
 _REPORT_RECORD = "report.provenance.json"
@@ -70,6 +71,8 @@ class ArmRecord:
     """Of the Hugging Face model whose tokenizer it has."""
     parent_arms: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
     """For each of `parents`, that arm's settings when this one was begun."""
+    doubles_start: bool | None = field(default=None, compare=False)
+    """As `Tokenizer.doubles_start`. Before format 7 it is None, and the templates decide."""
 
     def start(self, arm: Arm) -> str:
         """As `Arm.start`. The paper's comparisons say nothing of a run's child."""
@@ -102,7 +105,9 @@ class RunFolder:
         return parse_study(table) if table else Study("", {})
 
     def arm(self, name: str) -> Arm:
-        return parse_study({"arms": {name: self.manifest()["study"]["arms"][name]}}).arms[name]
+        table = self.manifest()["study"]
+        alone = {"format": table.get("format", 1), "arms": {name: table["arms"][name]}}
+        return parse_study(alone).arms[name]
 
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest)
@@ -163,7 +168,14 @@ class RunFolder:
         return {"runs": list(storage.map_concurrently(row, runs))}
 
     def inspect(self, run: Run) -> integrity.Inspection:
-        return integrity.inspect(run, self.arm_record(run.arm).schedule(self.arm(run.arm)))
+        return integrity.inspect(run, self._schedule(run.arm))
+
+    def outcome(self, run: Run) -> RunSummary | None:
+        """Return how the run ended, or None if it has steps left."""
+        return integrity.current_outcome(run, self._schedule(run.arm))
+
+    def _schedule(self, arm: str) -> integrity.Validations:
+        return self.arm_record(arm).schedule(self.arm(arm))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self._summary, summary)
@@ -191,14 +203,14 @@ class RunFolder:
         list(storage.map_concurrently(storage.remove, map(self.path.joinpath, self.report_files())))
 
     def holds_another(self, study: Study) -> bool:
-        return self.exists and bool(differences(self.study(), study))
+        return self.exists and bool(differences(self.path, self.study(), study))
 
     def check_accepts(self, study: Study) -> None:
         """Refuse a folder that cannot be written, or holds other files or another study."""
         storage.require_writable(self.path)
         names = storage.names_in(self.path)
         if self.exists:
-            if found := differences(held := self.study(), study):
+            if found := differences(self.path, held := self.study(), study):
                 heading = f"{self.path} holds a different study. These keys differ:"
                 advice = way_out(self.path, held, study)
                 raise InputError("\n  ".join([heading, *found]) + f"\n{advice}")
@@ -212,12 +224,20 @@ class RunFolder:
 
     def unfinished(self, arms: Mapping[str, Arm]) -> list[str]:
         """Those with a run to train, or with files of their own to write again."""
-        held = self.study().arms if self.exists else {}
+        held, records = self.study().arms if self.exists else {}, self.arm_records()
+
+        def has_steps_left(name: str, seeds: list[int]) -> bool:
+            is_open = partial(
+                integrity.has_steps_left, validations=records[name].schedule(held[name])
+            )
+            return any(list(storage.map_concurrently(is_open, (self.run(name, n) for n in seeds))))
+
         return [
             name
             for name, arm in arms.items()
-            if not all(have_ended(self.run(name, seed) for seed in arm.seeds))
-            or is_longer(held.get(name, arm), arm)
+            if name not in held
+            or has_steps_left(name, arm.seeds)
+            or is_longer(held[name], arm)
             or integrity.arm_damage(self.path / name, bool(arm.embedding.edits))
         ]
 
@@ -252,6 +272,12 @@ class RunFolder:
                 self._manifest, {"format": FOLDER_FORMAT, "study": {}, "arms": {}, "sweeps": []}
             )
         manifest = self.manifest()
+        self.require_same_start(records)
+        return [name for name in records if name not in manifest["arms"]]
+
+    def require_same_start(self, records: dict[str, ArmRecord]) -> None:
+        """Refuse an arm that was begun with another optimiser, base model or array of edits."""
+        manifest = self.manifest()
         started = manifest["arms"]
         for name, record in records.items():
             held = self.arm_record(name, manifest) if name in started else record
@@ -267,7 +293,6 @@ class RunFolder:
                     "weights than model.base has now, or from another array in its edits. Restore "
                     "them, or choose another folder with --out."
                 )
-        return [name for name in records if name not in started]
 
     def record_sweep(
         self, study: Study, records: dict[str, ArmRecord], sweep: dict[str, Any]
@@ -278,7 +303,7 @@ class RunFolder:
         held = self.study() if self.exists else Study("", {})
         for name in records.keys() & held.arms:
             # First, or a kill would leave runs that seem to have stopped early.
-            self._reopen(name, held.arms[name], records[name].total_steps)
+            self._reopen(name, study.arms[name], records[name], self.arm_record(name, manifest))
         arms = held.arms | {name: study.arms[name] for name in records}
         # In the study's order, whichever arm was started first: the first is the reference.
         arms = {name: arms[name] for name in study.arms if name in arms} | arms
@@ -290,18 +315,39 @@ class RunFolder:
         manifest["sweeps"].append({"versions": versions, **sweep, **provenance()})
         self._write(manifest)
 
-    def _reopen(self, name: str, arm: Arm, total_steps: int) -> None:
+    def group_sizes(self, groups: Sequence[Sequence[str]]) -> dict[str, int]:
+        """Return how many runs each run was begun with on these devices, by the run's name.
+
+        That number decides a run's layout, and so its rounding. Runs that have none yet are
+        recorded under the latest sweep.
+
+        Args:
+            groups: The names of the runs that will train, for each compiled program.
+        """
+        manifest = self.manifest()
+        latest = manifest["sweeps"][-1]
+        alike = [sweep for sweep in manifest["sweeps"] if sweep.get("devices") == latest["devices"]]
+        earlier = [group for sweep in alike for group in sweep.get("groups", ())]
+        known = {name for group in earlier for name in group}
+        new = [[name for name in group if name not in known] for group in groups]
+        if any(new):
+            latest["groups"] = list(filter(None, new))
+            write_json(self._manifest, manifest)
+        return {name: len(group) for group in (*earlier, *new) for name in group}
+
+    def _reopen(self, name: str, arm: Arm, record: ArmRecord, held: ArmRecord) -> None:
         """Mark as unfinished the runs that ended only because their arm was shorter."""
 
         def reopen(run: Run) -> None:
-            outcome = integrity.outcome_of(run)
-            if outcome and (outcome.status, outcome.step) == ("finished", before):
-                run.checkpoints.keep_for_good(before)  # Published figures may rest on it.
+            if run.has_ended and integrity.has_steps_left(run, record.schedule(arm)):
+                outcome = integrity.outcome_of(run)
+                assert outcome
+                run.checkpoints.keep_for_good(outcome.step)  # Published figures may rest on it.
                 storage.remove(run.outcome_file)
 
-        if (before := self.arm_record(name).total_steps) < total_steps:
+        if held.total_steps < record.total_steps:
             self._remove_report()
-            list(storage.map_concurrently(reopen, (self.run(name, seed) for seed in arm.seeds)))
+        list(storage.map_concurrently(reopen, (self.run(name, seed) for seed in arm.seeds)))
 
     def _write(self, manifest: dict[str, Any]) -> None:
         write_file(self._study, tomli_w.dumps(manifest["study"]))

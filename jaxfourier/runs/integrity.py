@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxfourier import storage
-from jaxfourier.config.settings import Arm
+from jaxfourier.config.settings import Arm, TrainSettings
 from jaxfourier.errors import InputError
 from jaxfourier.runs.run import DynamicsRecord, Metrics, Run, RunSummary
 
@@ -25,11 +25,20 @@ class Validations(NamedTuple):
 
     every: int
     total_steps: int
+    train: TrainSettings = TrainSettings()
 
     @classmethod
     def of(cls, arm: Arm, steps_per_epoch: int) -> "Validations":
         train = arm.train
-        return cls(train.eval_every_steps or steps_per_epoch, train.epochs * steps_per_epoch)
+        return cls(train.eval_every_steps or steps_per_epoch, train.epochs * steps_per_epoch, train)
+
+    def may_stop_at(self, step: int, metrics: Sequence[Metrics]) -> bool:
+        """Return whether these validations end a run early, at that step."""
+        since = self.last_by(step - self.train.stop_after_steps)
+        if not self.train.stop_at_accuracy or step % self.every or since < 0:
+            return False
+        held = [line.val_accuracy for line in metrics if since <= line.step <= step]
+        return min(held, default=1.0) >= self.train.stop_at_accuracy
 
     def last_by(self, step: int) -> int:
         return step if step == self.total_steps else step - step % self.every
@@ -74,7 +83,7 @@ def whole_dynamics(run: Run, validations: Validations, passed: int) -> list[Dyna
 def inspect(run: Run, validations: Validations) -> Inspection:
     """It is safe beside a sweep: it reads the files in the reverse of the order of writing."""
     try:
-        outcome = outcome_of(run)
+        outcome = current_outcome(run, validations)
     except InputError as error:
         return Inspection(RunSummary("damaged", 0, error=str(error)), [])
     saved, metrics = run.checkpoints.steps(), run.metrics()
@@ -97,6 +106,35 @@ def outcome_of(run: Run) -> RunSummary | None:
         return run.outcome()
     except InputError as error:
         raise with_repair(run, error) from error
+
+
+def current_outcome(run: Run, validations: Validations) -> RunSummary | None:
+    """Return the run's outcome, unless it finished when its arm was shorter and must train on.
+
+    Raises:
+        InputError: If the outcome is damaged, or the run comes from another study.
+    """
+    outcome = outcome_of(run)
+    if not outcome or outcome.status != "finished" or outcome.step == validations.total_steps:
+        return outcome
+    is_short = outcome.step < validations.total_steps
+    if is_short and validations.may_stop_at(outcome.step, run.metrics()):
+        return outcome
+    if is_short and validations.train.schedule == "constant":
+        return None
+    raise InputError(
+        f"{run.path} finished at step {outcome.step:,}, but its arm has "
+        f"{validations.total_steps:,} steps, so it comes from another study. Move it out of the "
+        "folder, and run the sweep again."
+    )
+
+
+def has_steps_left(run: Run, validations: Validations) -> bool:
+    """A run whose outcome is damaged has none: `inspect` names its repair."""
+    try:
+        return current_outcome(run, validations) is None
+    except InputError:
+        return False
 
 
 def last_step(run: Run) -> int:

@@ -1,5 +1,6 @@
 """A checkpoint and its arm's files, put together as a whole model."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.parents import BASE, read_start
 from jaxfourier.runs.run import Run, RunSummary
 
+_SAMPLE_STRIDE = 97
+
 
 def load_model(
     folder: RunFolder,
@@ -24,18 +27,23 @@ def load_model(
     hosts: Sequence[Sequence[Any]] | None = None,
 ) -> Model:
     step = integrity.last_step(run) if step is None else run.saved_step(step)
-    summary = integrity.outcome_of(run) or RunSummary("unfinished", step)
+    summary = folder.outcome(run) or RunSummary("unfinished", step)
     weights = whole_weights(folder, run, step)
     record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
     is_final = summary.status == "finished" and step == summary.step
     ending = is_final, is_final and step < record.total_steps
     trained_on = arm.task, arm.train.head, record.data_hash
-    training = Training(
-        run.arm, run.seed, step, summary.status, *trained_on, *ending, arm.train.dropout
-    )
+    place = run.arm, run.seed, step, summary.status
+    training = Training(*place, *trained_on, *ending, arm.train.dropout, _digest(weights))
     tokenizer = partial(task_tokenizer, folder, run.arm)
     origin = arm.task.modulus, record.start(arm), folder.hub_commit(run.arm), record.ancestors
     return Model(run.name, record.decoder, weights, tokenizer, training, hosts, *origin)
+
+
+def _digest(weights: Weights) -> str:
+    """Tell identical seeds apart from others. A sample of each weight is enough for that."""
+    samples = (weights[name].flat[::_SAMPLE_STRIDE].tobytes() for name in sorted(weights))
+    return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
 def whole_weights(folder: RunFolder, run: Run, step: int) -> Weights:

@@ -1,23 +1,26 @@
 """The run or arm that another starts from, and what the child keeps so as not to need it."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import safetensors.numpy
 
 from jaxfourier import storage
-from jaxfourier.config.settings import OWN_BASES, SIBLING, Arm
+from jaxfourier.config.settings import DEFAULT_BASE, OWN_BASES, SIBLING, Arm, ModelSettings
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.hf.pretrained import FROM_A_RUN
+from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.weights import Weights
 from jaxfourier.runs import integrity
 from jaxfourier.runs.arm_files import task_tokenizer
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import Selection, find_runs
-from jaxfourier.tasks.leaks import Ancestor, ancestor_of
+from jaxfourier.tasks.leaks import Ancestor, ancestor_of, distinct
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 BASE, SOURCE = "model.base", "embedding.source"
@@ -37,6 +40,8 @@ class Parent:
     step: int | None
     only_seed: int | None = None
     """Without it, seed N starts from seed N."""
+    _last_steps: dict[int, int] = field(default_factory=dict, compare=False)
+    """By seed. Each is looked up once, since the parent may grow while its child waits."""
 
     @property
     def name(self) -> str:
@@ -46,7 +51,7 @@ class Parent:
     def ancestors(self) -> list[Ancestor]:
         if self.step == 0:
             return self.earlier
-        return [ancestor_of(self.name, self.settings.task, self.tokenizer), *self.earlier]
+        return distinct([ancestor_of(self.name, self.settings.task, self.tokenizer), *self.earlier])
 
     def seed_for(self, seed: int) -> int:
         if self.only_seed is None and seed not in self.settings.seeds:
@@ -61,12 +66,17 @@ class Parent:
         run = self.folder.run(self.arm, self.seed_for(seed))
         if self.step is not None:
             return run, run.saved_step(self.step)
-        if (outcome := integrity.outcome_of(run)) is None or outcome.status != "finished":
+        if run.seed not in self._last_steps:
+            self._last_steps[run.seed] = self._last_step(self.folder, run)
+        return run, self._last_steps[run.seed]
+
+    def _last_step(self, folder: RunFolder, run: Run) -> int:
+        if (outcome := folder.outcome(run)) is None or outcome.status != "finished":
             raise InputError(
                 f"{self.key}: {run.path} has {'failed' if outcome else 'not finished'}. Name one "
                 f"of its steps with {self.key.partition('.')[0]}.step: {run.checkpoints.steps()}."
             )
-        return run, integrity.last_step(run)
+        return integrity.last_step(run)
 
 
 def find_parent(key: str, source: str, step: int | None, child: str) -> Parent | None:
@@ -87,8 +97,12 @@ def find_parent(key: str, source: str, step: int | None, child: str) -> Parent |
 
 
 def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
-    """An arm whose base is a run takes its weights and its attention, unless it says otherwise."""
+    """An arm whose base is a run takes its weights and its attention, unless it says otherwise.
+
+    A base that `export` wrote gives its weights in the same way.
+    """
     begun, arms = out.arm_records() if out else {}, dict(study.arms)
+    is_export = cache(_is_export)
     for name, arm in study.with_parents(None).items():
         model = arm.model
         if out and name in begun:
@@ -98,11 +112,26 @@ def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
         else:
             found = find_parent(BASE, model.base, model.step, name)
             parent = found.settings if found else None
+        keys: dict[str, Any] = {}
         if parent:
             keys = {"weights": "pretrained", "attention_rate": parent.model.attention_rate}
-            unset = {key: keys[key] for key in keys.keys() - model.model_fields_set}
+        elif "weights" not in model.model_fields_set:
+            held = out.arm(name) if out and name in begun else None
+            # An arm that was begun from random weights goes on so.
+            if (not held or held.model.weights == "pretrained") and is_export(model):
+                keys = {"weights": "pretrained"}
+        if unset := {key: keys[key] for key in keys.keys() - model.model_fields_set}:
             arms[name] = arm.model_copy(update={"model": model.model_copy(update=unset)})
     return replace(study, arms=arms)
+
+
+def _is_export(model: ModelSettings) -> bool:
+    if model.base in (*OWN_BASES, DEFAULT_BASE):
+        return False
+    try:
+        return FROM_A_RUN in Repository(model.base, model.revision).config()
+    except InputError:  # If the base is needed, reading it gives the reason.
+        return False
 
 
 def write_start(run: Run, parents: list[Parent], untrained_rows: Weights) -> None:

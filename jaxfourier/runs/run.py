@@ -37,6 +37,8 @@ class DynamicsRecord:
     baseline: list[list[float]]
     following: list[list[float]]
     """The size of the part that the cosine and sine of ω · answer explain."""
+    explained: list[list[float]] | None = None
+    """That part's share of the variance. Before format 7, it was not logged."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class RunSummary:
     """How many of them a run that this one started from was trained on."""
     clean_test_accuracy: float | None = None
     """On the others, if some leaked and some did not."""
+
+    @property
+    def unseen_test_accuracy(self) -> float | None:
+        """The accuracy on the test prompts that no parent was trained on. Headlines use this."""
+        return self.clean_test_accuracy if self.leaked_test_prompts else self.test_accuracy
 
 
 class Run:

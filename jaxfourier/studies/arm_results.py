@@ -26,11 +26,17 @@ class SeedResults:
     summary: RunSummary
     metrics: list[Metrics]
     parents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    same_as: int | None = None
+    """An earlier seed that trained identically. The two are one run."""
+
+    @property
+    def run(self) -> int:
+        return self.seed if self.same_as is None else self.same_as
 
 
 @dataclass(frozen=True)
 class ArmResults:
-    """Figures over seeds take the finished seeds alone."""
+    """Figures over seeds take the finished seeds alone, and identical seeds once."""
 
     name: str
     settings: dict[str, Any]
@@ -39,7 +45,9 @@ class ArmResults:
     curve: MeanCurve
     val_accuracy: Spread
     test_accuracy: Spread
+    """On the test prompts that no parent was trained on."""
     test_loss: Spread
+    """Empty if some prompts leaked, since it is known only for the whole split."""
     leaked_test_prompts: int
     clean_test_accuracy: Spread
     start: str
@@ -48,6 +56,12 @@ class ArmResults:
     decoder: DecoderConfig
     total_steps: int
     task: TaskSettings
+
+    @property
+    def distinct_runs(self) -> int:
+        return sum(
+            seed.summary.status == "finished" and seed.same_as is None for seed in self.seeds
+        )
 
 
 def arm_results(
@@ -61,17 +75,20 @@ def arm_results(
     seeds = [SeedResults(seed, it.summary, it.metrics) for seed, it in inspections.items()]
     if record.parents:
         seeds = [replace(it, parents=parents_of(folder.run(name, it.seed))) for it in seeds]
-    finished = [seed for seed in seeds if seed.summary.status == "finished"]
+    seeds = _with_identical_marked(seeds)
+    ended = [seed for seed in seeds if seed.summary.status == "finished"]
+    finished = [seed for seed in ended if seed.same_as is None]
+    leaked = max(seed.summary.leaked_test_prompts for seed in seeds)
     return ArmResults(
         name=name,
         settings=flat_settings(arm),
         seeds=seeds,
-        finished=len(finished),
+        finished=len(ended),
         curve=mean_curve([seed.metrics for seed in finished]),
         val_accuracy=spread([seed.summary.val_accuracy for seed in finished]),
-        test_accuracy=spread([seed.summary.test_accuracy for seed in finished]),
-        test_loss=spread([seed.summary.test_loss for seed in finished]),
-        leaked_test_prompts=max(seed.summary.leaked_test_prompts for seed in seeds),
+        test_accuracy=spread([seed.summary.unseen_test_accuracy for seed in finished]),
+        test_loss=spread([seed.summary.test_loss for seed in finished if not leaked]),
+        leaked_test_prompts=leaked,
         clean_test_accuracy=spread([seed.summary.clean_test_accuracy for seed in finished]),
         start=record.start(arm),
         edits=edits,
@@ -80,3 +97,14 @@ def arm_results(
         total_steps=record.total_steps,
         task=arm.task,
     )
+
+
+def _with_identical_marked(seeds: list[SeedResults]) -> list[SeedResults]:
+    """Seeds with the same losses at every validation, to the last bit, have trained identically."""
+    firsts: dict[tuple[Metrics, ...], int] = {}
+    marked = []
+    for seed in seeds:
+        is_finished = seed.summary.status == "finished"
+        first = firsts.setdefault(tuple(seed.metrics), seed.seed) if is_finished else seed.seed
+        marked.append(seed if first == seed.seed else replace(seed, same_as=first))
+    return marked

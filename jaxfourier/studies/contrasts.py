@@ -14,7 +14,7 @@ from jaxfourier.analyses.thresholds import CONFIDENCE, MASTERED
 from jaxfourier.config.grid import GridPoint
 from jaxfourier.models.embedding_edits import EditEffect
 from jaxfourier.runs.run import Metrics
-from jaxfourier.studies.arm_results import ArmResults
+from jaxfourier.studies.arm_results import ArmResults, SeedResults
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Interval:
 @dataclass(frozen=True)
 class SeedOutcome:
     seed: int
-    test_accuracy: float
+    test_accuracy: float | None
+    """On the test prompts that no parent was trained on. None if there are no such prompts."""
     steps_to_99: int | None
     steps_below_99: int | None = None
     """The validation before that one. The run got to 99% somewhere between the two."""
@@ -46,7 +47,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Contrast:
-    """Of finished seeds. Differences are from `reference`, seed by seed."""
+    """Of finished seeds, where identical ones count once. Differences are from `reference`."""
 
     name: str
     seeds: list[SeedOutcome]
@@ -72,7 +73,6 @@ def contrast(arm: ArmResults, reference: ArmResults | None) -> Contrast:
     seeds = outcomes(arm)
     paired = pair_seeds(arm, reference) if reference else []
     steps = [each.steps_to_99 for each in seeds]
-    leads = [own.test_accuracy - other.test_accuracy for own, other in paired]
     return Contrast(
         name=arm.name,
         seeds=seeds,
@@ -81,7 +81,7 @@ def contrast(arm: ArmResults, reference: ArmResults | None) -> Contrast:
         steps_to_99=_steps_interval([(each, _FROM_THE_START) for each in seeds], 0),
         reference=reference.name if reference else None,
         paired_seeds=len(paired),
-        accuracy_difference=interval(leads, -1, 1),
+        accuracy_difference=interval([lead(*pair) for pair in paired], -1, 1),
         steps_difference=_steps_interval(paired),
         edits=arm.edits,
         differences=differences(arm, reference) if reference else [],
@@ -117,16 +117,30 @@ def _crossing(metrics: Sequence[Metrics]) -> tuple[int | None, int | None]:
 
 
 def outcomes(arm: ArmResults) -> list[SeedOutcome]:
-    return [
-        SeedOutcome(seed.seed, seed.summary.test_accuracy, *_crossing(seed.metrics))
-        for seed in arm.seeds
-        if seed.summary.status == "finished" and seed.summary.test_accuracy is not None
-    ]
+    return [_outcome(seed) for seed in _finished(arm).values() if seed.same_as is None]
 
 
 def pair_seeds(arm: ArmResults, other: ArmResults) -> list[tuple[SeedOutcome, SeedOutcome]]:
-    others = {each.seed: each for each in outcomes(other)}
-    return [(each, others[each.seed]) for each in outcomes(arm) if each.seed in others]
+    """Pair each seed with the same seed of the other arm. Identical pairs count once."""
+    others, pairs = _finished(other), dict[tuple[int, int], tuple[SeedOutcome, SeedOutcome]]()
+    for number, own in _finished(arm).items():
+        if theirs := others.get(number):
+            pairs.setdefault((own.run, theirs.run), (_outcome(own), _outcome(theirs)))
+    return list(pairs.values())
+
+
+def lead(own: SeedOutcome, other: SeedOutcome) -> float | None:
+    if own.test_accuracy is None or other.test_accuracy is None:
+        return None
+    return own.test_accuracy - other.test_accuracy
+
+
+def _finished(arm: ArmResults) -> dict[int, SeedResults]:
+    return {seed.seed: seed for seed in arm.seeds if seed.summary.status == "finished"}
+
+
+def _outcome(seed: SeedResults) -> SeedOutcome:
+    return SeedOutcome(seed.seed, seed.summary.unseen_test_accuracy, *_crossing(seed.metrics))
 
 
 def interval(
@@ -175,7 +189,7 @@ def compare_grid(arms: Sequence[ArmResults], points: Mapping[str, GridPoint]) ->
 
 
 def _row(arm: ArmResults, point: GridPoint) -> GridRow:
-    finished = [seed for seed in arm.seeds if seed.summary.status == "finished"]
+    finished = [seed for seed in _finished(arm).values() if seed.same_as is None]
     return GridRow(
         name=arm.name,
         arm=point.arm,

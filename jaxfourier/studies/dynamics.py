@@ -6,13 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.analyses.module_spectra import stands_out
 from jaxfourier.fourier.moments import share
 from jaxfourier.runs.run import DIGIT_MODULI, DynamicsRecord
-
-# A feature ends at this strength or more, and at so many times the high band's median.
-MIN_STRENGTH = 0.25
-ABOVE_MEDIAN = 5.0
 
 
 @dataclass(frozen=True)
@@ -21,11 +17,11 @@ class Onset:
 
     period: int
     strength: list[float]
-    """At each step, in attention or in the MLPs, whichever ends stronger."""
+    """At each step, in attention or in the MLPs, whichever has the feature or ends stronger."""
     accuracy: list[float]
     """Modulo the period."""
     feature_step: int | None
-    """When the strength first reaches half of its last value."""
+    """When the strength first has half of its last value, if the period stands out at the end."""
     accuracy_step: int | None
     """When the accuracy first gets halfway from chance to 100%."""
 
@@ -48,14 +44,22 @@ def trace_dynamics(arm: str, seed: int, records: Sequence[DynamicsRecord]) -> Dy
     strength = share(np.array([each.following for each in records]), baseline).astype(np.float32)
     size, onsets = 2 * (strength.shape[-1] - 1), []
 
+    magnitude = np.array(records[-1].magnitude)
+    over_baseline = share(magnitude, baseline[-1])
+    # An older record has no variance. The squared magnitude also holds the mean, so this errs low.
+    estimate = share(np.square(records[-1].following), np.square(magnitude))
+    explained = np.array(records[-1].explained or estimate)
+
     def first(is_reached: np.ndarray) -> int | None:
         return int(steps[is_reached.argmax()]) if is_reached.any() else None
 
     for column, period in enumerate(DIGIT_MODULI):
-        site = strength[-1, :, size // period].argmax()
-        own = strength[:, site, size // period]
-        usual = np.median(strength[-1, site, high_band_start(size) :])
-        is_feature = own[-1] >= max(MIN_STRENGTH, ABOVE_MEDIAN * usual)
+        k = size // period
+        is_feature, _, site = max(
+            (stands_out(over_baseline[row, k], explained[row, k]), strength[-1, row, k], row)
+            for row in range(strength.shape[1])
+        )
+        own = strength[:, site, k]
         accuracy = np.array([each.accuracy_modulo[column] for each in records])
         events = first(is_feature & (own >= own[-1] / 2)), first(accuracy >= (1 + 1 / period) / 2)
         onsets.append(

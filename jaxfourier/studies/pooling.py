@@ -35,7 +35,10 @@ class ArmAnalysis:
     name: str
     runs: list[RunAnalysis]
     compared: list[RunAnalysis]
-    """The runs at the latest step, or stopped early. One that lags or failed would skew a mean."""
+    """The runs at the latest step, or stopped early. One that lags or failed would skew a mean.
+
+    Of seeds with identical weights, only the first is here.
+    """
     spreads: Mapping[str, Spreads]
     pooled: Mapping[str, object]
     """Figures over seeds that are no plain mean. Both are by the analysis's name."""
@@ -72,14 +75,17 @@ def having(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
     return [arm for arm in arms if analysis in arm.first.results]
 
 
-def circuits_of(arms: Sequence[ArmAnalysis]) -> list[Circuit]:
-    return [circuit for arm in arms for run in arm.runs if (circuit := run.find(Circuit))]
+def circuits_of(arms: Sequence[ArmAnalysis], distinct: bool = False) -> list[Circuit]:
+    """With `distinct`, only the runs that are compared count, and so identical seeds count once."""
+    runs = (run for arm in arms for run in (arm.compared if distinct else arm.runs))
+    return [circuit for run in runs if (circuit := run.find(Circuit))]
 
 
 def _together(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:
     sound = [run for run in runs if run.status != "failed"] or runs
     latest = max(run.step or 0 for run in sound)
-    compared = [run for run in sound if (run.step or 0) == latest or run.stopped_early]
+    current = [run for run in sound if (run.step or 0) == latest or run.stopped_early]
+    compared = _distinct(current)
     means, pooled = {}, {}
     for analysis, first in compared[0].results.items():
         seeds = [run.results[analysis] for run in compared if analysis in run.results]
@@ -87,9 +93,18 @@ def _together(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:
             means[analysis] = spreads(seeds, fields)
         if (pool := first.pool(name, seeds)) is not None:
             pooled[analysis] = pool
-    names = {run.name for run in compared}
+    names = {run.name for run in current}
     if (means or pooled) and (behind := [run.name for run in runs if run.name not in names]):
         logger.warning(
             "Behind the other seeds or failed, so left out of the means: %s.", ", ".join(behind)
         )
     return ArmAnalysis(name, runs, compared, means, pooled)
+
+
+def _distinct(runs: list[RunAnalysis]) -> list[RunAnalysis]:
+    firsts: dict[object, RunAnalysis] = {}
+    for place, run in enumerate(runs):
+        first = firsts.setdefault(run.weights_digest or place, run)
+        if first is not run:
+            logger.info("%s is identical to %s, so the two count as one run.", run.name, first.name)
+    return list(firsts.values())

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfourier.config.settings import MAX_CUSTOM_OPERAND, PAPER_MAX_OPERAND, TaskSettings
-from jaxfourier.errors import InputError, listed, require_count
+from jaxfourier.errors import InputError, failure_of, listed, require_count
 
 _LEFT_OUT = -1
 _STORED = "<i2"
@@ -26,7 +26,9 @@ def custom_task(
 ) -> dict[str, Any]:
     """The study's `task` table for every ordered pair from `min_operand` to `max_operand`.
 
-    `function` gives the answer, or None to leave a pair out. `templates` have {a} and {b}.
+    `function` gives the answer, or None to leave a pair out. `templates` have {a} and {b}. If
+    most pairs have the same answer as their mirror image, the table has `symmetric`, which keeps
+    the two in one split.
 
     >>> custom_task(max, "The larger of {a} and {b} is", max_operand=9)["name"]
     'custom'
@@ -41,12 +43,30 @@ def custom_task(
         "min_operand": int(min_operand),
         "max_operand": int(max_operand),
         "answers": base64.b64encode(zlib.compress(table.tobytes())).decode(),
+        "symmetric": _mirrors_agree(table.reshape(len(operands), -1)),
     }
+
+
+def is_symmetric(settings: TaskSettings) -> bool:
+    """Return whether most of the pairs that have a mirror image have its answer too."""
+    return _mirrors_agree(_table_of(settings))
+
+
+def _mirrors_agree(table: Int[np.ndarray, "operands operands"]) -> bool:
+    has_mirror = np.triu((table != _LEFT_OUT) & (table.T != _LEFT_OUT), k=1)
+    return bool(2 * (table == table.T)[has_mirror].sum() > has_mirror.sum())
 
 
 def tabled_pairs(
     settings: TaskSettings,
 ) -> tuple[Int[np.ndarray, "pairs 2"], Int[np.ndarray, " pairs"]]:
+    table = _table_of(settings)
+    if not (table >= 0).any():
+        raise InputError("The task's function leaves out every pair.")
+    return (np.argwhere(table >= 0) + settings.min_operand).astype(np.int32), table[table >= 0]
+
+
+def _table_of(settings: TaskSettings) -> Int[np.ndarray, "operands operands"]:
     count = len(settings.operands)
     size = count**2 * np.dtype(_STORED).itemsize
     try:
@@ -60,18 +80,14 @@ def tabled_pairs(
             f"task.answers is no table for the operands {settings.min_operand}.."
             f"{settings.max_operand}. Make it again with jaxfourier.custom_task."
         )
-    table = np.frombuffer(content, _STORED).reshape(count, count).astype(np.int32)
-    if not (table >= 0).any():
-        raise InputError("The task's function leaves out every pair.")
-    return (np.argwhere(table >= 0) + settings.min_operand).astype(np.int32), table[table >= 0]
+    return np.frombuffer(content, _STORED).reshape(count, count).astype(np.int32)
 
 
 def _answer(function: Callable[[int, int], Any], a: int, b: int) -> int:
     try:
         answer = function(a, b)
     except Exception as error:
-        error.add_note(f"The task's function was given a = {a} and b = {b}.")
-        raise
+        raise failure_of(f"For a = {a} and b = {b}, the task's function", error) from error
     if answer is None:
         return _LEFT_OUT
     if not isinstance(answer, Integral) or not 0 <= int(answer) <= _MAX_ANSWER:

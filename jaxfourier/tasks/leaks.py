@@ -1,6 +1,8 @@
 """Which of a task's problems has an earlier model been trained on?"""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from typing_extensions import TypedDict
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.tasks.dataset import draw_problems
-from jaxfourier.tasks.table import Solved, task_named
+from jaxfourier.tasks.table import task_named
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 
@@ -35,24 +37,45 @@ def leaked(
 
     A mirror image counts, unless the task itself takes the two orders for two problems.
     """
-    seen: set[tuple[int, ...]] = set()
+    own = task_named(task.name)
+    forms = [[_solved(*split)] for split in splits]
+    for (operands, answers), found in zip(splits, forms, strict=True) if ancestors else ():
+        if task.order:
+            found.append(_solved(*own.swapped(operands, None)))
+        elif task.symmetric:
+            found.append(_solved(operands[:, ::-1], answers))
+    are_seen = [np.zeros(len(answers), bool) for _, answers in splits]
     for ancestor in ancestors:
-        earlier = TaskSettings.model_validate(ancestor["task"])
-        operations = {task_named(each.name).operation for each in (task, earlier)}
+        if all(mask.all() for mask in are_seen):
+            break
+        operations = {own.operation, task_named(ancestor["task"].get("name", "addition")).operation}
         if len(operations - {NotImplemented}) > 1:
             continue
-        problems = draw_problems(earlier, Tokenizer.modular(ancestor["name"], ancestor["numbers"]))
-        train = problems.splits["train"]
-        seen |= set(_solved(problems.operands[train], problems.answers[train]))
+        trained = _training_problems(*_identity(ancestor))
+        for mask, found in zip(are_seen, forms, strict=True):
+            for problems in found:
+                mask |= np.array([problem in trained for problem in problems], bool)
+    return are_seen
 
-    def are_seen(problems: Solved) -> np.ndarray:
-        return np.array([each in seen for each in _solved(*problems)], bool)
 
-    mirror = task_named(task.name).swapped
-    return [
-        are_seen(split) | (are_seen(mirror(split[0], None)) if task.order and seen else False)
-        for split in splits
-    ]
+def distinct(ancestors: Iterable[Ancestor]) -> list[Ancestor]:
+    """Keep the first ancestor of each task. Along a chain of runs, the list would keep doubling."""
+    firsts: dict[tuple[str, int], Ancestor] = {}
+    for ancestor in ancestors:
+        firsts.setdefault(_identity(ancestor), ancestor)
+    return list(firsts.values())
+
+
+def _identity(ancestor: Ancestor) -> tuple[str, int]:
+    return json.dumps(ancestor["task"], sort_keys=True), ancestor["numbers"]
+
+
+@lru_cache(maxsize=4)
+def _training_problems(task: str, numbers: int) -> frozenset[tuple[int, ...]]:
+    settings = TaskSettings.model_validate(json.loads(task))
+    problems = draw_problems(settings, Tokenizer.modular("an earlier model", numbers))
+    train = problems.splits["train"]
+    return frozenset(_solved(problems.operands[train], problems.answers[train]))
 
 
 def _solved(operands: np.ndarray, answers: np.ndarray) -> list[tuple[int, ...]]:

@@ -36,7 +36,7 @@ class _NumbersApart(Tokenizer):
 
     def __init__(self, plain: Tokenizer) -> None:
         super().__init__(plain.name, plain._backend, plain.source)
-        self._plain, self._start = plain, plain._encode_batch([""], True)[0]
+        self._plain, self.doubles_start = plain, plain.doubles_start
         self._between = lru_cache(4_096)(plain.encode_piece)
 
     @property
@@ -54,7 +54,7 @@ class _NumbersApart(Tokenizer):
         return ids
 
     def _encode_batch(self, texts: list[str], with_special: bool) -> list[list[int]]:
-        return [self._start * with_special + self.encode_piece(text) for text in texts]
+        return [self._plain.start_ids * with_special + self.encode_piece(text) for text in texts]
 
     def _number(self, digits: str) -> list[int]:
         raise NotImplementedError

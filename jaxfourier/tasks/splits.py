@@ -13,7 +13,19 @@ from jaxfourier.tasks.sampling import lengths_of
 def split_pairs(
     pairs: Shaped[np.ndarray, "pairs 2"], settings: TaskSettings, random: np.random.RandomState
 ) -> dict[str, Int[np.ndarray, " _chosen"]]:
-    """The indices into `pairs` of each split."""
+    """Return the indices into `pairs` of each split."""
+    if not settings.symmetric:
+        return _split(pairs, settings, random)
+    unordered, groups = np.unique(np.sort(pairs, axis=1), axis=0, return_inverse=True)
+    splits = _split(unordered, settings, random)
+    # Shuffled, so that the first prompts of a split are a fair sample of it.
+    order = random.permutation(len(pairs))
+    return {name: order[np.isin(groups.ravel()[order], rows)] for name, rows in splits.items()}
+
+
+def _split(
+    pairs: Shaped[np.ndarray, "pairs 2"], settings: TaskSettings, random: np.random.RandomState
+) -> dict[str, Int[np.ndarray, " _chosen"]]:
     split = settings.split
     order = random.permutation(len(pairs))
     if split.train is not None:

@@ -30,7 +30,9 @@ class Task:
     templates: Sequence[str] = ()
     """The default wordings. Without any, only a study can ask it."""
     signs: Sequence[str] = ()
-    """What may stand between its operands. A template with another task's gets a warning."""
+    """What may stand between its operands. A template with another task's sign is refused."""
+    words: Sequence[str] = ()
+    """Words that name it elsewhere in a template."""
     takes_modulus = False
     """Such a task also has a `circle`."""
     lowest_operand = 0
@@ -119,6 +121,7 @@ class Addition(Task):
         "Put together {a} and {b}.",
     )
     signs = "+", "plus"
+    words = "add", "added", "addition", "sum", "plus"
     takes_modulus = True
 
     def fitted(self, pairs: np.ndarray, answers: np.ndarray, tokenizer: Tokenizer | None) -> Solved:
@@ -146,6 +149,7 @@ class Subtraction(Task):
         "Reduce {a} by {b}.",
     )
     signs = "-", "−", "minus"
+    words = "subtract", "subtracted", "subtraction", "difference", "minus"
     takes_modulus = True
     operand_labels = "a", "b (negated)"
 
@@ -172,6 +176,7 @@ class Multiplication(Task):
         "Multiplication of {a} with {b}.",
     )
     signs = "*", "×", "x", "times", "multiplied by"
+    words = "multiply", "multiplied", "multiplication", "product", "times"
     takes_modulus = True
     lowest_operand = 2  # As in the preset: 0 and 1 need no multiplying.
     operand_labels = "log a", "log b"

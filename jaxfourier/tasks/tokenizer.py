@@ -63,6 +63,8 @@ class Tokenizer:
         self, name: str, backend: tokenizers.Tokenizer, source: SourceSettings | None = None
     ) -> None:
         self.name, self.source = name, source
+        self.doubles_start = False
+        """True for an arm that was begun with its template's start token and the usual one."""
         self._backend = backend
         backend.no_padding()
         backend.no_truncation()
@@ -104,8 +106,11 @@ class Tokenizer:
     ) -> Prompts:
         """Encode prompts verbatim. This is the one place where a tokenizer may add its BOS.
 
-        Prompts that follow `preamble` tokens get none, and no space before them.
+        A prompt that starts with the BOS token's text gets no second one. Prompts that follow
+        `preamble` tokens get none, and no space before them.
         """
+        start = self.start_ids if with_start and not self.doubles_start else []
+        surplus = start if preamble else 2 * start
         encoded: list[list[int]] = []
         while (done := len(encoded)) < len(texts):
             # Batches grow, so that prompts that are far too long are refused after a few.
@@ -113,7 +118,8 @@ class Tokenizer:
             found = (
                 self._encode_pieces(batch) if preamble else self._encode_batch(batch, with_start)
             )
-            for text, ids in zip(batch, found, strict=True):
+            for text, whole in zip(batch, found, strict=True):
+                ids = whole[len(start) :] if whole[: len(surplus)] == surplus else whole
                 if not 0 < len(ids) <= context - preamble:
                     after = f" after {preamble:,} of examples" if preamble else ""
                     raise InputError(
@@ -122,6 +128,11 @@ class Tokenizer:
                     )
                 encoded.append(ids)
         return padded(encoded)
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The tokens that it puts before every prompt."""
+        return self._encode_batch([""], True)[0]
 
     def _encode_batch(self, texts: list[str], with_special: bool) -> list[list[int]]:
         try:

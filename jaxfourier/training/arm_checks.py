@@ -10,8 +10,9 @@ from jaxfourier.config.settings import OWN_BASES, Arm, ModelSettings, SplitSetti
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.weights import weight_shapes
-from jaxfourier.tasks.dataset import Dataset, prompt_text, templates_of
-from jaxfourier.tasks.table import TASKS
+from jaxfourier.tasks.custom import is_symmetric
+from jaxfourier.tasks.dataset import Dataset, prompt_text
+from jaxfourier.tasks.wording import misleading_template
 
 MAX_STEPS = 1_000_000_000
 
@@ -24,7 +25,12 @@ def task_fault(task: TaskSettings, dataset: Dataset) -> str | None:
             "task.split.held_out names the test operands, so task.split.test does not apply. "
             "Leave one of them out."
         )
-    return None if task.modulus else _ambiguity(task, dataset)
+    if task.answers and not task.symmetric and is_symmetric(task):
+        return (
+            "the task's function is symmetric, so its test split would hold mirror images of "
+            "training pairs. Set task.symmetric = true, which keeps the two in one split."
+        )
+    return None if task.modulus else misleading_template(task) or _ambiguity(task, dataset)
 
 
 def check_steps(total_steps: int, warmup_steps: int) -> None:
@@ -54,7 +60,7 @@ def frozen_weights(arm: Arm, config: DecoderConfig) -> frozenset[str]:
 
 def doubts(arm: Arm) -> Iterator[str]:
     """No reason to refuse: such a key is often shared with arms that use it."""
-    model, task = arm.model, TASKS[arm.task.name]
+    model = arm.model
     if model.revision and model.base in OWN_BASES:
         yield f'model.base = "{model.base}" has no revisions, so model.revision has no effect.'
     for key in arm.train.ignored_keys:
@@ -62,15 +68,6 @@ def doubts(arm: Arm) -> Iterator[str]:
     draws_nothing = model.weights == "pretrained" and arm.embedding_source != "random"
     if draws_nothing and model.init_std != ModelSettings().init_std:
         yield "every weight is pre-trained, so model.init_std has no effect."
-    others = {sign for other in TASKS.values() for sign in other.signs} - set(task.signs)
-    for template in templates_of(arm.task) if task.signs else ():
-        between = re.search(r"\{[ab]\}(.*?)\{[ab]\}", template)
-        if between and between[1].strip().lower() in others:
-            yield (
-                f"the template {template!r:.80} looks like another task, but the answers are "
-                f'those of task.name = "{arm.task.name}".'
-            )
-            break
 
 
 def _ambiguity(task: TaskSettings, dataset: Dataset) -> str | None:

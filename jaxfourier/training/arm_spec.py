@@ -21,7 +21,7 @@ from jaxfourier.runs.arm_files import are_readable, read_tokenizer
 from jaxfourier.runs.folder import ArmRecord, RunFolder
 from jaxfourier.runs.parents import BASE, SOURCE, Parent, find_parent
 from jaxfourier.tasks.dataset import Dataset, build_dataset
-from jaxfourier.tasks.leaks import Ancestor, leaked
+from jaxfourier.tasks.leaks import Ancestor, distinct, leaked
 from jaxfourier.tasks.modular import form_of
 from jaxfourier.tasks.notation import tokenizer_for
 from jaxfourier.tasks.table import task_of
@@ -32,6 +32,7 @@ from jaxfourier.training.data_loader import DataLoader
 from jaxfourier.training.initial_weights import InitialWeights, Shared, pca_tokens
 from jaxfourier.training.optimizers import (
     Factory,
+    check_custom,
     custom_transformation,
     fingerprint,
     optimizer_of,
@@ -86,15 +87,21 @@ class ArmSpec:
 
     @cached_property
     def record(self) -> ArmRecord:
-        hashes = self.loader.dataset.digest(), self.initial.digest
-        steps = self.loader.steps_per_epoch, self.total_steps
-        reach_all = bool(self.settings.embedding.edits) and self.edit_scope.reaches_all
-        shapes = weight_shapes(self.step_config.config)
-        trained = {name: shapes[name] for name in shapes if name not in self.step_config.frozen}
-        own = fingerprint(self.factory, trained) if self.factory else None
-        lineage = self.lineage.keys, self.lineage.ancestors
-        origins = self.base.tokenizer.source, self.lineage.parent_arms
-        return ArmRecord(self.config, *hashes, *steps, reach_all, *lineage, own, *origins)
+        shapes, tokenizer = self.step_config.trained_shapes, self.base.tokenizer
+        return ArmRecord(
+            decoder=self.config,
+            data_hash=self.loader.dataset.digest(),
+            base_hash=self.initial.digest,
+            steps_per_epoch=self.loader.steps_per_epoch,
+            total_steps=self.total_steps,
+            edits_reach_all=bool(self.settings.embedding.edits) and self.edit_scope.reaches_all,
+            parents=self.lineage.keys,
+            ancestors=self.lineage.ancestors,
+            optimizer_fingerprint=fingerprint(self.factory, shapes) if self.factory else None,
+            source=tokenizer.source,
+            parent_arms=self.lineage.parent_arms,
+            doubles_start=tokenizer.doubles_start,
+        )
 
 
 def groups_of(arms: Iterable[ArmSpec]) -> list[list[ArmSpec]]:
@@ -228,6 +235,9 @@ class _Builder:
             precision=Precision(train.precision),
             form=form_of(settings.task) if is_tabled else None,
         )
+        if custom_optimizer := optimizer.custom:
+            shapes = step_config.trained_shapes
+            shared.once((step_config,), lambda: check_custom(custom_optimizer, shapes))
         parts = step_config, loader, total_steps, scope, shared, lineage, factory
         return ArmSpec(name, settings, base, config, *parts)
 
@@ -264,27 +274,36 @@ class _Builder:
         if begun and not (keys and new_seeds):
             return base, Lineage(keys, begun.ancestors, parents, begun.parent_arms)
         ancestors = list(base.ancestors) if settings.needs_pretrained else []
-        ancestors += parents()[SOURCE].ancestors if SOURCE in keys else []
+        ancestors = distinct(ancestors + (parents()[SOURCE].ancestors if SOURCE in keys else []))
         if begun:
             check_same_parents(begun, parents(), ancestors)
         arms = {key: it.settings.model_dump(exclude_none=True) for key, it in parents().items()}
         return base, Lineage(keys, ancestors, parents, arms)
 
     def _kept_tokenizer(self, name: str, settings: Arm) -> Tokenizer | None:
-        """Before format 5, transformers had no say in an arm's, and might give another now."""
+        """Return the arm's stored tokenizer, if its base's would give other prompts today.
+
+        Before format 5, transformers had no say in it. Before format 7, it could double the BOS.
+        """
         begun = self.begun.get(name)
-        if not (self.out and begun) or begun.source or settings.model.base in OWN_BASES:
+        if not (self.out and begun) or settings.model.base in OWN_BASES:
+            return None
+        if begun.source and begun.doubles_start is False:
             return None
         if not are_readable(self.out, name, has_edits=False):
             return None
         kept = read_tokenizer(self.out, name)
+        if kept.doubles_start:
+            logger.warning("Arm %s goes on as it was begun, with two start tokens.", name)
+        elif begun.source:
+            return None
         if kept.is_misread:
             logger.warning(
                 "Arm %s goes on as it was begun, but its tokenizer puts a space before each "
                 "number or a token after each prompt. A new arm would not.",
                 name,
             )
-        return self.shared.once((kept.to_json(),), lambda: kept)
+        return self.shared.once((kept.to_json(), kept.doubles_start), lambda: kept)
 
     def _parents(self, name: str, settings: Arm) -> dict[str, Parent]:
         sources = {BASE: (settings.model.base, settings.model.step)}

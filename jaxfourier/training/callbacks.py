@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfourier.fourier.basis import basis_for
-from jaxfourier.fourier.moments import MomentSums, answer_waves, wave_sums
+from jaxfourier.fourier.moments import MomentSums, answer_waves, over_layers, wave_sums
 from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
 from jaxfourier.training.arm_spec import ArmSpec
 from jaxfourier.training.dynamics import Sample
@@ -43,7 +43,9 @@ class RunLogs(Callback):
         right = np.sum([sample.right_modulo for sample in samples], axis=0)
         measures = spectra.magnitude, spectra.baseline, following
         accuracies = (right / len(arm.loader.dataset.validation)).tolist()
-        return DynamicsRecord(step, accuracies, *(_brief(each.mean(axis=1)) for each in measures))
+        magnitude, baseline, size = (_brief(each.mean(axis=1)) for each in measures)
+        explained = _brief(over_layers(spectra).explained)
+        return DynamicsRecord(step, accuracies, magnitude, baseline, size, explained)
 
 
 @lru_cache(maxsize=1_024)

@@ -28,7 +28,7 @@ from jaxfourier.training.callbacks import Callback
 from jaxfourier.training.costs import state_bytes
 from jaxfourier.training.ensemble import Call, Ensemble, Scores
 from jaxfourier.training.hardware import Hardware
-from jaxfourier.training.layout import choose_layout
+from jaxfourier.training.layout import Layout, choose_layout
 from jaxfourier.training.run import Diverged, TrainingRun
 from jaxfourier.training.step import Chunk
 
@@ -43,19 +43,35 @@ class Surroundings:
     deterministic: bool
 
 
-def train(runs: list[TrainingRun], surroundings: Surroundings) -> None:
-    for arms in groups_of(dict.fromkeys(run.arm for run in runs)):
-        group, step_config = [run for run in runs if run.arm in arms], arms[0].step_config
-        layout = choose_layout(arms[0], surroundings.hardware, [run.total_steps for run in group])
-        layout = replace(layout, deterministic=surroundings.deterministic)
+def train(
+    runs: list[TrainingRun], group_sizes: Mapping[str, int], surroundings: Surroundings
+) -> None:
+    """Train the runs to their ends. `group_sizes` says how many runs each one was begun with."""
+    for chosen, group in _by_layout(runs, group_sizes, surroundings.hardware):
+        layout, arm = replace(chosen, deterministic=surroundings.deterministic), group[0].arm
         if layout.in_lockstep or surroundings.hardware.processes > 1:
             shown = layout.run, layout.sharding.data, ", sharded" * layout.sharding.shard
             logger.info("Layout: %d run x %d data%s.", *shown)
         for first in range(0, len(group), layout.wave):
             # On a GPU, starting a loop of steps blocks until the last of them is queued.
-            with RunWriter(state_bytes(step_config)) as writer, Background("calls") as caller:
+            with RunWriter(state_bytes(arm.step_config)) as writer, Background("calls") as caller:
                 wave = group[first : first + layout.wave]
-                _Wave(wave, Ensemble(arms[0], layout), surroundings, caller, writer).train()
+                _Wave(wave, Ensemble(arm, layout), surroundings, caller, writer).train()
+
+
+def _by_layout(
+    runs: list[TrainingRun], group_sizes: Mapping[str, int], hardware: Hardware
+) -> Iterator[tuple[Layout, list[TrainingRun]]]:
+    """A run keeps the layout that it was begun in, since another one rounds differently."""
+    for arms in groups_of(dict.fromkeys(run.arm for run in runs)):
+        group = [run for run in runs if run.arm in arms]
+        longest = max(run.total_steps for run in group)
+        sizes = {group_sizes[run.files.name] for run in group}
+        layouts = {size: choose_layout(arms[0], hardware, [longest] * size) for size in sizes}
+        by_layout: dict[Layout, list[TrainingRun]] = {}
+        for run in group:
+            by_layout.setdefault(layouts[group_sizes[run.files.name]], []).append(run)
+        yield from by_layout.items()
 
 
 class _Running(NamedTuple):

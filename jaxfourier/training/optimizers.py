@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxfourier.config.settings import CUSTOM_OPTIMIZER, TrainSettings
-from jaxfourier.errors import InputError, require_choice
+from jaxfourier.errors import InputError, calling_user_code, require_choice
 from jaxfourier.training.schedule import optax_schedule
 
 ADAMW = "adamw"
@@ -147,7 +147,8 @@ def custom_transformation(
             f'train.optimizer = "{CUSTOM_OPTIMIZER}" stands for your own, and a run folder holds '
             "no code. Give it in Python, also to resume: jaxfourier.sweep(..., optimizer=factory)."
         )
-    made = factory(optax_schedule(train, total_steps)) if callable(factory) else None
+    with calling_user_code("your optimiser's function"):
+        made = factory(optax_schedule(train, total_steps)) if callable(factory) else None
     if not isinstance(made, optax.GradientTransformation):
         raise InputError(
             "optimizer must be a function from a learning-rate schedule to an Optax "
@@ -156,19 +157,36 @@ def custom_transformation(
     return made
 
 
+def check_custom(
+    optimizer: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]
+) -> None:
+    """Trace a step of the user's optimiser, so that it fails here and not in the training loop."""
+    weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    with calling_user_code("your optimiser's init(weights)"):
+        state = jax.eval_shape(optimizer.init, weights)
+    with calling_user_code("your optimiser's update(gradients, state, weights)"):
+        updates, next_state = jax.eval_shape(optimizer.update, weights, state, weights)
+    for what, given, wanted in (("weights", updates, weights), ("state", next_state, state)):
+        if _shapes_in(given) != _shapes_in(wanted):
+            raise InputError(
+                "your optimiser's update(gradients, state, weights) must return updates like the "
+                f"weights, and a state like the one from init. Its result differs from the {what} "
+                "in structure or shape."
+            )
+
+
+def _shapes_in(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [leaf.shape for leaf in leaves]
+
+
 def fingerprint(factory: Factory, shapes: dict[str, tuple[int, ...]]) -> float | None:
     """How far some made-up gradients move small weights. It tells one optimiser from another.
 
     None for one that works only at the real shapes.
     """
-    optimizer = factory(optax.constant_schedule(0.01))
-    real = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-    try:
-        jax.eval_shape(lambda given: optimizer.update(given, optimizer.init(given), given), real)
-    except TypeError as error:
-        raise InputError(
-            f"your optimiser fails on update(gradients, state, weights): {error}"
-        ) from error
+    with calling_user_code("your optimiser's function"):
+        optimizer = factory(optax.constant_schedule(0.01))
 
     def wave(shape: tuple[int, ...], step: Any) -> Any:
         small = np.minimum(shape, 4)
@@ -185,7 +203,7 @@ def fingerprint(factory: Factory, shapes: dict[str, tuple[int, ...]]) -> float |
         end, _ = jax.lax.fori_loop(0, _PROBE_STEPS, take_step, (start, optimizer.init(start)))
         return optax.tree.norm(optax.tree.sub(end, start))
 
-    with jax.default_matmul_precision("highest"), suppress(TypeError, ValueError):
+    with jax.default_matmul_precision("highest"), suppress(Exception):
         return float(jnp.nan_to_num(jax.jit(distance)()))
     return None
 

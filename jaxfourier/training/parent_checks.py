@@ -47,7 +47,7 @@ def check_same_parents(
                 f"{'; '.join(listed)}. {advice}"
             )
     before, now = (
-        [TaskSettings.model_validate(each["task"]) for each in line]
+        {TaskSettings.model_validate(each["task"]).model_dump_json() for each in line}
         for line in (begun.ancestors, ancestors)
     )
     if before != now:

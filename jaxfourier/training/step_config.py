@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jaxfourier.config.settings import Loss, LossOn
 from jaxfourier.models.config import DecoderConfig
 from jaxfourier.models.precision import Precision
+from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks.modular import Form
 from jaxfourier.training.optimizers import Optimizer
 from jaxfourier.training.sharding import ArraySpec, ShardingSpec, array_specs, head_name
@@ -30,6 +31,11 @@ class StepConfig:
     precision: Precision
     form: Form | None
     """Of the prompts, if the logits come from tables over the tokens."""
+
+    @property
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = weight_shapes(self.config)
+        return {name: shape for name, shape in shapes.items() if name not in self.frozen}
 
     def arrays(self, sharding: ShardingSpec) -> dict[str, ArraySpec]:
         return array_specs(self.config, sharding, self.precision.is_mixed, self.frozen)

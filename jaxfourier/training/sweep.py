@@ -4,23 +4,27 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import jax
 
 from jaxfourier import distributed
+from jaxfourier.config.settings import CUSTOM_OPTIMIZER, OWN_BASES, Arm
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
 from jaxfourier.memory import is_out_of_memory
+from jaxfourier.models.hf.repository import Repository
 from jaxfourier.runs.arm_files import are_readable, starts_to_keep, write_arm_files
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.parents import write_start
+from jaxfourier.runs.parents import BASE, write_start
 from jaxfourier.runs.run import have_ended
 from jaxfourier.signals import stop_requests
 from jaxfourier.tasks.dataset import example_problem, wordings
 from jaxfourier.training import loop
-from jaxfourier.training.arm_spec import ArmSpec, blaming
+from jaxfourier.training.arm_spec import ArmSpec, arm_specs, blaming, groups_of
 from jaxfourier.training.callbacks import Callback, RunLogs
 from jaxfourier.training.hardware import Hardware
+from jaxfourier.training.optimizers import Factory
 from jaxfourier.training.progress import ProgressDisplay
 from jaxfourier.training.run import TrainingRun
 from jaxfourier.training.trackers import Tracker
@@ -44,6 +48,8 @@ def train_arms(
     has_ended = distributed.by_writer(lambda: have_ended(run.files for run in runs))
     if not (runs := [run for run, ended in zip(runs, has_ended, strict=True) if not ended]):
         return
+    names = [[run.files.name for run in runs if run.arm in group] for group in groups_of(arms)]
+    group_sizes = distributed.by_writer(lambda: folder.group_sizes(names))
     if distributed.speaks():
         _show_problems(dict.fromkeys(run.arm for run in runs))
     with ExitStack() as stack:
@@ -55,7 +61,35 @@ def train_arms(
         if distributed.speaks():
             callbacks.append(stack.enter_context(ProgressDisplay(runs)))
         with _explaining_lack_of_memory():
-            loop.train(runs, loop.Surroundings(hardware, callbacks, should_stop, deterministic))
+            surroundings = loop.Surroundings(hardware, callbacks, should_stop, deterministic)
+            loop.train(runs, group_sizes, surroundings)
+
+
+def check_finished_arms(folder: RunFolder, arms: dict[str, Arm], factory: Factory | None) -> None:
+    """Refuse what resuming would, so that old results do not pass for those of a new request."""
+    begun, checked = folder.arm_records(), dict(arms)
+    why_unreadable = cache(_why_unreadable)
+    for name, arm in arms.items():
+        # Without its base, nothing new was given for an arm, unless that is an optimiser.
+        if BASE in begun[name].parents or arm.train.optimizer == CUSTOM_OPTIMIZER:
+            continue
+        if reason := why_unreadable(arm.model.base, arm.model.revision):
+            logger.warning(
+                "Arm %s is finished, and is not checked against its base: %s", name, reason
+            )
+            del checked[name]
+    if checked:
+        specs = arm_specs(checked, begun, folder, factory)
+        folder.require_same_start({spec.name: spec.record for spec in specs})
+
+
+def _why_unreadable(base: str, revision: str | None) -> str | None:
+    try:
+        if base not in OWN_BASES:
+            Repository(base, revision).config()
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _show_problems(arms: Iterable[ArmSpec]) -> None:

@@ -116,7 +116,8 @@ class Tracker(Callback):
         self._events.put((run, values.pop("step"), values, None))
 
     def after_run(self, run: TrainingRun, summary: RunSummary) -> None:
-        values = {"test_loss": summary.test_loss, "test_accuracy": summary.test_accuracy}
+        loss = None if summary.leaked_test_prompts else summary.test_loss
+        values = {"test_loss": loss, "test_accuracy": summary.unseen_test_accuracy}
         self._events.put((run, run.step, values, summary.status))
 
     def _serve(self) -> None:

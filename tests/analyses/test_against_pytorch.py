@@ -8,6 +8,7 @@ import torch
 
 import jaxfourier
 from jaxfourier.analyses.questions import PromptRequest
+from jaxfourier.fourier.bands import off_peak_components, parse_band
 from jaxfourier.fourier.projection import random_directions
 from jaxfourier.inference import decoding
 from jaxfourier.inference.subject import model_of
@@ -198,6 +199,17 @@ def test_a_filtered_pass(pair, band, components, site, options):
     np.testing.assert_allclose(found, expected[:, NUMBER_IDS], atol=1e-5, rtol=0)
 
 
+def test_a_whole_band_has_a_random_control(pair):
+    options = {"bands": ["low"], "sites": ["mlp"], "layers": "1-2", "controls": 2}
+    _, row = jaxfourier.ablate(pair.subject, **options, **ASKED)["rows"]
+    spans = [random_directions(row["rank"], WIDTH, seed) for seed in range(2)]
+    places, losses = [("mlp", 1), ("mlp", 2)], []
+    for span in spans:
+        _, logits = hooked(pair.reference, pair.ids, np.eye(WIDTH) - span.T @ span, places)
+        losses.append(scores(logits, pair.answers, "numbers")[0])
+    assert (row["control"], row["control_loss"]) == ("random", pytest.approx(np.mean(losses), 1e-4))
+
+
 # Two controls share the band's pass, and eight need three passes.
 @pytest.mark.parametrize(("position", "count"), [("answer", 2), ("answer", 8), ("all", 2)])
 def test_a_table_with_its_controls_and_variances(pair, position, count):
@@ -216,9 +228,15 @@ def test_a_table_with_its_controls_and_variances(pair, position, count):
     keys = ("loss", "accuracy", "variance_removed")
     expected = measure(null_projector(pair.reference, [8, 16, 24, 32, 40]))
     assert [row[key] for key in keys] == pytest.approx(expected, 1e-4)
-    spans = [random_directions(9, WIDTH, seed) for seed in range(count)]
-    controls = np.mean([measure(np.eye(WIDTH) - span.T @ span) for span in spans], axis=0)
-    assert [row[f"control_{key}"] for key in keys] == pytest.approx(controls, 1e-4)
+    readers = fourier_rows(80) @ pair.reference.lm_head.weight.detach().numpy()[NUMBER_IDS[:80]]
+    magnitudes, draws = np.linalg.norm(readers, axis=(0, 2)), []
+    for seed in range(count):
+        others = sorted(off_peak_components(parse_band("modular", 80, 8), magnitudes, 8, seed))
+        rows = readers[:, others].reshape(10, WIDTH)[:9]  # Period 2 has no sine either.
+        draws.append(measure(np.eye(WIDTH) - np.linalg.pinv(rows) @ rows))
+    assert [row[f"control_{key}"] for key in keys] == pytest.approx(np.mean(draws, axis=0), 1e-4)
+    assert row["control"] == "off-peak"
+    assert row["control_spread"] == pytest.approx(np.std(draws, axis=0, ddof=1)[1], abs=1e-6)
     assert (row["rank"], row["degenerate"], row["first_layer"], row["last_layer"]) == (
         9,
         False,

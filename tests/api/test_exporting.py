@@ -58,3 +58,16 @@ def test_overwrites_nothing_and_leaves_no_half_folder(tiny_gpt2, tmp_path, monke
     with pytest.raises(StorageError):
         jaxfourier.export(tiny_gpt2, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_transformers_generates_the_answer_of_a_run_with_the_numbers_head(smoke, tmp_path):
+    jaxfourier.export(smoke, tmp_path)
+    subject, tokenizer = jaxfourier.load(smoke), AutoTokenizer.from_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    with torch.no_grad():  # A token that training never saw may outrank every number.
+        model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.config.vocab_size))
+        model.lm_head.bias[tokenizer.encode("\n")] = 100
+    prompt = "Calculate 12 + 3."
+    encoded = tokenizer(prompt, return_tensors="pt")
+    reply = tokenizer.decode(model.generate(**encoded)[0, encoded.input_ids.shape[1] :])
+    assert reply == str(subject.number_logits([prompt]).argmax())

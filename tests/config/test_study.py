@@ -44,7 +44,7 @@ from jaxfourier.config.study_file import parse_assignment, preset_names, preset_
         ("arms={figures={}}", "Rename"),
         ("arms={a={}, A={}}", "differ only in case"),
         ("arms=['a']", "one table for each arm"),
-        ("format=2", "Upgrade"),
+        ("format=3", "Upgrade"),
         ("train.lr", "KEY=VALUE"),
     ],
 )
@@ -130,7 +130,7 @@ def test_the_papers_settings(preset, name, expected):
 
 def test_desk_is_two_cells_of_the_tuning_grid_on_other_seeds():
     grid = read_study("desk-tuning").arms.values()
-    for arm in read_study("desk").arms.values():
+    for arm in read_study("desk", {"task.order": "ascending"}).arms.values():
         own = arm.model_dump(exclude={"seeds", "checkpoints", "embedding"})
         [cell] = [
             cell

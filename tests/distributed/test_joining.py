@@ -5,7 +5,15 @@ import pytest
 
 import jaxfourier
 from jaxfourier import distributed
-from jaxfourier.distributed import joining
+from jaxfourier.distributed import addresses, joining
+
+DETECT = "auto_detect_unset_distributed_params"
+HOSTS = {
+    "localhost": ["127.0.0.1", "::1"],
+    "node-1": ["10.0.0.1"],
+    "node-2": ["10.0.0.2"],
+    "debian": ["127.0.1.1"],
+}
 
 
 def test_hosts_that_have_not_joined_are_told_so(monkeypatch):
@@ -20,6 +28,11 @@ def joined(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     monkeypatch.setattr(joining.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS", raising=False)
+    # A made-up network, so that no name is looked up and no metadata server is asked.
+    monkeypatch.setattr(joining.clusters.ClusterEnv, DETECT, lambda *_: ("node-1:1", 2, 0, ()))
+    monkeypatch.setattr(addresses, "_resolve", lambda host: HOSTS.get(host, [host]))
+    monkeypatch.setattr(addresses, "_is_own", lambda address: address != "10.0.0.2")
+    monkeypatch.setattr(addresses, "_outward_address", lambda: ["10.0.0.1"])
     for name in [name for name in os.environ if name.startswith(("TPU_", "MEGASCALE_"))]:
         if name != "TPU_SKIP_MDS_QUERY":
             monkeypatch.delenv(name)
@@ -31,9 +44,8 @@ def test_a_cluster_is_sought_on_a_tpu_vm_alone(joined, monkeypatch):
     assert not joined
     monkeypatch.setattr(joining.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
     joining.join(None, None, None, "")
-    assert set(joined[0]) == {f"{at}_timeout_seconds" for at in ("heartbeat", "shutdown")} | {
-        "initialization_timeout"
-    }
+    assert "cluster_detection_method" not in joined[0]
+    assert joined[0]["coordinator_bind_address"] == "10.0.0.1:1"
 
 
 @pytest.mark.parametrize(
@@ -73,11 +85,31 @@ def test_a_tpu_without_a_metadata_server_trains_alone(joined, monkeypatch):
     assert len(joined) == 1
 
 
-def test_a_named_cluster_probes_nothing_and_keeps_loopback_private(joined):
-    for host in ("127.0.0.1", "node-1"):
-        joining.join(f"{host}:1234", 2, 0, "")
-    assert [call["coordinator_bind_address"] for call in joined] == ["127.0.0.1:1234", None]
+@pytest.mark.parametrize(
+    ("host", "address"),
+    [
+        ("127.0.0.1", "127.0.0.1"),
+        ("localhost", "127.0.0.1"),
+        ("[::1]", "[::1]"),
+        ("node-1", "10.0.0.1"),
+        ("debian", "10.0.0.1"),  # Other hosts could not reach it at loopback.
+    ],
+)
+def test_a_named_coordinator_probes_nothing_and_listens_at_one_address(joined, host, address):
+    for process in (0, 1):
+        joining.join(f"{host}:1234", 2, process, "")
+    first, second = joined
+    assert first["coordinator_bind_address"] == first["coordinator_address"] == f"{address}:1234"
+    assert second["coordinator_address"] in (f"{address}:1234", "node-1:1234")
     assert {call["cluster_detection_method"] for call in joined} == {"deactivate"}
+
+
+def test_process_0_must_be_on_the_coordinators_host_unless_an_address_is_given(joined, monkeypatch):
+    with pytest.raises(jaxfourier.InputError, match="no address of this machine"):
+        joining.join("node-2:1234", 2, 0, "")
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "10.0.0.1:1234")
+    joining.join("node-2:1234", 2, 0, "")
+    assert "coordinator_bind_address" not in joined[0]
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from jaxfourier import InputError
-from jaxfourier.fourier.bands import parse_band
+from jaxfourier.fourier.bands import off_peak_components, parse_band
 
 
 @pytest.mark.parametrize(
@@ -35,3 +36,14 @@ def test_what_a_band_removes(text, removed):
 def test_refuses(text, message):
     with pytest.raises(InputError, match=message):
         parse_band(text, 520, 50)
+
+
+def test_a_control_has_as_many_components_of_each_band_away_from_every_peak():
+    magnitudes = np.ones(261)
+    magnitudes[130] = 3
+    band = parse_band("104,13,5,2", 520, 50)
+    draws = np.array([off_peak_components(band, magnitudes, 50, seed) for seed in range(200)])
+    assert ((draws < 50).sum(axis=1) == 2).all() and draws.shape == (200, 4)
+    assert np.abs(draws[..., None] - [5, 40, 52, 104, 156, 208, 260]).min() == 3
+    assert 130 not in draws and 0 not in draws and len(np.unique(draws)) > 150
+    assert off_peak_components(parse_band("2", 10, 1), np.ones(6), 1, 0) is None

@@ -24,7 +24,7 @@ def test_it_loads_and_resumes(folder):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
     [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
     assert run["test_loss"] == pytest.approx(EXPECTED["resumed_test_loss"], rel=1e-3)
-    assert RunFolder(folder).manifest()["format"] == 6
+    assert RunFolder(folder).manifest()["format"] == 7
 
 
 def test_a_missing_file_or_a_changed_bit_in_any_is_noticed(folder):

@@ -58,17 +58,22 @@ def test_differences_are_paired_by_seed():
     assert (other.reached_99, other.steps_to_99) == (3, Interval())  # Seed 7 never got there.
 
 
-def records(feature_from):
+def records(feature_from, has_explained=True):
     random = np.random.default_rng(0)
     for step in range(0, 100, 10):
         following = random.uniform(0, 0.6, (2, 21))
         following[1, 8] += 4 * (step >= feature_from)
         accuracy = [0.5, 0.95 if step >= 60 else 0.25, 0.1]
-        yield DynamicsRecord(step, accuracy, [], np.full((2, 21), 2.0).tolist(), following.tolist())
+        following[1, 4] += 1.5 * (step >= feature_from)  # In step, but never above the baseline.
+        magnitude = np.hypot(following, 2)
+        explained = np.square(following / magnitude).tolist() if has_explained else None
+        spectra = magnitude.tolist(), np.full((2, 21), 2.0).tolist(), following.tolist()
+        yield DynamicsRecord(step, accuracy, *spectra, explained)
 
 
-def test_dynamics_time_a_planted_feature_and_find_none_in_noise():
-    onsets = trace_dynamics("arm", 0, list(records(40))).onsets
+@pytest.mark.parametrize("has_explained", [True, False])
+def test_dynamics_time_a_planted_feature_and_find_none_in_noise(has_explained):
+    onsets = trace_dynamics("arm", 0, list(records(40, has_explained))).onsets
     events = [(at.period, at.feature_step, at.accuracy_step) for at in onsets]
     assert events == [(2, None, None), (5, 40, 60), (10, None, None)]
     assert not any(at.feature_step for at in trace_dynamics("arm", 0, list(records(999))).onsets)

@@ -22,7 +22,7 @@ def texts(examples):
 @pytest.mark.parametrize("by", ["random", "operands", "range"])
 def test_every_pair_stands_once_with_its_sum(by):
     task = build(min_operand=3, split={"by": by})
-    pairs = sorted(tuple(pair) for split in task.splits for pair in split.operands.tolist())
+    pairs = sorted(tuple(sorted(pair)) for split in task.splits for pair in split.operands.tolist())
     assert pairs == [(a, b) for a in range(3, 41) for b in range(a, 41)]
     for split in task.splits:
         for (a, b), text, answer in zip(split.operands, texts(split), split.answers, strict=True):
@@ -98,7 +98,7 @@ def test_multiplication_keeps_exactly_the_products_of_one_token():
     tokenizer = Tokenizer.builtin("builtin")
     task = build_dataset(settings, tokenizer, 64)
     found = {
-        (a, b): answer
+        (min(a, b), max(a, b)): answer
         for split in task.splits
         for (a, b), answer in zip(split.operands.tolist(), split.answers.tolist(), strict=True)
     }

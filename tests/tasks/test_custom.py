@@ -1,10 +1,15 @@
+import operator
+
 import numpy as np
 import pytest
 
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.api import asking
+from jaxfourier.config.settings import TaskSettings
+from jaxfourier.config.study_file import read_study
 from jaxfourier.inference.generation import Generation
+from jaxfourier.tasks.dataset import draw_problems
 from tests.support import prepare
 
 WORDS = ["Total of {a} + {b}"]
@@ -21,6 +26,25 @@ def test_every_ordered_pair_gets_the_functions_answer(tiny_gpt2):
     assert sorted(pairs.tolist()) == [[a, b] for a in range(2, 21) for b in range(2, a + 1)]
     answers = np.concatenate([split.answers for split in splits])
     np.testing.assert_array_equal(answers, pairs[:, 0] - pairs[:, 1])
+
+
+@pytest.mark.parametrize("function", [operator.add, lambda a, b: a + b if a > 2 else None])
+def test_mirror_images_of_a_symmetric_function_share_a_split(function):
+    task = TaskSettings(**jaxfourier.custom_task(function, WORDS, max_operand=30))
+    problems = draw_problems(task, None)
+    rows = np.concatenate(list(problems.splits.values()))
+    assert sorted(rows) == list(range(len(problems.answers)))
+    train, validation, test = (
+        set(map(frozenset, problems.operands[rows].tolist())) for rows in problems.splits.values()
+    )
+    assert not (train & test or train & validation or validation & test)
+    assert len(problems.splits["test"]) == pytest.approx(len(rows) / 10, rel=0.1)
+    assert not jaxfourier.custom_task(lambda a, b: (a - b) % 7, WORDS, max_operand=30)["symmetric"]
+
+
+def test_a_custom_task_replaces_the_order_of_a_preset():
+    task = jaxfourier.custom_task(difference, WORDS, max_operand=9)
+    assert read_study("rpn", {"task": task}).arms["frozen"].task.order is None
 
 
 def test_ask_scores_it_by_the_functions_answers(tiny_gpt2, tmp_path, monkeypatch):
@@ -41,6 +65,7 @@ def test_ask_scores_it_by_the_functions_answers(tiny_gpt2, tmp_path, monkeypatch
     ("function", "changes", "message"),
     [
         (lambda a, b: a - b, {}, "gives -1 for a = 0 and b = 1"),
+        (lambda a, b: a // b, {}, "a = 0 and b = 0, the task's function raised ZeroDivisionError"),
         (lambda a, b: a / 2, {}, "gives 0.0 for a = 0"),
         (lambda a, b: a * b, {}, "a = 12 and b = 12 is 144, beyond the number space"),
         (lambda a, b: None, {}, "leaves out every pair"),

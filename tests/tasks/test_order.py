@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
+import tomli_w
 
 import jaxfourier
 from jaxfourier import InputError
+from jaxfourier.analyses.questions import PromptRequest
 from jaxfourier.config.settings import TaskSettings
+from jaxfourier.config.study import parse_study
+from jaxfourier.config.study_file import preset_names, read_study, study_to_resume
+from jaxfourier.runs.differences import differences, way_out
 from jaxfourier.tasks.dataset import draw_problems, prompt_text
 
 
@@ -39,13 +44,13 @@ def test_an_order_is_refused_where_every_ordered_pair_is_asked(task):
 
 def test_swapped_accuracy_is_that_of_the_swapped_prompts(smoke):
     subject = jaxfourier.load(smoke)
-    asked = {"task": {}, "split": "validation"}
+    asked = {"task": {"order": "ascending"}, "split": "validation"}
     prompts, answers = jaxfourier.examples(subject, **asked)
     swapped = ["Calculate {3} + {1}.".format(*prompt[:-1].split()) for prompt in prompts]
     own, other = (
         np.mean(subject.number_logits(it).argmax(1) == answers) for it in (prompts, swapped)
     )
-    assert own > other + 0.1
+    assert own != other
     [arm] = jaxfourier.analyze(subject, only=["lens"], **asked)["lens"]["arms"]
     assert arm["scores"]["accuracy"]["mean"] == pytest.approx(own)
     assert arm["scores"]["swapped_accuracy"]["mean"] == pytest.approx(other)
@@ -63,3 +68,47 @@ def test_a_report_says_first_what_its_models_cannot_do(finished):
 def test_an_unknown_order_is_refused():
     with pytest.raises(InputError, match="'ascending', 'either' or 'both'"):
         jaxfourier.plan("smoke", overrides={"task.order": "random"})
+
+
+@pytest.mark.parametrize(
+    ("table", "order"),
+    [
+        ({}, "either"),
+        ({"task": {"name": "subtraction"}}, "ascending"),
+        ({"task": {"name": "subtraction", "number_tokens": 1}}, "either"),
+        ({"format": 1}, "ascending"),
+        ({"format": 1, "task": {"order": "both"}}, "both"),
+        ({"format": 1, "task": {"digits": 3}}, "either"),
+    ],
+    ids=str,
+)
+def test_the_default_order(table, order):
+    assert parse_study(table).arms["main"].task.order == order
+
+
+def test_only_desk_and_smoke_and_long_sums_have_both_orders_among_the_presets():
+    arms = ((name, arm) for name in preset_names() for arm in read_study(name).arms.values())
+    with_both = {name for name, arm in arms if arm.task.order == "either"}
+    assert with_both == {"desk", "smoke", "long-addition"}
+
+
+def test_an_older_folder_refuses_a_file_without_an_order_and_takes_its_preset(tmp_path):
+    assert 'order = "ascending"' in way_out(tmp_path, parse_study({"format": 1}), parse_study({}))
+    held = read_study("desk", {"task.order": "ascending"})
+    resumed = study_to_resume("desk", None, lambda study: bool(differences(tmp_path, held, study)))
+    assert resumed == held
+
+
+def test_a_model_without_a_task_gets_the_questions_that_answers_files_hold():
+    quiz = PromptRequest().quiz(None)
+    assert quiz.identity == '{"suffix":" Answer: "}'
+    assert all(question.a <= question.b for question in quiz.questions)
+
+
+@pytest.mark.parametrize(("task", "ending"), [({}, "= Answer: "), ({"suffix": ""}, "=")])
+def test_an_empty_suffix_that_is_given_stands_with_shots(tmp_path, task, ending):
+    study = tmp_path / "study.toml"
+    study.write_text(tomli_w.dumps({"task": task | {"templates": ["{a}+{b}="]}}))
+    for choice in (study, task | {"templates": ["{a}+{b}="]}):
+        quiz = PromptRequest(choice, limit=1, shots=2).quiz(None)
+        assert all(each.text.endswith(ending) for each in (*quiz.shots, *quiz.questions))

@@ -8,6 +8,7 @@ from jaxfourier.training.arm_spec import arm_specs
 
 HELD_OUT = {"task.split": {"by": "operands", "held_out": [3], "test": 0.3}}
 JOINED = {"task.templates": ["{a}{b}="], "task.max_operand": 120}
+SYMMETRIC = jaxfourier.custom_task(max, "Larger of {a} and {b}.", max_operand=9)
 
 
 def spec(changes, begun=None):
@@ -17,7 +18,12 @@ def spec(changes, begun=None):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [(HELD_OUT, "task.split.test does not apply"), (JOINED, "gives the same prompt")],
+    [
+        (HELD_OUT, "task.split.test does not apply"),
+        (JOINED, "gives the same prompt"),
+        ({"task.templates": ["Calculate {a} * {b}."]}, "looks like another task"),
+        ({"task": SYMMETRIC | {"symmetric": False}}, "mirror images of training pairs"),
+    ],
 )
 def test_a_new_arm_is_refused_and_one_that_was_begun_is_warned(changes, message, caplog):
     with pytest.raises(InputError, match=message):
@@ -26,18 +32,11 @@ def test_a_new_arm_is_refused_and_one_that_was_begun_is_warned(changes, message,
     assert message in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"task.templates": ["Calculate {a} - {b}."]}, "looks like another task"),
-        ({"model.revision": "main"}, "model.revision has no effect"),
-    ],
-)
-def test_a_doubtful_setting_gets_a_warning(changes, message, caplog):
+def test_a_doubtful_setting_gets_a_warning(caplog):
     spec({})
     assert not caplog.text
-    spec(changes)
-    assert message in caplog.text
+    spec({"model.revision": "main"})
+    assert "model.revision has no effect" in caplog.text
 
 
 def test_a_sweep_starts_with_one_problem_and_its_answer(finished, tmp_path, caplog):

@@ -3,18 +3,24 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.cli.commands import app
 from jaxfourier.config.study import parse_study
+from jaxfourier.config.study_file import read_study
 from jaxfourier.runs.differences import differences, way_out
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.parents import with_inherited_keys
+from jaxfourier.runs.run import RunSummary
+from jaxfourier.training import loop
 from jaxfourier.training.arm_spec import arm_specs
 from tests.support import prepare, study_table, write_study
 
@@ -40,6 +46,7 @@ def test_more_epochs_at_a_constant_rate_equal_a_run_that_was_long(tiny_gpt2, tmp
     expected = sweep(study, tmp_path / "long", overrides=more)
     assert sweep(study, tmp_path / "grown")["runs"][0]["step"] == 10  # Between two validations.
     published = weights(tmp_path / "grown")
+    short = shutil.copytree(tmp_path / "grown/main/seed-0", tmp_path / "short")
     assert sweep(study, tmp_path / "grown", overrides=more) == expected
     np.testing.assert_equal(weights(tmp_path / "grown", step=10), published)
     long, grown = (RunFolder(tmp_path / name).run("main", 0) for name in ("long", "grown"))
@@ -47,6 +54,34 @@ def test_more_epochs_at_a_constant_rate_equal_a_run_that_was_long(tiny_gpt2, tmp
     assert (grown.metrics(), grown.dynamics()) == (long.metrics(), long.dynamics())
     with pytest.raises(jaxfourier.InputError, match=r"train\.epochs: 4 in the folder, 2 given"):
         sweep(study, tmp_path / "grown")
+
+    shutil.rmtree(grown.path)  # A copy from before the study grew is put back.
+    shutil.copytree(short, grown.path)
+    assert jaxfourier.status(tmp_path / "grown")["runs"][0]["status"] == "unfinished"
+    with pytest.raises(jaxfourier.InputError, match="not finished"):
+        prepare(tmp_path / "grown")
+    assert sweep(study, tmp_path / "grown", overrides=more) == expected
+
+
+def test_a_run_that_grows_alone_keeps_the_layout_that_it_was_begun_in(tiny_gpt2, tmp_path):
+    train = {"schedule": "constant", "eval_every_steps": 4, "warmup_steps": 2, "epochs": 4}
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, train=train, seeds=[0, 1])
+    sweep(study, tmp_path / "long")
+    sweep(study, tmp_path / "grown", overrides={"train.epochs": 2})
+    long, grown = (RunFolder(tmp_path / name) for name in ("long", "grown"))
+    grown.run("main", 1).end(RunSummary("failed", 10, error="As if it had diverged"))
+    with mock.patch.object(loop, "Ensemble", wraps=loop.Ensemble) as made:
+        sweep(study, tmp_path / "grown")
+    assert made.call_args.args[1].run == 2
+    assert grown.run("main", 0).metrics() == long.run("main", 0).metrics()
+
+
+@pytest.mark.parametrize("step", [5, 15])
+def test_a_run_of_another_length_on_a_falling_rate_is_from_another_study(parent, step):
+    run = RunFolder(parent).run("tuned", 0)
+    run.end(replace(run.outcome(), step=step))
+    [row, *_] = jaxfourier.status(parent)["runs"]
+    assert row["status"] == "damaged" and "comes from another study" in row["error"]
 
 
 def test_on_a_falling_rate_the_refusal_has_a_command_that_goes_on(tiny_gpt2, tmp_path, caplog):
@@ -73,14 +108,38 @@ def test_with_your_own_optimiser_the_way_on_is_a_call(tmp_path):
     assert (options["optimizer"], options["overrides"]["arms.main.train.epochs"]) == ("own", 1)
 
 
-def test_an_arm_cannot_grow_once_another_has_taken_its_last_step(tmp_path):
-    def study(epochs, **model):
-        arms = {"p": {}, "c": {"model": {"base": "arms.p", **model}}}
+@pytest.mark.parametrize("base", ["arms.p", "run/p", "./run/p/seed-0"])
+def test_an_arm_cannot_grow_once_another_has_taken_its_last_step(tmp_path, monkeypatch, base):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "run"
+
+    def study(epochs, has_child=True, **model):
+        arms = {"p": {}} | ({"c": {"model": {"base": base, **model}}} if has_child else {})
         return parse_study({"train": {"schedule": "constant", "epochs": epochs}, "arms": arms})
 
-    assert differences(study(2), study(4)) == ["train.epochs: 2 in the folder, 4 given (in p)"]
-    assert "c has started from the last step of p" in way_out(tmp_path, study(2), study(4))
-    assert not differences(study(2, step=5), study(4, step=5))
+    refusal = ["train.epochs: 2 in the folder, 4 given (in p)"]
+    assert differences(folder, study(2), study(4)) == refusal
+    assert "c has started from the last step of p" in way_out(folder, study(2), study(4))
+    assert not differences(folder, study(2, step=5), study(4, step=5))
+    # A new child waits for its parent only if it names that as an arm.
+    assert differences(folder, study(2, False), study(4)) == refusal * (base != "arms.p")
+
+
+def test_a_child_keeps_to_the_step_that_its_parent_had_when_it_was_planned(parent):
+    planned = prepare(parent / "tuned").lineage.parents()["model.base"]
+    (parent / "tuned/seed-0/outcome.json").unlink()  # As when another sweep makes it longer.
+    assert planned.checkpoint_for(0)[1] == 10
+
+
+def test_a_long_chain_of_parents_is_planned_with_one_ancestor_for_each_task(tiny_gpt2):
+    def chain(length):
+        starts = (f"arms.a{number}" for number in range(length - 1))
+        links = [{"model": {"base": name}, "embedding": {"source": name}} for name in starts]
+        return {f"a{number}": link for number, link in enumerate([{}, *links])}
+
+    assert len(parse_study({"arms": chain(1_000)}).stages(["a999"])) == 1_000
+    last = specs_of(tiny_gpt2, arms=chain(30))[-1]
+    assert [ancestor["name"] for ancestor in last.lineage.ancestors] == ["a28"]
 
 
 def test_seed_n_starts_from_seed_n_and_the_child_needs_no_parent(parent, tmp_path):
@@ -130,12 +189,22 @@ def test_a_leak_is_named_and_the_clean_part_is_scored(parent, tmp_path, caplog):
     assert "main has a leak" in (child / "report.html").read_text("utf-8")
     assert "its parent was trained on" in CliRunner().invoke(app, ["status", str(child)]).stdout
 
+    files = RunFolder(flattered := shutil.copytree(child, tmp_path / "flattered")).run("main", 0)
+    files.end(replace(files.outcome(), test_accuracy=0.745, clean_test_accuracy=0.5))
+    assert jaxfourier.compare(flattered)["arms"][0]["test_accuracy"]["mean"] == 0.5
+    assert jaxfourier.results(flattered).test_accuracy.tolist() == [0.5]
+    for command in ("status", "compare"):
+        text = CliRunner().invoke(app, [command, str(flattered)]).stdout
+        assert "50.0" in text and "74.5" not in text
+
     scores = jaxfourier.analyze(child, only="errors")["errors"]["arms"][0]["scores"]
     assert scores["leaked_prompts"] == run["leaked_test_prompts"]
 
     jaxfourier.export(child, tmp_path / "exported")
     for base in (child, tmp_path / "exported"):  # Only the grandparent has seen these.
         assert prepare(base, task=task).loader.leaked.sum() == run["leaked_test_prompts"]
+    unstated = read_study(study, {"model": {"base": str(tmp_path / "exported"), "weights": None}})
+    assert with_inherited_keys(unstated, None).arms["main"].model.weights == "pretrained"
     assert not prepare(
         child, task=task | {"name": "subtraction", "order": None}
     ).loader.leaked.any()
@@ -233,3 +302,28 @@ def test_an_unfinished_parent_needs_a_step(parent):
     (parent / "tuned/seed-0/outcome.json").unlink()
     with pytest.raises(jaxfourier.InputError, match=r"not finished.* model.step: \[0, 10\]"):
         prepare(parent / "tuned")
+
+
+def test_a_finished_folder_refuses_a_base_that_has_changed(tiny_gpt2, tmp_path, caplog):
+    base = shutil.copytree(tiny_gpt2, tmp_path / "base")
+    study = write_study(tmp_path / "study.toml", base)
+    summary = sweep(study, tmp_path / "out")
+    stored = safetensors.numpy.load_file(base / "model.safetensors")
+    changed = {key: 2 * value for key, value in stored.items()}
+    safetensors.numpy.save_file(changed, base / "model.safetensors")
+    with pytest.raises(jaxfourier.InputError, match="another tokenizer, config or weights"):
+        sweep(study, tmp_path / "out")
+    shutil.rmtree(base)
+    assert sweep(study, tmp_path / "out") == summary and "is not checked" in caplog.text
+
+
+def test_identical_seeds_are_one_run(parent):
+    shutil.rmtree(parent / "tuned/seed-1")
+    shutil.copytree(parent / "tuned/seed-0", parent / "tuned/seed-1")
+    tuned, scratch = jaxfourier.compare(parent)["arms"]
+    assert (tuned["finished"], tuned["distinct_runs"], scratch["distinct_runs"]) == (2, 1, 2)
+    assert tuned["val_accuracy"]["deviation"] is tuned["test_accuracy"]["low"] is None
+    assert scratch["paired_seeds"] == 2  # The other arm's seeds do differ.
+    assert "its 2 seeds are 1 run" in CliRunner().invoke(app, ["compare", str(parent)]).stdout
+    arms = jaxfourier.analyze(parent, only="errors")["errors"]["arms"]
+    assert [len(arm["compared"]) for arm in arms] == [1, 2]

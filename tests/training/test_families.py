@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
@@ -26,7 +28,7 @@ TRAIN = {"epochs": 1, "eps": 1e-3, "weight_decay": 3.0}
     ],
     ids=["gptj", "llama"],
 )
-def test_a_sweep_and_its_export_equal_training_in_pytorch(tmp_path, caplog, family, changes):
+def test_a_sweep_and_its_export_equal_training_in_pytorch(tmp_path, family, changes):
     base = tmp_path / "base"
     model, arm = save_tiny(base, family), prepare(base, **changes)
     assert len(arm.loader.trained_tokens) < 120
@@ -35,7 +37,8 @@ def test_a_sweep_and_its_export_equal_training_in_pytorch(tmp_path, caplog, fami
     jaxfourier.sweep(study, tmp_path / "run", report=False)
 
     head = jaxfourier.export(tmp_path / "run", tmp_path / "out")["head"]
-    assert ("other tokens may outrank" in caplog.text) == (head == "numbers") == (family == "gptj")
+    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert ("suppress_tokens" in generation) == (head == "numbers") == (family == "gptj")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
     for key, expected in model.state_dict().items():
         np.testing.assert_allclose(exported[key], expected, atol=1e-5, rtol=0, err_msg=key)

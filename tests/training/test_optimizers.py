@@ -217,13 +217,29 @@ def test_your_own_optimiser_resumes_sharded_and_mixed_and_must_be_given_again(ti
         (study, None, "begun with your own optimiser"),
         (cut / "study.toml", None, "Give it in Python, also to resume"),
         (study, partial(own, beta=0.8), "begun with another optimiser"),
-        (study, optax.lbfgs, "fails on update"),
+        (study, optax.lbfgs, r"update\(gradients, state, weights\) raised TypeError"),
         (study, optax.sgd(0.1), "must be a function from a learning-rate schedule"),
     ]:
         with pytest.raises(jaxfourier.InputError, match=message):
             sweep(source, cut, optimizer=optimizer)
+        with pytest.raises(jaxfourier.InputError, match=message):
+            sweep(source, tmp_path / "whole", optimizer=optimizer)
     assert sweep(study, cut, optimizer=own) == summary
     np.testing.assert_equal(run.checkpoints.restore(10), expected)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (lambda rate: optax.lookahead(optax.adam(rate), 5, 0.5), "optimiser's .* AttributeError"),
+        (lambda rate: 1 / 0, "optimiser's function raised ZeroDivisionError"),
+        (lambda rate: optax.GradientTransformation(lambda _: 1 / 0, None), r"init\(weights\)"),
+        (lambda rate: optax.stateless(lambda *_: {}), "differs from the weights"),
+    ],
+)
+def test_a_failure_of_your_optimiser_is_named(optimizer, message):
+    with pytest.raises(jaxfourier.InputError, match=message):
+        jaxfourier.plan("smoke", arms="scratch", optimizer=optimizer)
 
 
 def test_rows_stay_out_of_training_only_where_that_is_exact(tiny_gpt2, tmp_path):

@@ -15,7 +15,7 @@ from jaxfourier.analyses.module_spectra import EXPLAINED
 from jaxfourier.analyses.probes import Probes
 from jaxfourier.studies.arm_results import ArmResults
 from jaxfourier.studies.claims.verdicts import Claim, Rule, Threshold, judge
-from jaxfourier.studies.contrasts import differences, pair_seeds
+from jaxfourier.studies.contrasts import differences, lead, pair_seeds
 from jaxfourier.studies.pooling import ArmAnalysis
 from jaxfourier.tasks.table import TASKS
 
@@ -121,7 +121,7 @@ def _beats_scratch(
     rivals = {arm.name: (arm, rival) for arm, rival in _scratch_rivals(arms)}
     leads = {
         name: [
-            ours.test_accuracy - theirs.test_accuracy
+            lead(ours, theirs)
             for ours, theirs in pair_seeds(arm, rival)
             if able & {(arm.name, ours.seed), (rival.name, ours.seed)}
         ]
