@@ -57,7 +57,7 @@ def test_fine_tune(run, tiny_gpt2, tmp_path):
         ("errors", 2, r"Commonest errors:( [+-]\d+ \(\d+\))+"),
         ("probes", 1 + 2, r"1( +(nan|-?[\d.]+)){3}"),
         ("helix", 1 + 3, r"layer 1( +-?[\d.]+){3}( +[\d.]+%){2}"),
-        ("ablation_table", 1 + 10, r"modular +both +9( +[\d.]+%){2}"),
+        ("ablation_table", 1 + 10, r"modular +both +9( +[\d.]+%){2} +off-peak"),
     ],
 )
 def test_analysis_scripts(run, finished, script, lines, pattern):

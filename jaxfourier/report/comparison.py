@@ -17,13 +17,7 @@ from jaxfourier.studies.contrasts import contrast_arms
 
 
 def comparison_document(names: Sequence[dict[str, str]], arms: Sequence[ArmResults]) -> Document:
-    scores = (
-        "finished",
-        "distinct_runs",
-        "val_accuracy",
-        "leaked_test_prompts",
-        "clean_test_accuracy",
-    )
+    scores = "finished", "val_accuracy", "leaked_test_prompts", "clean_test_accuracy"
     rows = [
         name
         | {key: plain(getattr(arm, key)) for key in scores}

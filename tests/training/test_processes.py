@@ -172,7 +172,7 @@ def test_twenty_kills_change_no_bit(study, sweep, tmp_path):
 def test_a_full_disk_and_a_changed_byte_are_explained_and_cost_no_run(sweep, alone, tmp_path):
     checkpoints = RunFolder(tmp_path / "out").run("main", 3).checkpoints
     # The kernel then fails a larger write, as it does on a full disk.
-    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))", "begin_save")
+    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))", "begin_save")
     failed = sweep("--set", "checkpoints.every_minutes=0", before=fill).expect(1)
     assert f"Cannot write {checkpoints.path / '4'}" in failed.stderr
     assert "File too large" in failed.stderr
@@ -241,7 +241,7 @@ def test_runs_on_the_second_process_resume_bit_for_bit(pair, tmp_path):
 
 
 def test_a_failed_save_ends_both_processes_and_one_resumes(pair, sweep, alone, tmp_path):
-    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))", "begin_save")
+    fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))", "begin_save")
     flags = *SHARDED, "--no-report", "--set", "checkpoints.every_minutes=0"
     # Many batches in one validation must not deadlock the collectives either.
     small = "from jaxfourier.training import data_loader; data_loader.EVALUATION_BATCH = 1\n"
