@@ -26,7 +26,6 @@ from jaxfourier.models.precision import EXACT
 from jaxfourier.models.weights import bind_block, block_weights
 
 # A fixed rule of thumb, and no significance test.
-ABOVE_BASELINE = 2.0
 EXPLAINED = 0.25
 _ROUNDING = 1e-6
 MEASURES = ("magnitude", "baseline", "variance", "explained")
@@ -44,8 +43,15 @@ class Peak:
 
 
 def stands_out(over_baseline: float, explained: float) -> bool:
-    """Return whether a component is a feature: above its baseline, and in step with the answer."""
-    return bool(over_baseline >= ABOVE_BASELINE and explained >= EXPLAINED)
+    """Return whether a component is a feature.
+
+    The answer must explain a good share of it, and that part alone must exceed the baseline.
+
+    Args:
+        over_baseline: Its magnitude, divided by that of random states.
+        explained: The share of its variance that the answer explains.
+    """
+    return bool(explained >= EXPLAINED and over_baseline * explained**0.5 > 1)
 
 
 def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:

@@ -9,13 +9,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 from scipy import ndimage
 
-from jaxfourier.analyses.module_spectra import ABOVE_BASELINE, HeadSpectra, ModuleSpectra
+from jaxfourier.analyses.module_spectra import HeadSpectra, ModuleSpectra
 from jaxfourier.fourier.basis import high_band_start
 from jaxfourier.models.context import MODULE_SITES
 from jaxfourier.report import style
 from jaxfourier.studies.pooling import ArmAnalysis
 
 _MAX_COLUMNS = 300
+_BRIGHTEST_RATIO = 6.0
 
 
 def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
@@ -88,7 +89,7 @@ def _draw_maps(panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray]
     widening = math.ceil(magnitude.shape[1] / _MAX_COLUMNS)
     for axes, values, label, top, shown in (
         (whole, magnitude, "Magnitude", brightest, ""),
-        (ratio, over_baseline, "÷ baseline", 3 * ABOVE_BASELINE, ", over the baseline"),
+        (ratio, over_baseline, "÷ baseline", _BRIGHTEST_RATIO, ", over the baseline"),
         (explained, spectra["explained"][:, 1:], "Explained", 1, ", explained"),
     ):
         style.heatmap(axes, ndimage.maximum_filter1d(values, widening), 1, label, vmin=0, vmax=top)

@@ -17,7 +17,7 @@ from matplotlib.image import imsave
 
 from jaxfourier.analyses.circuit.circuits import Circuit, leading
 from jaxfourier.analyses.circuit.neurons import WELL_FITTED
-from jaxfourier.analyses.module_spectra import ABOVE_BASELINE, EXPLAINED
+from jaxfourier.analyses.module_spectra import EXPLAINED
 from jaxfourier.analyses.neurons import ENOUGH, PATCHED
 from jaxfourier.analyses.questions import FEW_PROMPTS
 from jaxfourier.analyses.seed_statistics import Spread, Spreads
@@ -197,7 +197,6 @@ def page_template() -> jinja2.Template:
     constants = {
         "level": LEVEL,
         "revisions_caption": CAPTION,
-        "above_baseline": ABOVE_BASELINE,
         "explained": EXPLAINED,
         "above_guessing": ABOVE_GUESSING,
         "enough": ENOUGH,

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, Spectrum
 from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.module_spectra import ABOVE_BASELINE, EXPLAINED, ModuleSpectra
+from jaxfourier.analyses.module_spectra import ModuleSpectra, stands_out
 from jaxfourier.errors import InputError, listed
 from jaxfourier.fourier.moments import over_layers, share
 from jaxfourier.models.context import MODULE_SITES
@@ -70,9 +70,9 @@ def over_revisions(revisions: Sequence[Revision]) -> Revisions:
     names, features = [revision.name for revision in revisions], []
     measures = [dict(_measures(revision)) for revision in revisions]
     for key in (key for key in measures[0] if all(key in each for each in measures)):
-        strength, stands_out = map(list, zip(*(each[key] for each in measures), strict=True))
-        first = len(names) - int(np.cumprod(stands_out[::-1]).sum())
-        features.append(Feature(*key, strength, stands_out, [*names, None][first]))
+        strength, verdicts = map(list, zip(*(each[key] for each in measures), strict=True))
+        first = len(names) - int(np.cumprod(verdicts[::-1]).sum())
+        features.append(Feature(*key, strength, verdicts, [*names, None][first]))
     return Revisions(names, _steps(names), [each.accuracy for each in revisions], features)
 
 
@@ -94,11 +94,11 @@ def _measures(revision: Revision) -> Iterator[tuple[tuple[str, float], tuple[flo
         return
     pooled = over_layers(revision.modules)
     strength, size = share(pooled.magnitude, pooled.baseline), int(pooled.periods[1])
-    stands_out = (strength >= ABOVE_BASELINE) & (pooled.explained >= EXPLAINED)
     for row, site in enumerate(MODULE_SITES):
         for turns in _TURNS_IN_TEN:
             k = size // 10 * turns
-            yield (site, 10 / turns), (float(strength[row, k]), bool(stands_out[row, k]))
+            ratio = float(strength[row, k])
+            yield (site, 10 / turns), (ratio, stands_out(ratio, pooled.explained[row, k]))
 
 
 def _in_embedding(spectrum: Spectrum, turns: int) -> tuple[float, bool]:

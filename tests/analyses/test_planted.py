@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.module_spectra import find_peaks, strongest_heads
+from jaxfourier.analyses.module_spectra import find_peaks, stands_out, strongest_heads
 from jaxfourier.analyses.number_clusters import cluster_numbers
 from jaxfourier.analyses.steering import Dials
 from jaxfourier.fourier.basis import basis_for
@@ -171,6 +171,7 @@ def test_a_peak_stands_out_only_above_its_baseline_and_explained():
     magnitude, baseline, variance, explained = np.ones((4, 2, 1, 21))
     magnitude[1, 0, [8, 10, 20]], baseline[1, 0, 10], explained[1, 0, 20] = 5, 5, 0.01
     periods = basis_for(40).periods
+    assert stands_out(1.8, 0.81) and not stands_out(1.05, 0.52) and not stands_out(9, 0.2)
     peaks = find_peaks([Spectra(periods, magnitude, baseline, variance, explained)])
     assert [(peak.site, peak.period) for peak in peaks if peak.stands_out] == [("mlp", 5)]
 

@@ -64,7 +64,7 @@ def records(feature_from, has_explained=True):
         following = random.uniform(0, 0.6, (2, 21))
         following[1, 8] += 4 * (step >= feature_from)
         accuracy = [0.5, 0.95 if step >= 60 else 0.25, 0.1]
-        following[1, 4] += 1.5 * (step >= feature_from)  # In step, but never above the baseline.
+        following[1, 4] += 1.2 * (step >= feature_from)  # In step, but never above the baseline.
         magnitude = np.hypot(following, 2)
         explained = np.square(following / magnitude).tolist() if has_explained else None
         spectra = magnitude.tolist(), np.full((2, 21), 2.0).tolist(), following.tolist()
