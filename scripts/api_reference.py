@@ -15,10 +15,10 @@ from typing import Any, get_args
 import typer
 
 import jaxfourier
-from jaxfourier.analyses.ablation import AblationRow, ArmRow
-from jaxfourier.analyses.circuit.circuits import Circuit
-from jaxfourier.analyses.embedding_spectra import Spectrum
-from jaxfourier.analyses.file_errors import FileErrors
+from jaxfourier.analyses.behaviour.file_errors import FileErrors
+from jaxfourier.analyses.causal.ablation import AblationRow, ArmRow
+from jaxfourier.analyses.modular.circuits import Circuit
+from jaxfourier.analyses.spectral.embedding_spectra import Spectrum
 from jaxfourier.cli.commands import app
 from jaxfourier.studies.claims.verdicts import Claim
 from jaxfourier.studies.contrasts import Contrast, GridRow

@@ -21,10 +21,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfourier.config.study_file import parse_assignment, read_study
-from jaxfourier.training.arm_spec import ArmSpec, arm_specs
-from jaxfourier.training.hardware import named_hardware
-from jaxfourier.training.layout import Layout, choose_layout, memory_needed
-from jaxfourier.training.programs import (
+from jaxfourier.training.parallel.programs import (
     BATCH_SPEC,
     BY_RUN,
     BY_RUN_AND_MICROBATCH,
@@ -33,9 +30,12 @@ from jaxfourier.training.programs import (
     packing_program,
     state_specs,
 )
-from jaxfourier.training.sharding import make_mesh
-from jaxfourier.training.state import abstract_state
-from jaxfourier.training.step import Chunk
+from jaxfourier.training.parallel.sharding import make_mesh
+from jaxfourier.training.planning.hardware import named_hardware
+from jaxfourier.training.planning.layout import Layout, choose_layout, memory_needed
+from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs
+from jaxfourier.training.step.state import abstract_state
+from jaxfourier.training.step.train_step import Chunk
 
 
 def trace_programs(arm: ArmSpec, layout: Layout, mesh: Mesh) -> dict[str, Any]:

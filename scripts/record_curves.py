@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import jaxfourier
-from jaxfourier.report import style
+from jaxfourier.report.figures import style
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLUMNS = ["arm", "seed", "epoch", "train_loss", "val_loss", "val_accuracy"]

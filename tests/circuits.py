@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxfourier.config.study_file import read_study
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.setup.arm_spec import arm_specs
 
 TINY_GROKKING = {
     "seeds": [0],

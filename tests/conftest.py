@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import jaxfourier
-from jaxfourier.report import page
+from jaxfourier.report.html import page
 from tests.circuits import TINY_GROKKING
 from tests.storage_emulator import client_environment
 from tests.support import save_tiny_gpt2, write_study

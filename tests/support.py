@@ -16,8 +16,8 @@ from jaxfourier.config.study import parse_study
 from jaxfourier.models.context import BlockContext, Hooks, Site
 from jaxfourier.models.hf import repository
 from jaxfourier.models.weights import bind
-from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.batches import training_batches
+from jaxfourier.training.setup.arm_spec import arm_specs
+from jaxfourier.training.step.batches import training_batches
 
 GPT2 = "openai-community/gpt2"
 NUMBERS = 81
@@ -157,7 +157,7 @@ def train_in_pytorch(model, arm):
     return losses
 
 
-def plain_decoder(config, weights, rows, answers_only, capture=(), functions=None):
+def plain_transformer(config, weights, rows, answers_only, capture=(), functions=None):
     """Block after block in one trace: the last stream, its logits, and what was captured."""
     decoder, captured = bind(config, weights), {}
     stream = decoder.embed(BlockContext(rows, hooks=Hooks((), functions or {})))

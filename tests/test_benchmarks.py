@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxfourier.config.study_file import read_study
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.setup.arm_spec import arm_specs
 from scripts.benchmarks import (
     analyses,
     machine,

@@ -12,7 +12,7 @@ from jaxfourier import distributed, memory
 from jaxfourier.inference import model
 from jaxfourier.models.weights import count_parameters
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training.hardware import announce, named_hardware, present_hardware
+from jaxfourier.training.planning.hardware import announce, named_hardware, present_hardware
 from tests.processes import Command
 from tests.support import snapshot, write_study
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import typer
 
 import jaxfourier
-from jaxfourier.analyses.table import analyses_of
+from jaxfourier.analyses.core.table import analyses_of
 from jaxfourier.cli.commands import app
 from jaxfourier.config.settings import Arm
 from jaxfourier.config.study import flatten, parse_study

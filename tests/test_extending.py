@@ -13,13 +13,13 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.analyses.table import ANALYSES
+from jaxfourier.analyses.core.table import ANALYSES
 from jaxfourier.cli.commands import app
-from jaxfourier.models.embedding_edits import EDITS
+from jaxfourier.models.embedding.edits import EDITS
 from jaxfourier.report.views import VIEWS
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.tasks.table import TASKS
-from jaxfourier.training.optimizers import OPTIMIZERS
+from jaxfourier.training.step.optimizers import OPTIMIZERS
 from tests.support import prepare, write_study
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")

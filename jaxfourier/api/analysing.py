@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxfourier.analyses.examining import examine
-from jaxfourier.analyses.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
-from jaxfourier.analyses.questions import PromptRequest, TaskChoice
-from jaxfourier.analyses.table import ABLATION, CIRCUIT, Request, analyses_of
+from jaxfourier.analyses.causal.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
+from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
 from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.inference.subject import Subject
 from jaxfourier.memory import explaining_lack_of_memory
-from jaxfourier.models.weights_file import is_weights_file
+from jaxfourier.models.grokking.weights_file import is_weights_file
 from jaxfourier.report.extras import extras_of
-from jaxfourier.report.page import write_report
+from jaxfourier.report.figures.style import figure_folder
+from jaxfourier.report.html.page import write_report
 from jaxfourier.report.revisions import REVISIONS, revisions_document
-from jaxfourier.report.style import figure_folder
 from jaxfourier.report.views import documents_of
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.sources import Selection, find_runs

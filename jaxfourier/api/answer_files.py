@@ -5,10 +5,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from jaxfourier.analyses.file_errors import FileErrors, score_rows
+from jaxfourier.analyses.behaviour.file_errors import FileErrors, score_rows
 from jaxfourier.answers.reading import read_rows
 from jaxfourier.errors import InputError
-from jaxfourier.report.document import Document
+from jaxfourier.report.data.document import Document
 from jaxfourier.storage import PathLike, locate, require_writable, write_json
 
 
@@ -42,7 +42,7 @@ def file_errors(
         counts["histogram"] = {str(miss): often for miss, often in counts["histogram"].items()}
     if out is not None:
         write_json(locate(out) / "errors.json", document)
-        from jaxfourier.report.style import save_figure
+        from jaxfourier.report.figures.style import save_figure
 
         save_figure(_figure(path.name, errors), locate(out), "errors")
     return Document(document, partial(_table, document), partial(_figure, path.name, errors))
@@ -60,6 +60,6 @@ def _table(document: dict[str, Any]) -> Any:
 
 
 def _figure(name: str, errors: FileErrors) -> Any:
-    from jaxfourier.report.errors_figure import draw_file_errors
+    from jaxfourier.report.figures.errors_figure import draw_file_errors
 
     return draw_file_errors(name, errors)

@@ -7,27 +7,32 @@ from typing import Any, cast
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfourier.analyses import module_logits as one_prompt
-from jaxfourier.analyses.accuracy_plane import AccuracyPlane
-from jaxfourier.analyses.answer_errors import AnswerErrors
-from jaxfourier.analyses.digit_probes import DigitProbes
-from jaxfourier.analyses.examining import run_analyses
-from jaxfourier.analyses.filters import FilterSettings, Layers, choose_places, choose_subspaces
-from jaxfourier.analyses.helix import AnswerHelix, Helix
-from jaxfourier.analyses.lens import Lens
-from jaxfourier.analyses.module_logits import ModuleLogits
-from jaxfourier.analyses.module_spectra import HeadSpectra, ModuleSpectra
-from jaxfourier.analyses.neurons import Neurons
-from jaxfourier.analyses.number_clusters import NumberClusters, cluster_numbers
-from jaxfourier.analyses.operand_grid import grid_of, on_grid, values_at
-from jaxfourier.analyses.patching_map import PatchingMap
-from jaxfourier.analyses.probes import MAX_PROMPTS, Probes
-from jaxfourier.analyses.questions import PromptRequest, TaskChoice
-from jaxfourier.analyses.reconstruction import LARGEST, Reconstruction, reconstruct
-from jaxfourier.analyses.steering import Steering
-from jaxfourier.analyses.table import Inputs, Request
-from jaxfourier.analyses.task_scores import TaskScores, guess_accuracy
-from jaxfourier.analyses.whole_answers import PlaceAccuracy
+from jaxfourier.analyses.behaviour.accuracy_plane import AccuracyPlane
+from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.behaviour.whole_answers import PlaceAccuracy
+from jaxfourier.analyses.causal.filters import (
+    FilterSettings,
+    Layers,
+    choose_places,
+    choose_subspaces,
+)
+from jaxfourier.analyses.causal.helix import AnswerHelix, Helix
+from jaxfourier.analyses.causal.patching_map import PatchingMap
+from jaxfourier.analyses.causal.steering import Steering
+from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.runner import run_analyses
+from jaxfourier.analyses.core.table import Inputs, Request
+from jaxfourier.analyses.core.task_scores import TaskScores, guess_accuracy
+from jaxfourier.analyses.neurons.survey import Neurons
+from jaxfourier.analyses.probing.digit_probes import DigitProbes
+from jaxfourier.analyses.probing.lens import Lens
+from jaxfourier.analyses.probing.operand_grid import grid_of, on_grid, values_at
+from jaxfourier.analyses.probing.probes import MAX_PROMPTS, Probes
+from jaxfourier.analyses.spectral import module_logits as one_prompt
+from jaxfourier.analyses.spectral.module_logits import ModuleLogits
+from jaxfourier.analyses.spectral.module_spectra import HeadSpectra, ModuleSpectra
+from jaxfourier.analyses.spectral.number_clusters import NumberClusters, cluster_numbers
+from jaxfourier.analyses.spectral.reconstruction import LARGEST, Reconstruction, reconstruct
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError, listed, require_choice, require_count
 from jaxfourier.inference import decoding
@@ -52,10 +57,10 @@ def examples(
     >>> examples(subject, limit=4)[1].shape
     (4,)
     """
-    questions = PromptRequest(task, split, limit).build(_model(subject))
-    asked = questions.whole
+    eval_set = PromptRequest(task, split, limit).build(_model(subject))
+    asked = eval_set.whole
     kind = np.int64 if np.abs(asked.answers).max() < 2**63 else object
-    return prompt_texts(questions.task, asked.templates, asked.operands), np.array(
+    return prompt_texts(eval_set.task, asked.templates, asked.operands), np.array(
         asked.answers.tolist(), kind
     )
 
@@ -293,7 +298,7 @@ def neurons(
     prompts = PromptRequest(task, split, limit, head, shots, place)
     inputs = Inputs(_model(subject), Request(["neurons"], prompts))
     found = cast(Neurons, run_analyses(inputs)["neurons"])
-    scores = TaskScores(found.accuracy[-1], guess_accuracy(inputs.questions.examples))
+    scores = TaskScores(found.accuracy[-1], guess_accuracy(inputs.eval_set.examples))
     if not scores.can_do_task:
         logger.warning(
             "%s cannot do the task: its accuracy is %.1f%%. So the count of needed neurons says "
@@ -343,13 +348,13 @@ def operand_grid(
     (41, 41, 128)
     """
     model = model_of(subject)
-    where, questions = site_at(model.config, site, layer), None
+    where, eval_set = site_at(model.config, site, layer), None
     require_choice("site with units", site, [name for name in SITES if name != "attn_pattern"])
     if model.modulus and task is None:
         settings = model.training.task if model.training else TaskSettings(modulus=model.modulus)
     else:
-        questions = PromptRequest(task, place=place).build(model.require_number_line())
-        settings = questions.task
+        eval_set = PromptRequest(task, place=place).build(model.require_number_line())
+        settings = eval_set.task
     [width], templates = state_shape(model.config, site, 1), len(templates_of(settings))
     require_count("template", template, -templates, templates - 1)
     chosen = list(range(width)) if units is None else listed(units)
@@ -357,8 +362,8 @@ def operand_grid(
         require_count("A unit", unit, -width, width - 1)
     size = len(model.tokenizer.number_ids) if settings.digits else settings.operands.stop
     require_memory("The grid", 3 * size**2 * len(chosen))
-    if questions:
-        asked, cells, side = grid_of(model, questions, template=template)
+    if eval_set:
+        asked, cells, side = grid_of(model, eval_set, template=template)
         prompts, cells, size = (
             asked.prompts,
             cells + settings.min_operand,
@@ -455,7 +460,7 @@ def filtered_logits(
     if subspace.degenerate:
         logger.warning("Band %s is degenerate here: the other components go too.", subspace.band)
     modules = place.modules(model.config.layers)
-    projection = decoding.Projection(model.on_every_device(subspace.projector()[None]), modules)
+    projection = decoding.Projection(model.replicate(subspace.projector()[None]), modules)
     tokens = encode_prompts(model, prompts)
     return decoding.number_logits(model, tokens, projection, everywhere=position == "all")
 

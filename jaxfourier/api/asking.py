@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfourier.analyses.progress import Progress
-from jaxfourier.analyses.questions import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.answers.credentials import Credentials
 from jaxfourier.answers.dispatch import dispatch
 from jaxfourier.answers.endpoint import Endpoint

@@ -139,10 +139,10 @@ def _require_fit(
     study: Study, names: Sequence[str] | None, out: str, accelerator_type: str, report: bool
 ) -> None:
     from jaxfourier.runs.folder import RunFolder
-    from jaxfourier.runs.parents import with_inherited_keys
-    from jaxfourier.training.arm_spec import arm_specs
-    from jaxfourier.training.hardware import named_hardware
-    from jaxfourier.training.plan import require_fit
+    from jaxfourier.runs.lineage.parents import with_inherited_keys
+    from jaxfourier.training.planning.hardware import named_hardware
+    from jaxfourier.training.planning.plan import require_fit
+    from jaxfourier.training.setup.arm_spec import arm_specs
 
     try:
         specs = arm_specs(with_inherited_keys(study, None).with_parents(names))

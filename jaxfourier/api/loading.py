@@ -10,9 +10,9 @@ from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
 from jaxfourier.memory import explaining_lack_of_memory
+from jaxfourier.models.grokking.weights_file import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
-from jaxfourier.models.weights_file import is_weights_file, read_weights_file
 from jaxfourier.runs.loading import load_model
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, locate

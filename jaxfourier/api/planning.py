@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxfourier.config.study_file import read_study
 from jaxfourier.devices import prepare_jax
-from jaxfourier.runs.parents import with_inherited_keys
+from jaxfourier.runs.lineage.parents import with_inherited_keys
 from jaxfourier.storage import PathLike
-from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.hardware import named_hardware, present_hardware
-from jaxfourier.training.optimizers import Factory
-from jaxfourier.training.plan import plan_study
+from jaxfourier.training.planning.hardware import named_hardware, present_hardware
+from jaxfourier.training.planning.plan import plan_study
+from jaxfourier.training.setup.arm_spec import arm_specs
+from jaxfourier.training.step.optimizers import Factory
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.result import Result
+from jaxfourier.analyses.core.result import Result
+from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.errors import InputError
-from jaxfourier.report import style
-from jaxfourier.report.document import Document
+from jaxfourier.report.data.document import Document
+from jaxfourier.report.figures import style
 from jaxfourier.report.views import VIEWS, main_figure
 from jaxfourier.studies.pooling import by_arm
 

@@ -10,17 +10,21 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra, model_spectra
-from jaxfourier.analyses.progress import Progress
+from jaxfourier.analyses.core.progress import Progress
+from jaxfourier.analyses.spectral.embedding_spectra import (
+    EmbeddingSpectra,
+    embedding_spectra,
+    model_spectra,
+)
 from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revisions, revision_name
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.token_embedding import number_rows
-from jaxfourier.report.document import Document
-from jaxfourier.report.embeddings_figure import draw_compared
+from jaxfourier.report.data.document import Document
+from jaxfourier.report.figures.embeddings_figure import draw_compared
+from jaxfourier.report.figures.style import captioned, figure_folder, save_figure
 from jaxfourier.report.revisions import CAPTION, REVISIONS, draw_revisions
-from jaxfourier.report.style import captioned, figure_folder, save_figure
 from jaxfourier.runs.sources import Selection
 from jaxfourier.storage import PathLike, write_json
 from jaxfourier.studies.analysing import analyse_each

@@ -15,22 +15,22 @@ from jaxfourier.devices import prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted, listed
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.provenance import code_digest
-from jaxfourier.report import provenance
-from jaxfourier.report.page import write_report
+from jaxfourier.report.html import provenance
+from jaxfourier.report.html.page import write_report
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.lineage.parents import with_inherited_keys
 from jaxfourier.runs.locks import locked
-from jaxfourier.runs.parents import with_inherited_keys
 from jaxfourier.storage import PathLike
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.extras import Extras, checked_extras
 from jaxfourier.studies.run_analyses import analyse_runs
 from jaxfourier.studies.study_results import StudyResults, study_results
-from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.hardware import announce, present_hardware
-from jaxfourier.training.optimizers import Factory
-from jaxfourier.training.plan import require_fit
-from jaxfourier.training.sweep import check_finished_arms, train_arms
-from jaxfourier.training.trackers import require_trackers
+from jaxfourier.training.loop.sweep import check_finished_arms, train_arms
+from jaxfourier.training.loop.trackers import require_trackers
+from jaxfourier.training.planning.hardware import announce, present_hardware
+from jaxfourier.training.planning.plan import require_fit
+from jaxfourier.training.setup.arm_spec import arm_specs
+from jaxfourier.training.step.optimizers import Factory
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +82,13 @@ def sweep(
     )
     chosen = distributed.together(lambda: described.with_parents(arms))
     _require_one_command(described, list(chosen), report, deterministic)
-    distributed.by_writer(lambda: require_trackers(trackers))
-    distributed.by_writer(lambda: folder.check_accepts(described))
+    distributed.on_primary(lambda: require_trackers(trackers))
+    distributed.on_primary(lambda: folder.check_accepts(described))
 
-    if unfinished := distributed.by_writer(lambda: folder.unfinished(chosen)):
+    if unfinished := distributed.on_primary(lambda: folder.unfinished(chosen)):
         logger.info("Preparing the data and the weights.")
     finished = {name: arm for name, arm in chosen.items() if name not in unfinished}
-    distributed.by_writer(lambda: check_finished_arms(folder, finished, optimizer))
+    distributed.on_primary(lambda: check_finished_arms(folder, finished, optimizer))
     hardware = present_hardware()
     if wanted := {name: chosen[name] for name in unfinished}:
         announce(hardware, [arm.train.precision for arm in wanted.values()])
@@ -97,10 +97,10 @@ def sweep(
     distributed.together(lambda: [spec.record for spec in specs])  # Reads the initial weights.
 
     with _holding(folder):
-        distributed.by_writer(
+        distributed.on_primary(
             lambda: folder.check_accepts(described)
         )  # Another may have come first.
-        distributed.by_writer(lambda: folder.describe(described.description))
+        distributed.on_primary(lambda: folder.describe(described.description))
         if not specs:
             logger.info("Nothing is left to train.")
         else:
@@ -109,16 +109,16 @@ def sweep(
                     if due := [spec for spec in specs if spec.name in stage]:
                         train_arms(folder, described, due, hardware, trackers, deterministic)
             except Interrupted:
-                distributed.by_writer(folder.refresh_summary)
+                distributed.on_primary(folder.refresh_summary)
                 raise
-        summary = distributed.by_writer(folder.refresh_summary)
-        has_report = distributed.by_writer(
+        summary = distributed.on_primary(folder.refresh_summary)
+        has_report = distributed.on_primary(
             lambda: storage.exists(folder.report) and not provenance.left_runs_out(folder.report)
         )
         if report and (extra or pdf or not has_report):
             results = distributed.together(lambda: study_results(folder))
             analyses = analyse_runs(folder, results.arms, together=True, extra=extra)
-            distributed.by_writer(lambda: _write_unless_current(folder, results, analyses, pdf))
+            distributed.on_primary(lambda: _write_unless_current(folder, results, analyses, pdf))
         return summary
 
 
@@ -183,12 +183,12 @@ def _require_one_command(study: Study, *options: object) -> None:
 def _holding(folder: RunFolder) -> Iterator[None]:
     """The writer takes the lock, and the other processes show that they see the same folder."""
     with ExitStack() as stack:
-        distributed.by_writer(lambda: stack.enter_context(locked(folder.path)))
+        distributed.on_primary(lambda: stack.enter_context(locked(folder.path)))
         if distributed.process_count() > 1:
-            token = distributed.by_writer(folder.leave_token)
+            token = distributed.on_primary(folder.leave_token)
             try:
                 distributed.each(lambda: folder.require_token(token))
             finally:
-                if distributed.is_writer():
+                if distributed.is_primary():
                     storage.remove(folder.path / token)
         yield

@@ -66,7 +66,7 @@ def sweep(
         from jaxfourier.runs.folder import RunFolder
 
         summary = jaxfourier.sweep(**arguments)
-    if distributed.speaks():
+    if distributed.shows_output():
         if not no_report:
             _show_caveats(out)
         show(summary, study_text.runs, as_json)

@@ -1,6 +1,6 @@
 """Several processes as one: how they agree.
 
-Every process runs the same code, and calls `each` and `by_writer` in the same order. With one
+Every process runs the same code, and calls `each` and `on_primary` in the same order. With one
 process, both just call their action. A second thread needs a channel of its own.
 """
 
@@ -40,12 +40,12 @@ def uses_gloo() -> bool:
     return jax.distributed.is_initialized() and jax.default_backend() == "cpu"
 
 
-def is_writer() -> bool:
+def is_primary() -> bool:
     """Whether this process writes the run folder. The others only read it."""
     return jax.process_index() == 0
 
 
-def speaks() -> bool:
+def shows_output() -> bool:
     """Whether this process shows progress and results. On a TPU pod it may not be the writer."""
     return distributed.global_state.process_id == 0
 
@@ -75,9 +75,9 @@ def each(action: Callable[[], Result]) -> list[Result]:
     return [reply["result"] for reply in replies]
 
 
-def by_writer(action: Callable[[], Result]) -> Result:
+def on_primary(action: Callable[[], Result]) -> Result:
     """The writer acts, and all get its result or its error."""
-    results: list[Any] = each(lambda: action() if is_writer() else None)
+    results: list[Any] = each(lambda: action() if is_primary() else None)
     return results[0]
 
 

@@ -13,7 +13,7 @@ from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxfourier.distributed.addresses import coordinator_options
-from jaxfourier.distributed.agreement import exchange, speaks, uses_gloo
+from jaxfourier.distributed.agreement import exchange, shows_output, uses_gloo
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.signals import handling
 
@@ -58,7 +58,7 @@ def _find_peers(named: dict[str, Any] | None, command: str) -> None:
             _initialize({})
     elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         _join_slurm_step(command)
-    if not speaks():
+    if not shows_output():
         logging.getLogger("jaxfourier").setLevel(logging.WARNING)
 
 

@@ -19,11 +19,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.sites import site_shape
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import LAYER_SITES, BlockContext, Hooks, Site
 from jaxfourier.models.precision import EXACT, Precision
 from jaxfourier.models.weights import bind, bind_block, block_weights, outer_weights
-from jaxfourier.tasks.packing import NO_ROW, Rows
+from jaxfourier.tasks.packing import NO_ROW, PackedBatch
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 _BATCH_TOKENS = 512
@@ -36,7 +36,7 @@ Keep = Callable[[Site, Any], None]
 
 
 class _Program(NamedTuple):
-    config: DecoderConfig
+    config: TransformerConfig
     capture: tuple[str, ...]
     is_embedding: bool = False
 
@@ -118,7 +118,9 @@ def logit_gradients(
     """
     lengths, steps = (tokens != PADDING).sum(axis=1), list(_steps(model))
 
-    def logit(nudges: dict[Site, Array], rows: Rows, twins: _Twins, wanted: np.ndarray) -> Array:
+    def logit(
+        nudges: dict[Site, Array], rows: PackedBatch, twins: _Twins, wanted: np.ndarray
+    ) -> Array:
         stream = None
         for program, layer, weights in steps:
             last = "embed" if program.is_embedding else "resid"
@@ -171,11 +173,11 @@ def _equal_batches(order: Int[np.ndarray, " prompts"], length: int) -> list[np.n
     return np.split(np.pad(order, (0, -len(order) % count), "edge"), count)
 
 
-def _rows(tokens: Prompts) -> Rows:
+def _rows(tokens: Prompts) -> PackedBatch:
     """A block for each prompt. A row of padding attends to itself, and no other row does."""
     (count, length), is_token = tokens.shape, tokens != PADDING
     rows = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
-    return Rows(
+    return PackedBatch(
         tokens=np.maximum(tokens, 0).ravel(),
         positions=np.maximum(is_token.cumsum(axis=1, dtype=np.int32) - 1, 0).ravel(),
         subtree_ends=np.where(is_token, rows[:, :1] + length, rows + 1).ravel(),
@@ -213,7 +215,7 @@ def _over_batches(
     weights: Values,
     layer: int,
     streams: list[Any],
-    rows: list[Rows],
+    rows: list[PackedBatch],
     given: list[Values],
     program: _Program,
 ) -> list[Values]:
@@ -227,7 +229,7 @@ def _step(
     weights: Values,
     layer: Any,
     stream: Any,
-    rows: Rows,
+    rows: PackedBatch,
     given: Values,
     nudges: Values,
     twins: _Twins | None,
@@ -256,11 +258,11 @@ def _step(
 
 
 @partial(jax.jit, static_argnums=0)
-def _logits(config: DecoderConfig, weights: Values, stream: Any, tokens: Any) -> Array:
+def _logits(config: TransformerConfig, weights: Values, stream: Any, tokens: Any) -> Array:
     return bind(config, weights).logits(stream, slice(None) if tokens is None else tokens)
 
 
 @partial(jax.jit, static_argnums=0)
-def _summed_logits(config: DecoderConfig, weights: Values, stream: Any, tokens: Any) -> Array:
+def _summed_logits(config: TransformerConfig, weights: Values, stream: Any, tokens: Any) -> Array:
     """Each prompt's own token's. No prompt bears on another's, so one gradient serves all."""
     return jnp.trace(bind(config, weights).logits(stream[:, -1], tokens))

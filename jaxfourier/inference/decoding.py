@@ -23,10 +23,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfourier.devices import to_host
 from jaxfourier.inference.forward import HookFunctions, KVCaches, Start, Stream, forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import MODULE_SITES, KVCache, LastTokens, Site
 from jaxfourier.tasks import packing
-from jaxfourier.tasks.packing import NO_ROW, Rows
+from jaxfourier.tasks.packing import NO_ROW, PackedBatch
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 NOT_A_NUMBER = -1
@@ -49,7 +49,7 @@ class Projection(NamedTuple):
 class Batch(NamedTuple):
     indices: Int[np.ndarray, " _counted"]
     """Its prompts' places among all. Rows past these are repeats that fill the last batch."""
-    context: Rows
+    context: PackedBatch
     """The devices' trees, one after another."""
     tokens: Int[np.ndarray, " prompts"]
     positions: Int[np.ndarray, " prompts"]
@@ -85,7 +85,7 @@ class Completion(NamedTuple):
         return [[self.states[Site(name, layer)] for layer in range(layers)] for name in names]
 
 
-def batch_prompts(config: DecoderConfig, length: int) -> int:
+def batch_prompts(config: TransformerConfig, length: int) -> int:
     """The most that one device takes at a time."""
     is_large = config.layers * config.width > _LARGE_MODEL
     return max(1, min(MAX_BATCH_PROMPTS // (2 if is_large else 1), _MAX_BATCH_TOKENS // length))
@@ -132,7 +132,7 @@ def prefill(
     cache = _keys_and_values(model, batch.context, preamble, projection)
     paths = np.array(batch.context.paths)
     paths[np.arange(len(paths)), batch.positions] = NO_ROW  # A prompt of one token has a row there.
-    last_tokens = model.shared_out(LastTokens(batch.tokens, batch.positions, paths))
+    last_tokens = model.shard_batch(LastTokens(batch.tokens, batch.positions, paths))
     return Prefill(last_tokens, cache, preamble)
 
 
@@ -181,10 +181,10 @@ def kv_cache(captured: dict[Site, Array], layers: int) -> list[KVCache]:
 
 
 def _keys_and_values(
-    model: Model, rows: Rows, preamble: KVCaches, projection: Projection | None
+    model: Model, rows: PackedBatch, preamble: KVCaches, projection: Projection | None
 ) -> KVCaches:
     assert projection is None or len(projection.projectors) == 1
-    rows, hooks = model.shared_out(rows), _hooks(projection)
+    rows, hooks = model.shard_batch(rows), _hooks(projection)
     _, kept = forward(model, rows, CACHED, preamble=preamble, hooks=hooks, needs_stream=False)
     return kv_cache(kept, model.config.layers)
 

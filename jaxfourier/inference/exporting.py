@@ -11,9 +11,9 @@ import safetensors.numpy
 
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model, Training
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.hf.families import family_of
-from jaxfourier.models.hf.family import Family
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.hf.families.family import Family
+from jaxfourier.models.hf.families.table import family_of
 from jaxfourier.models.hf.normless import with_idle_norms
 from jaxfourier.models.hf.pretrained import ANCESTORS, FROM_A_RUN
 from jaxfourier.models.hf.resolving import (
@@ -23,7 +23,7 @@ from jaxfourier.models.hf.resolving import (
     TOKENIZER_JSON,
 )
 from jaxfourier.models.hf.tensors import INDEX, SINGLE_FILE, cast
-from jaxfourier.tasks.leaks import ancestor_of
+from jaxfourier.runs.lineage.leaks import ancestor_of
 from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 SHARD_BYTES = 2**30
@@ -104,7 +104,7 @@ def _tokenizer_files(
 
 
 def _weight_files(
-    name: str, family: Family, config: DecoderConfig, weights: Mapping[str, Any], dtype: str
+    name: str, family: Family, config: TransformerConfig, weights: Mapping[str, Any], dtype: str
 ) -> Iterator[tuple[str, bytes]]:
     table = family.key_table(config)
     sizes = {key: math.prod(entry.shape) * np.dtype(dtype).itemsize for key, entry in table.items()}

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import LAYER_SITES, BlockContext, Hooks, KVCache, LastTokens, Site
 from jaxfourier.models.weights import bind, bind_block, block_weights, outer_weights
 from jaxfourier.tasks import packing
-from jaxfourier.tasks.packing import Rows
+from jaxfourier.tasks.packing import PackedBatch
 from jaxfourier.tasks.tokenizer import Prompts
 
 Stream = Float[Array, "rows width"]
@@ -40,7 +40,7 @@ def start_at(layer: int, unchanged: Mapping[Site, Array]) -> Start | None:
 
 def forward(
     model: Model,
-    rows: Rows | LastTokens,
+    rows: PackedBatch | LastTokens,
     capture: tuple[str, ...] = (),
     *,
     cache: KVCaches = (),
@@ -70,7 +70,7 @@ def forward(
 
     if start is None:
         outer, functions = outer_weights(model.weights), functions_at(0, is_embedding=True)
-        read = model.shared_out(model.looked_up(rows)) if config.fourier_places else rows
+        read = model.shard_batch(model.looked_up(rows)) if config.fourier_places else rows
         start = Start(0, _embed(mesh, config, offset, read, outer, *functions))
         if "embed" in capture:
             captured[Site("embed")] = start.stream
@@ -93,17 +93,17 @@ def unembed(
     return _unembed(model.mesh, config, stream, weights, tokens)
 
 
-def padded_rows(model: Model, prompts: Prompts) -> Rows:
+def padded_rows(model: Model, prompts: Prompts) -> PackedBatch:
     """A row for each token. Repeats of the last prompt fill the devices."""
     filled = np.pad(prompts, [(0, -len(prompts) % model.mesh.size), (0, 0)], "edge")
     by_device = filled.reshape(model.mesh.size, -1, prompts.shape[1])
-    return model.shared_out(packing.joined(packing.pad(by_device)))
+    return model.shard_batch(packing.joined(packing.pad(by_device)))
 
 
 class _Block(NamedTuple):
     """What a block's program is specialised to."""
 
-    config: DecoderConfig
+    config: TransformerConfig
     offset: int
     capture: tuple[str, ...]
     needs_stream: bool
@@ -112,7 +112,7 @@ class _Block(NamedTuple):
 
 @per_device(STATIC, STATIC, SPLIT, WHOLE, SPLIT, WHOLE)
 def _embed(
-    config: DecoderConfig, offset: int, rows: Any, weights: Any, patches: Any, hooks: Any
+    config: TransformerConfig, offset: int, rows: Any, weights: Any, patches: Any, hooks: Any
 ) -> Stream:
     rows = rows._replace(positions=rows.positions + offset)
     return bind(config, weights).embed(BlockContext(rows, hooks=Hooks((), hooks | patches)))
@@ -132,5 +132,7 @@ def _block(
 
 
 @per_device(STATIC, SPLIT, WHOLE, WHOLE)
-def _unembed(config: DecoderConfig, stream: Stream, weights: Any, tokens: Array | None) -> Array:
+def _unembed(
+    config: TransformerConfig, stream: Stream, weights: Any, tokens: Array | None
+) -> Array:
     return bind(config, weights).logits(stream, slice(None) if tokens is None else tokens)

@@ -16,11 +16,11 @@ from jaxfourier.config.settings import Head, TaskSettings
 from jaxfourier.devices import placed, shard_map, to_host
 from jaxfourier.errors import Unanalysable, require_choice, require_count
 from jaxfourier.memory import require_room_for_model
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.embeddings import fourier_head
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.embedding.initial import fourier_head
 from jaxfourier.models.weights import EMBEDDING, HEAD, Weights, count_parameters
-from jaxfourier.tasks.leaks import Ancestor
-from jaxfourier.tasks.notation import FourierTokenizer
+from jaxfourier.runs.lineage.leaks import Ancestor
+from jaxfourier.tasks.encodings.table import FourierTokenizer
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 Unembedding = Literal["raw", "folded"]
@@ -83,7 +83,7 @@ class Model:
     def __init__(
         self,
         name: str,
-        config: DecoderConfig,
+        config: TransformerConfig,
         weights: Weights | Iterable[tuple[str, np.ndarray]],
         read_tokenizer: Callable[[], Tokenizer],
         training: Training | None = None,
@@ -114,7 +114,7 @@ class Model:
             devices = [host[0] for host in hosts]
         self.mesh = Mesh(np.array(devices), (PROMPT_AXIS,), axis_types=(AxisType.Auto,))
         self.weights: dict[str, jax.Array] = {
-            key: self.on_every_device(weight).block_until_ready()
+            key: self.replicate(weight).block_until_ready()
             for key, weight in (weights.items() if isinstance(weights, dict) else weights)
         }
         self.training = training
@@ -150,10 +150,10 @@ class Model:
                 self.name,
             )
 
-    def on_every_device(self, tree: Any) -> Any:
+    def replicate(self, tree: Any) -> Any:
         return placed(tree, self.mesh, WHOLE)
 
-    def shared_out(self, tree: Any) -> Any:
+    def shard_batch(self, tree: Any) -> Any:
         """Each array's first axis is divided among the devices."""
         return placed(tree, self.mesh, SPLIT)
 

@@ -17,7 +17,7 @@ from jaxfourier.inference import decoding
 from jaxfourier.inference.forward import forward, padded_rows, start_at
 from jaxfourier.inference.model import SPLIT, STATIC, Model, per_device
 from jaxfourier.models.context import Site
-from jaxfourier.tasks.packing import Rows
+from jaxfourier.tasks.packing import PackedBatch
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 _STREAM = ("embed", "resid")
@@ -62,7 +62,7 @@ class Patcher:
         for chosen, rows, places in self._batches(prompts, positions):
             patches, start = {}, None
             if states is not None:
-                values = model.shared_out(states[chosen].astype(np.float32))
+                values = model.shard_batch(states[chosen].astype(np.float32))
                 put = _put_pattern if site.name == "attn_pattern" else _put_row
                 patches = {site: Partial(put, *places, values)}
             if site.layer and len(prompts) <= len(chosen) and not only_once:
@@ -70,14 +70,16 @@ class Patcher:
             stream, _ = forward(
                 model, rows, (), preamble=self._preamble, patches=patches, start=start
             )
-            lengths = model.shared_out((prompts[chosen] != PADDING).sum(axis=1, dtype=np.int32) - 1)
+            lengths = model.shard_batch(
+                (prompts[chosen] != PADDING).sum(axis=1, dtype=np.int32) - 1
+            )
             last = _read(model.mesh, "resid", stream, rows.paths, lengths)
             parts.append(to_host(decoding.completion_of(model, last).number_logits))
         return np.concatenate(parts)[: len(prompts)]
 
     def _batches(
         self, prompts: Prompts, positions: Positions
-    ) -> Iterator[tuple[Int[np.ndarray, " batch"], Rows, tuple[Any, Any]]]:
+    ) -> Iterator[tuple[Int[np.ndarray, " batch"], PackedBatch, tuple[Any, Any]]]:
         """Each one's prompts, their rows, and the paths and positions that find a place in them."""
         (count, length), devices = prompts.shape, self._model.mesh.size
         most = min(_MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // length, self._usual_count)
@@ -87,11 +89,13 @@ class Patcher:
             chosen = np.minimum(np.arange(start, start + size), count - 1)
             rows, own = (
                 padded_rows(self._model, prompts[chosen]),
-                self._model.shared_out(places[chosen]),
+                self._model.shard_batch(places[chosen]),
             )
             yield chosen, rows, (rows.paths, own)
 
-    def _unpatched(self, prompts: Prompts, rows: Rows, names: tuple[str, ...]) -> dict[Site, Array]:
+    def _unpatched(
+        self, prompts: Prompts, rows: PackedBatch, names: tuple[str, ...]
+    ) -> dict[Site, Array]:
         """The latest batch's values are kept."""
         if self._latest:
             known, kept = self._latest

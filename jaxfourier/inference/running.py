@@ -162,7 +162,7 @@ def _shared_prefixes(
     last = np.empty((len(prompts), model.config.width), np.float32)
     for shares in order:
         trees = packing.pack(prompts[shares], capacity)
-        stream, kept = forward(model, model.shared_out(packing.joined(trees)), names)
+        stream, kept = forward(model, model.shard_batch(packing.joined(trees)), names)
         first_rows = np.arange(devices).repeat(share)[:, None] * trees.tokens.shape[1]
         paths = aligned.aligned(np.concatenate(trees.paths))
         (prompt, position), chosen = np.nonzero(paths >= 0), shares.ravel()

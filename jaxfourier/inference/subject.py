@@ -17,7 +17,7 @@ from jaxfourier.inference.running import Output
 from jaxfourier.inference.sites import SiteKey, site_at, state_shape
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
-from jaxfourier.tasks.notation import FourierTokenizer
+from jaxfourier.tasks.encodings.table import FourierTokenizer
 from jaxfourier.tasks.quiz import Question
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 

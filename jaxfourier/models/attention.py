@@ -10,12 +10,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import BlockContext, KVCache, LastTokens, Layer
 from jaxfourier.models.layers import Linear, RmsNorm, in_one_product
 from jaxfourier.models.precision import Precision
 from jaxfourier.models.rotary import rotated
-from jaxfourier.tasks.packing import NO_ROW, Rows
+from jaxfourier.tasks.packing import NO_ROW, PackedBatch
 
 
 class _Source(NamedTuple):
@@ -35,7 +35,7 @@ class _Source(NamedTuple):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         self.query = Linear(config.width, config.query_width, config.attention_bias)
         self.key = Linear(config.width, config.key_width, config.attention_bias)
         self.value = Linear(config.width, config.key_width, config.attention_bias)
@@ -60,8 +60,8 @@ class Attention(nnx.Module):
             keys, values = self.key(state, precision), self.value(state, precision)
             queries = self.query(state[querying], precision)
         queries, keys = _normed(self.query_norm, queries), _normed(self.key_norm, keys)
-        keys, values = hooks("key", self._turned(keys, positions)), hooks("value", values)
-        queries = hooks("query", self._turned(queries, positions[querying]))
+        keys, values = hooks("key", self._apply_rope(keys, positions)), hooks("value", values)
+        queries = hooks("query", self._apply_rope(queries, positions[querying]))
         drop = partial(context.dropout.on_rows, per_prompt=True)
         if isinstance(rows, LastTokens):
             assert context.cache is not None
@@ -131,7 +131,7 @@ class Attention(nnx.Module):
         )
         return sum(others, first).reshape(-1, self.config.query_width)
 
-    def _turned(self, flat: Array, positions: Array) -> Array:
+    def _apply_rope(self, flat: Array, positions: Array) -> Array:
         if self.config.rotary is None:
             return flat
         heads = flat.reshape(len(flat), -1, self.config.head_width)
@@ -144,14 +144,14 @@ class Attention(nnx.Module):
         return jnp.repeat(heads, repeats, axis=-2) if repeats > 1 else heads
 
 
-def answer_rows(rows: Rows | LastTokens) -> Int[Array, " answers"]:
+def answer_rows(rows: PackedBatch | LastTokens) -> Int[Array, " answers"]:
     """By default, the row of each prompt's last token. Rows rise along a path."""
-    if isinstance(rows, Rows) and rows.queries is not None:
+    if isinstance(rows, PackedBatch) and rows.queries is not None:
         return jnp.ravel(rows.queries)
     return jnp.max(rows.paths, axis=-1)
 
 
-def _norm_of(config: DecoderConfig, width: int) -> RmsNorm | None:
+def _norm_of(config: TransformerConfig, width: int) -> RmsNorm | None:
     if config.query_key_norm == "none":
         return None
     each_head = config.query_key_norm == "each_head"
@@ -183,20 +183,20 @@ def _before_and_own(
     ]
 
 
-def _in_blocks(per_row: Array, rows: Rows) -> Array:
+def _in_blocks(per_row: Array, rows: PackedBatch) -> Array:
     return per_row.reshape(len(rows.block_ancestors), -1, *per_row.shape[1:])
 
 
-def _with_ancestors(per_row: Array, rows: Rows) -> Array:
+def _with_ancestors(per_row: Array, rows: PackedBatch) -> Array:
     return jnp.concatenate([per_row[rows.block_ancestors], _in_blocks(per_row, rows)], axis=1)
 
 
-def _key_rows(rows: Rows) -> Int[Array, "blocks keys"]:
+def _key_rows(rows: PackedBatch) -> Int[Array, "blocks keys"]:
     own = _in_blocks(jnp.arange(len(rows.tokens)), rows)
     return jnp.concatenate([rows.block_ancestors, own], axis=1)
 
 
-def _block_mask(rows: Rows) -> Bool[Array, "blocks queries keys"]:
+def _block_mask(rows: PackedBatch) -> Bool[Array, "blocks queries keys"]:
     queries = _in_blocks(jnp.arange(len(rows.tokens)), rows)[:, :, None]
     keys = _key_rows(rows)[:, None]
     return (keys != NO_ROW) & (keys <= queries) & (queries < jnp.asarray(rows.subtree_ends)[keys])

@@ -19,7 +19,7 @@ class Yarn:
 
 @dataclass(frozen=True)
 class LongRope:
-    """A factor for each pair's wavelength. Sequences past `DecoderConfig.context` take the long."""
+    """A factor for each pair's wavelength. Sequences past `TransformerConfig.context` take the long."""
 
     short_factors: tuple[float, ...]
     long_factors: tuple[float, ...]
@@ -46,7 +46,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class DecoderConfig:
+class TransformerConfig:
     vocabulary: int
     context: int
     width: int
@@ -87,11 +87,11 @@ class DecoderConfig:
     """An RMS norm multiplies by its gain plus this."""
 
     @classmethod
-    def from_table(cls, table: dict[str, Any]) -> "DecoderConfig":
+    def from_table(cls, table: dict[str, Any]) -> "TransformerConfig":
         """The inverse of `dataclasses.asdict`."""
         return _nested(cls, table)
 
-    def for_length(self, length: int) -> "DecoderConfig":
+    def for_length(self, length: int) -> "TransformerConfig":
         """LongRoPE turns every token of a long sequence otherwise, so that is another model."""
         if not (self.rotary and (rope := self.rotary.long_rope) and length > self.context):
             return self
@@ -99,7 +99,7 @@ class DecoderConfig:
         return replace(self, rotary=rotary, context=rope.long_context)
 
     @property
-    def without_depth(self) -> "DecoderConfig":
+    def without_depth(self) -> "TransformerConfig":
         """For programs that take the layers one at a time, so that all depths share them."""
         return replace(self, layers=0)
 

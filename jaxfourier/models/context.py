@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.precision import EXACT, Precision
-from jaxfourier.tasks.packing import Rows
+from jaxfourier.tasks.packing import PackedBatch
 
 LAYER_SITES = (
     *("query", "key", "value", "attn_pattern", "heads", "attn_out"),
@@ -66,7 +66,7 @@ class LastTokens(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockContext:
-    rows: Rows | LastTokens
+    rows: PackedBatch | LastTokens
     layer: Layer = 0
     answers_only: bool = False
     """Whether the block writes only where the prompts answer, and gives a row for each."""

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.precision import Precision, widened
 
 
@@ -63,7 +63,7 @@ class NoNorm(nnx.Module):
         return state
 
 
-def norm_for(config: DecoderConfig) -> LayerNorm | RmsNorm | NoNorm:
+def norm_for(config: TransformerConfig) -> LayerNorm | RmsNorm | NoNorm:
     if config.norm == "none":
         return NoNorm()
     if config.norm == "layer":

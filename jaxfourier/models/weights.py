@@ -12,9 +12,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.decoder import Block, Decoder
-from jaxfourier.models.embeddings import random_embedding
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.embedding.initial import random_embedding
+from jaxfourier.models.transformer import Block, Transformer
 
 EMBEDDING = "embedding"
 HEAD = "head"
@@ -23,25 +23,27 @@ HEAD_BIAS = "head_bias"
 Weights = dict[str, np.ndarray]
 
 
-def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    return dict(_shapes(Decoder, config))
+def weight_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
+    return dict(_shapes(Transformer, config))
 
 
-def count_parameters(config: DecoderConfig) -> int:
+def count_parameters(config: TransformerConfig) -> int:
     return sum(math.prod(shape) for shape in weight_shapes(config).values())
 
 
-def bind(config: DecoderConfig, weights: Mapping[str, Array]) -> Decoder:
+def bind(config: TransformerConfig, weights: Mapping[str, Array]) -> Transformer:
     """The decoder with these weights. Call it inside jit, so that the weights stay arguments."""
-    return _bind(Decoder, config, weights)
+    return _bind(Transformer, config, weights)
 
 
-def bind_block(config: DecoderConfig, weights: Mapping[str, Array]) -> Block:
+def bind_block(config: TransformerConfig, weights: Mapping[str, Array]) -> Block:
     """One block, from weights that are named without their `blocks.N.`."""
     return _bind(Block, config, weights)
 
 
-def block_weights(config: DecoderConfig, weights: Mapping[str, Any], layer: int) -> dict[str, Any]:
+def block_weights(
+    config: TransformerConfig, weights: Mapping[str, Any], layer: int
+) -> dict[str, Any]:
     """One layer's, as `bind_block` takes them."""
     return {name: weights[f"blocks.{layer}.{name}"] for name in _shapes(Block, config)}
 
@@ -51,14 +53,14 @@ def outer_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: weight for name, weight in weights.items() if not name.startswith("blocks.")}
 
 
-def _bind(module: type, config: DecoderConfig, weights: Mapping[str, Array]) -> Any:
+def _bind(module: type, config: TransformerConfig, weights: Mapping[str, Array]) -> Any:
     graph, state = _abstract(module, config)
     slots = nnx.to_flat_state(state)
     filled = [(path, slot.replace(jnp.asarray(weights[_name(path)]))) for path, slot in slots]
     return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
-def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
+def random_weights(config: TransformerConfig, seed: int, std: float) -> Weights:
     """Everything but the token embedding: as in GPT-2, or without norms as in Nanda et al."""
     weights = {} if config.norm == "none" else random_head(config, seed, std)
     for name, shape in weight_shapes(config).items():
@@ -80,7 +82,7 @@ def random_weights(config: DecoderConfig, seed: int, std: float) -> Weights:
     return weights
 
 
-def random_head(config: DecoderConfig, seed: int, std: float) -> Weights:
+def random_head(config: TransformerConfig, seed: int, std: float) -> Weights:
     """What a language model's head has of its own. As the embedding, it is drawn again on load."""
     weights = {HEAD_BIAS: np.zeros(config.vocabulary, np.float32)} if config.head_bias else {}
     if not config.tied_head:
@@ -89,12 +91,12 @@ def random_head(config: DecoderConfig, seed: int, std: float) -> Weights:
 
 
 @cache
-def _abstract(module: type, config: DecoderConfig) -> tuple[nnx.GraphDef, nnx.State]:
+def _abstract(module: type, config: TransformerConfig) -> tuple[nnx.GraphDef, nnx.State]:
     return nnx.split(nnx.eval_shape(lambda: module(config)))
 
 
 @cache
-def _shapes(module: type, config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+def _shapes(module: type, config: TransformerConfig) -> dict[str, tuple[int, ...]]:
     weights = nnx.to_flat_state(_abstract(module, config)[1])
     return {_name(path): weight.shape for path, weight in weights}
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from jaxfourier.report.document import Document
-from jaxfourier.report.documents import plain
-from jaxfourier.report.figures import file_name, parts_of
-from jaxfourier.report.style import save_figure
-from jaxfourier.report.tables import as_csv, contrasts_table
-from jaxfourier.report.training_figures import draw_accuracy, draw_contrasts
+from jaxfourier.report.data.document import Document
+from jaxfourier.report.data.documents import plain
+from jaxfourier.report.data.tables import as_csv, contrasts_table
+from jaxfourier.report.figures.selection import file_name, parts_of
+from jaxfourier.report.figures.style import save_figure
+from jaxfourier.report.figures.training_figures import draw_accuracy, draw_contrasts
 from jaxfourier.report.views import ARMS_PER_FIGURE
 from jaxfourier.storage import write_file, write_json
 from jaxfourier.studies.arm_results import ArmResults

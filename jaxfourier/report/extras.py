@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxfourier.report.document import Document
+from jaxfourier.report.data.document import Document
 from jaxfourier.studies.pooling import ArmAnalysis
 
 _REUSED = "it returned a Figure that was drawn on again. Make a new one in each call."

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxfourier.report import style
-from jaxfourier.report.document import Document
+from jaxfourier.report.data.document import Document
+from jaxfourier.report.figures import style
 from jaxfourier.studies.revisions import EMBEDDING_SITE, Revisions
 
 REVISIONS = "revisions"

@@ -11,27 +11,29 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxfourier.analyses.accuracy_plane import AccuracyPlane
-from jaxfourier.analyses.answer_errors import AnswerErrors
-from jaxfourier.analyses.circuit.circuits import Circuit, leading
-from jaxfourier.analyses.digit_probes import DigitProbes
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra
-from jaxfourier.analyses.helix import AnswerHelix, Helix
-from jaxfourier.analyses.lens import Lens
-from jaxfourier.analyses.module_logits import ModuleLogits
-from jaxfourier.analyses.module_spectra import HeadSpectra, ModuleSpectra
-from jaxfourier.analyses.neurons import Neurons
-from jaxfourier.analyses.number_clusters import NumberClusters
-from jaxfourier.analyses.patching_map import PatchingMap
-from jaxfourier.analyses.probes import Probes
-from jaxfourier.analyses.reconstruction import Reconstruction
-from jaxfourier.analyses.steering import Steering
-from jaxfourier.analyses.whole_answers import PlaceAccuracy
-from jaxfourier.report import (
+from jaxfourier.analyses.behaviour.accuracy_plane import AccuracyPlane
+from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.behaviour.whole_answers import PlaceAccuracy
+from jaxfourier.analyses.causal.helix import AnswerHelix, Helix
+from jaxfourier.analyses.causal.patching_map import PatchingMap
+from jaxfourier.analyses.causal.steering import Steering
+from jaxfourier.analyses.modular.circuits import Circuit, leading
+from jaxfourier.analyses.neurons.survey import Neurons
+from jaxfourier.analyses.probing.digit_probes import DigitProbes
+from jaxfourier.analyses.probing.lens import Lens
+from jaxfourier.analyses.probing.probes import Probes
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
+from jaxfourier.analyses.spectral.module_logits import ModuleLogits
+from jaxfourier.analyses.spectral.module_spectra import HeadSpectra, ModuleSpectra
+from jaxfourier.analyses.spectral.number_clusters import NumberClusters
+from jaxfourier.analyses.spectral.reconstruction import Reconstruction
+from jaxfourier.report.data import documents, tables
+from jaxfourier.report.data.document import Document
+from jaxfourier.report.data.tables import Tables
+from jaxfourier.report.figures import (
     ablation_figures,
     circuit_figures,
     digit_figures,
-    documents,
     embeddings_figure,
     layer_figures,
     module_figures,
@@ -39,11 +41,8 @@ from jaxfourier.report import (
     progress_figures,
     prompt_figures,
     style,
-    tables,
 )
-from jaxfourier.report.document import Document
-from jaxfourier.report.errors_figure import draw_errors
-from jaxfourier.report.tables import Tables
+from jaxfourier.report.figures.errors_figure import draw_errors
 from jaxfourier.studies.pooling import ArmAnalysis, circuits_of, having
 
 # Colours and dashes tell no more arms apart. Further arms go on to figures NAME-2, NAME-3...

@@ -12,13 +12,13 @@ from jaxtyping import Int
 from pydantic import TypeAdapter
 
 from jaxfourier.errors import InputError
-from jaxfourier.models.embedding_edits import EditEffect
+from jaxfourier.models.embedding.edits import EditEffect
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
 from jaxfourier.runs import integrity
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.integrity import EDITS, EMBEDDING_FILE, TOKENIZER
 from jaxfourier.storage import write_file
-from jaxfourier.tasks.notation import tokenizer_for
+from jaxfourier.tasks.encodings.table import tokenizer_for
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 # The weights with a row for each token, and the keys of their initial values in that file.

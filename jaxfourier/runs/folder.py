@@ -18,14 +18,14 @@ from jaxfourier import storage
 from jaxfourier.config.settings import Arm
 from jaxfourier.config.study import Study, parse_study
 from jaxfourier.errors import InputError
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.provenance import provenance
 from jaxfourier.runs import integrity
 from jaxfourier.runs.differences import differences, is_longer, way_out
+from jaxfourier.runs.lineage.leaks import Ancestor
 from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run, RunSummary
 from jaxfourier.storage import PathLike, damaged, read_json, write_file, write_json
-from jaxfourier.tasks.leaks import Ancestor
 from jaxfourier.tasks.tokenizer import SourceSettings
 from jaxfourier.version import __version__
 
@@ -54,7 +54,7 @@ _LIBRARIES = (
 class ArmRecord:
     """What an arm's settings came to, given its base model and tokenizer."""
 
-    decoder: DecoderConfig
+    decoder: TransformerConfig
     data_hash: str
     base_hash: str | None
     """Of the pre-trained weights and the arrays that the arm starts from, if any."""
@@ -126,7 +126,7 @@ class RunFolder:
         manifest = manifest or self.manifest()
         try:
             record = manifest["arms"][arm]
-            decoder, source = DecoderConfig.from_table(record["decoder"]), record.get("source")
+            decoder, source = TransformerConfig.from_table(record["decoder"]), record.get("source")
             return ArmRecord(
                 **record | {"decoder": decoder, "source": source and SourceSettings(**source)}
             )

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model, Training
-from jaxfourier.models.embeddings import random_embedding
+from jaxfourier.models.embedding.initial import random_embedding
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights, random_head
 from jaxfourier.runs import integrity
 from jaxfourier.runs.arm_files import STARTS, read_arm_tensors, task_tokenizer
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.parents import BASE, read_start
+from jaxfourier.runs.lineage.parents import BASE, read_start
 from jaxfourier.runs.run import Run, RunSummary
 
 _SAMPLE_STRIDE = 97

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxfourier.analyses.circuit.history import MAX_CHECKPOINTS, History, Moment
-from jaxfourier.analyses.progress import Progress
+from jaxfourier.analyses.core.progress import Progress
+from jaxfourier.analyses.modular.history import MAX_CHECKPOINTS, History, Moment
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.runs.folder import RunFolder

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxfourier.analyses.seed_statistics import MeanCurve, Spread, mean_curve, spread
+from jaxfourier.analyses.core.seed_statistics import MeanCurve, Spread, mean_curve, spread
 from jaxfourier.config.settings import Arm, TaskSettings
 from jaxfourier.config.study import flat_settings
 from jaxfourier.errors import InputError
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.embedding_edits import EditEffect
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.embedding.edits import EditEffect
 from jaxfourier.runs.arm_files import read_edit_effects
 from jaxfourier.runs.folder import ArmRecord, RunFolder
 from jaxfourier.runs.integrity import Inspection
-from jaxfourier.runs.parents import parents_of
+from jaxfourier.runs.lineage.parents import parents_of
 from jaxfourier.runs.run import Metrics, RunSummary
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class ArmResults:
     start: str
     edits: list[EditEffect]
     has_partial_edits: bool
-    decoder: DecoderConfig
+    decoder: TransformerConfig
     total_steps: int
     task: TaskSettings
 

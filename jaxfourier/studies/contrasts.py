@@ -9,10 +9,10 @@ from typing import Any
 
 from scipy import special
 
-from jaxfourier.analyses.seed_statistics import Spread, spread
-from jaxfourier.analyses.thresholds import CONFIDENCE, MASTERED
+from jaxfourier.analyses.core.seed_statistics import Spread, spread
+from jaxfourier.analyses.core.thresholds import CONFIDENCE, MASTERED
 from jaxfourier.config.grid import GridPoint
-from jaxfourier.models.embedding_edits import EditEffect
+from jaxfourier.models.embedding.edits import EditEffect
 from jaxfourier.runs.run import Metrics
 from jaxfourier.studies.arm_results import ArmResults, SeedResults
 

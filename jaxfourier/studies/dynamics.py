@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfourier.analyses.module_spectra import stands_out
+from jaxfourier.analyses.spectral.module_spectra import stands_out
 from jaxfourier.fourier.moments import share
 from jaxfourier.runs.run import DIGIT_MODULI, DynamicsRecord
 

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.table import ANALYSES
+from jaxfourier.analyses.core.runner import RunAnalysis
+from jaxfourier.analyses.core.table import ANALYSES
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxfourier import storage
-from jaxfourier.analyses.examining import RunAnalysis
+from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.provenance import code_digest
 from jaxfourier.runs.integrity import EMBEDDING_FILE, TOKENIZER
 from jaxfourier.runs.run import Run

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from jaxfourier.analyses.circuit.circuits import Circuit
-from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.result import Pooled, Result
-from jaxfourier.analyses.seed_statistics import Spread, Spreads, spread, spreads
+from jaxfourier.analyses.core.result import Pooled, Result
+from jaxfourier.analyses.core.runner import RunAnalysis
+from jaxfourier.analyses.core.seed_statistics import Spread, Spreads, spread, spreads
+from jaxfourier.analyses.modular.circuits import Circuit
 
 logger = logging.getLogger(__name__)
 

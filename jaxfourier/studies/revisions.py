@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, Spectrum
-from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.module_spectra import ModuleSpectra, stands_out
+from jaxfourier.analyses.core.runner import RunAnalysis
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, Spectrum
+from jaxfourier.analyses.spectral.module_spectra import ModuleSpectra, stands_out
 from jaxfourier.errors import InputError, listed
 from jaxfourier.fourier.moments import over_layers, share
 from jaxfourier.models.context import MODULE_SITES

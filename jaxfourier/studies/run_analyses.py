@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from jaxfourier import distributed
-from jaxfourier.analyses.examining import RunAnalysis, examine
-from jaxfourier.analyses.questions import PromptRequest
-from jaxfourier.analyses.table import ABLATION, CIRCUIT, Request, analyses_of
+from jaxfourier.analyses.core.eval_set import PromptRequest
+from jaxfourier.analyses.core.runner import RunAnalysis, examine
+from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.runs.folder import RunFolder
@@ -44,8 +44,8 @@ def analyse_runs(
         """A run that one process cannot read must be left out by all."""
         return distributed.together(action) if together else action()
 
-    def by_writer(action: Callable[[], Any]) -> Any:
-        return distributed.by_writer(action) if together else action()
+    def on_primary(action: Callable[[], Any]) -> Any:
+        return distributed.on_primary(action) if together else action()
 
     def look_up(job: _Job, arm: ArmResults, seed: SeedResults) -> bool:
         if arm.name not in arm_digests:
@@ -63,7 +63,7 @@ def analyse_runs(
         hosts = distributed.devices_by_host() if together and not is_modular else None
         model = load_model(folder, job.run, hosts=hosts)
         if not is_modular:
-            prompts.questions_for(model)  # Reads the tokenizer, once for each arm.
+            prompts.eval_set_for(model)  # Reads the tokenizer, once for each arm.
         return model
 
     def prepare(arm: ArmResults, seed: SeedResults) -> _Job:
@@ -75,14 +75,14 @@ def analyse_runs(
         with _naming(job.run.name):
             if seed.summary.status == "damaged":
                 raise InputError(seed.summary.error)
-            job.is_kept = by_writer(partial(look_up, job, arm, seed))
+            job.is_kept = on_primary(partial(look_up, job, arm, seed))
             if extra or not job.is_kept:
                 job.model = agreed(partial(load, job))
         return job
 
     def circuit_of(model: Model) -> RunAnalysis | None:
         request = Request([CIRCUIT], history=partial(history_of, folder, True))
-        return examine(model, request) if distributed.is_writer() or not together else None
+        return examine(model, request) if distributed.is_primary() or not together else None
 
     def analyse(job: _Job) -> RunAnalysis | None:
         found = job.kept
@@ -92,7 +92,7 @@ def analyse_runs(
                     found = agreed(partial(circuit_of, job.model))
                 else:
                     found = examine(job.model, Request(job.names, prompts))
-            by_writer(partial(kept_analyses.write, job.run, job.key, found))
+            on_primary(partial(kept_analyses.write, job.run, job.key, found))
         clustered.add(job.run.arm)
         keys.append(job.key)
         if job.model and extra:  # In every process, since the model's devices may be those of all.

@@ -9,7 +9,7 @@ from jaxtyping import Int, Shaped
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError
-from jaxfourier.tasks.notation import FourierTokenizer
+from jaxfourier.tasks.encodings.table import FourierTokenizer
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.table import TASKS, Pairs, Solved, task_of
 from jaxfourier.tasks.tokenizer import PADDING, Tokenizer, followed_by, padded

@@ -25,7 +25,7 @@ AnyArray = np.ndarray | Array
 Batches = Int[AnyArray, "batches prompts length"]
 
 
-class Rows(NamedTuple):
+class PackedBatch(NamedTuple):
     """One batch, or a stack of them along leading axes."""
 
     tokens: Int[AnyArray, "*batches rows"]
@@ -52,11 +52,11 @@ class Origins(NamedTuple):
     """The whole batch's rows in a block, and its slots for ancestors."""
 
 
-def pad(batches: Batches) -> Rows:
+def pad(batches: Batches) -> PackedBatch:
     """The plain layout, which is the reference: one block for each prompt, and nothing shared."""
     xp, (count, prompts, length) = namespace(batches), batches.shape
     rows = xp.tile(xp.arange(prompts * length, dtype=np.int32), (count, 1))
-    return Rows(
+    return PackedBatch(
         tokens=xp.maximum(batches, 0).reshape(count, -1).astype(np.int32),
         positions=rows % length,
         subtree_ends=(rows // length + 1) * length,
@@ -69,7 +69,7 @@ def pack(
     batches: Batches,
     capacity: int | None = None,
     ranks: Int[AnyArray, "batches prompts"] | None = None,
-) -> Rows:
+) -> PackedBatch:
     """Pack each batch as a prefix tree.
 
     Args:
@@ -109,7 +109,7 @@ def pack(
     depth = length - 1 if blocks > 1 else 0
     first_paths = xp.take_along_axis(paths, makers[:, ::block_rows, None], axis=1)[..., :depth]
     is_ancestor = xp.arange(depth) < positions[:, ::block_rows, None]
-    return Rows(
+    return PackedBatch(
         tokens=tokens,
         positions=positions,
         subtree_ends=subtree_ends,
@@ -118,7 +118,9 @@ def pack(
     )
 
 
-def with_queries(rows: Rows, targets: Int[AnyArray, "*batches prompts queries"]) -> Rows:
+def with_queries(
+    rows: PackedBatch, targets: Int[AnyArray, "*batches prompts queries"]
+) -> PackedBatch:
     """Each prompt answers at its last rows, one for each target. Padding repeats the last."""
     xp = namespace(rows.paths)
     lengths, counts = ((ids >= 0).sum(axis=-1, keepdims=True) for ids in (rows.paths, targets))
@@ -127,7 +129,7 @@ def with_queries(rows: Rows, targets: Int[AnyArray, "*batches prompts queries"])
 
 
 def find_origins(
-    whole: Rows, microbatches: Rows, places: Int[AnyArray, "microbatches prompts"]
+    whole: PackedBatch, microbatches: PackedBatch, places: Int[AnyArray, "microbatches prompts"]
 ) -> Origins:
     """Each batch's `microbatches` come in turn. `places` are their prompts' in the batch."""
     xp = namespace(whole.paths)
@@ -142,9 +144,9 @@ def find_origins(
     )
 
 
-def joined(rows: Rows) -> Rows:
+def joined(rows: PackedBatch) -> PackedBatch:
     """A stack of batches, one after another. Each still numbers its own rows from 0."""
-    return Rows(*(np.concatenate(field) for field in rows if field is not None))
+    return PackedBatch(*(np.concatenate(field) for field in rows if field is not None))
 
 
 def worst_case_rows(prompts: Prompts, batch_size: int) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfourier.analyses.filters import FilterSettings, choose_places, choose_subspaces
+from jaxfourier.analyses.causal.filters import FilterSettings, choose_places, choose_subspaces
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.inference.model import Model
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.hf.gpt2 import SMALLEST
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.hf.families.gpt2 import SMALLEST
 from jaxfourier.tasks.packing import count_nodes
-from jaxfourier.training.costs import layer_products
+from jaxfourier.training.planning.costs import layer_products
 from scripts.benchmarks import own_analyses
 from scripts.benchmarks.hosts import Host, note
 from scripts.benchmarks.machine import Cost
@@ -37,7 +37,7 @@ def spectra(rounds: int) -> dict[str, Any]:
 
 
 def spectra_work(
-    model: Model, config: DecoderConfig, prompts: np.ndarray
+    model: Model, config: TransformerConfig, prompts: np.ndarray
 ) -> tuple[np.ndarray, Cost]:
     """The rows that read the Fourier coefficients from a state, and the cost of a pass."""
     matrix = model.unembedding(READING[0])
@@ -109,7 +109,7 @@ def spectra_scale(_rounds: int) -> dict[str, Any]:
     return {"spectra-scale": {"passes": passes}}
 
 
-def _one_pass(config: DecoderConfig, prompts: np.ndarray) -> int:
+def _one_pass(config: TransformerConfig, prompts: np.ndarray) -> int:
     """Multiplications, if the prompts were one prefix tree."""
     keys_and_values, others = layer_products(config)
     rows = int(count_nodes(prompts[None])[0])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxfourier.models.hf import gpt2, gptj
+from jaxfourier.models.hf.families import gpt2, gptj
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.tensors import INDEX
 from jaxfourier.models.weights import count_parameters

@@ -12,10 +12,10 @@ import jaxfourier
 from jaxfourier.config.study_file import read_study
 from jaxfourier.devices import usable_cores
 from jaxfourier.runs.run import Run
-from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.hardware import named_hardware
-from jaxfourier.training.layout import choose_layout
-from jaxfourier.training.run import TrainingRun
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.planning.hardware import named_hardware
+from jaxfourier.training.planning.layout import choose_layout
+from jaxfourier.training.setup.arm_spec import arm_specs
 
 
 def host(count: int) -> float:

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 
 import jaxfourier
-from jaxfourier.analyses.ablation import ablation_table
-from jaxfourier.analyses.filters import FilterSettings
-from jaxfourier.analyses.module_spectra import ModuleObserver
-from jaxfourier.analyses.observing import observe
-from jaxfourier.analyses.questions import PromptRequest, Questions
+from jaxfourier.analyses.causal.ablation import ablation_table
+from jaxfourier.analyses.causal.filters import FilterSettings
+from jaxfourier.analyses.core.eval_set import EvalSet, PromptRequest
+from jaxfourier.analyses.core.observers import observe
+from jaxfourier.analyses.spectral.module_spectra import ModuleObserver
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import model_of
-from jaxfourier.models.hf.gpt2 import SMALLEST
+from jaxfourier.models.hf.families.gpt2 import SMALLEST
 from scripts.benchmarks.race import Turn
 
 READING = "raw", "default"
 
 
-def asked(split: str, limit: int | None, model: Model | None = None) -> tuple[Model, Questions]:
+def asked(split: str, limit: int | None, model: Model | None = None) -> tuple[Model, EvalSet]:
     model = model or model_of(jaxfourier.load(SMALLEST))
-    return model, PromptRequest(split=split, limit=limit).questions_for(model)
+    return model, PromptRequest(split=split, limit=limit).eval_set_for(model)
 
 
 def spectra(

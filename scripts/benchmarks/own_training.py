@@ -11,12 +11,12 @@ import optax
 from jaxfourier.config.settings import Arm
 from jaxfourier.devices import use_every_core
 from jaxfourier.runs.run import Run
-from jaxfourier.training.arm_spec import ArmSpec, arm_specs
-from jaxfourier.training.ensemble import Call, Ensemble
-from jaxfourier.training.hardware import present_hardware
-from jaxfourier.training.layout import choose_layout
-from jaxfourier.training.optimizers import ADAMW, OPTIMIZERS
-from jaxfourier.training.run import TrainingRun
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel.ensemble import Call, Ensemble
+from jaxfourier.training.planning.hardware import present_hardware
+from jaxfourier.training.planning.layout import choose_layout
+from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs
+from jaxfourier.training.step.optimizers import ADAMW, OPTIMIZERS
 from scripts.benchmarks.race import Turn
 
 
@@ -46,7 +46,7 @@ class _Group:
         layout = choose_layout(arm, present_hardware(), [steps] * runs)
         self._ensemble, self._steps, self._sent = Ensemble(arm, layout), steps, 0
         self._runs = [TrainingRun(arm, Run(Path(), arm.name, seed)) for seed in range(layout.slots)]
-        self._ensemble.seat(self._runs, lambda run: run.initial_state)
+        self._ensemble.assign_slots(self._runs, lambda run: run.initial_state)
         self._next = self._send()
 
     def advance(self) -> list[list[float]]:

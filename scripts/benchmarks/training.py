@@ -10,14 +10,14 @@ from jaxfourier.config.settings import Arm
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
 from jaxfourier.devices import usable_cores
-from jaxfourier.models.hf import gpt2
+from jaxfourier.models.hf.families import gpt2
 from jaxfourier.models.weights import EMBEDDING, weight_shapes
 from jaxfourier.tasks.packing import count_nodes
 from jaxfourier.tasks.tokenizer import PADDING
-from jaxfourier.training import costs
-from jaxfourier.training.arm_spec import ArmSpec, arm_specs
-from jaxfourier.training.schedule import learning_rates
-from jaxfourier.training.sharding import ShardingSpec
+from jaxfourier.training.parallel.sharding import ShardingSpec
+from jaxfourier.training.planning import costs
+from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs
+from jaxfourier.training.step.schedule import learning_rates
 from scripts.benchmarks import gpt2_peer, own_training, torch_training
 from scripts.benchmarks.grokking_peer import OneLayer
 from scripts.benchmarks.hosts import note

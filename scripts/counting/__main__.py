@@ -13,11 +13,11 @@ from jax.experimental import topologies
 
 from jaxfourier.config.study_file import parse_assignment, read_study
 from jaxfourier.errors import InputError
-from jaxfourier.training import costs
-from jaxfourier.training.arm_spec import ArmSpec, arm_specs
-from jaxfourier.training.hardware import named_hardware
-from jaxfourier.training.layout import choose_layout, why_unfit
-from jaxfourier.training.sharding import make_mesh
+from jaxfourier.training.parallel.sharding import make_mesh
+from jaxfourier.training.planning import costs
+from jaxfourier.training.planning.hardware import named_hardware
+from jaxfourier.training.planning.layout import choose_layout, why_unfit
+from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs
 from scripts.compile_ahead import trace_programs
 from scripts.counting.hlo import Program
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxfourier
-from jaxfourier.analyses.questions import PromptRequest
+from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.fourier.bands import off_peak_components, parse_band
 from jaxfourier.fourier.projection import random_directions
 from jaxfourier.inference import decoding
@@ -26,7 +26,7 @@ def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wider")
     reference = save_tiny_gpt2(folder, n_embd=WIDTH, n_head=HEADS, n_layer=LAYERS).double()
     subject = jaxfourier.load(folder)
-    examples = PromptRequest(**ASKED).questions_for(model_of(subject)).examples
+    examples = PromptRequest(**ASKED).eval_set_for(model_of(subject)).examples
     ids = [row[row >= 0].tolist() for row in examples.prompts]
     return SimpleNamespace(
         reference=reference, subject=subject, ids=ids, answers=examples.answers, folder=folder

@@ -3,15 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxfourier.analyses.answer_errors import AnswerErrors, ErrorObserver
-from jaxfourier.analyses.observing import Truth
+from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors, ErrorObserver
+from jaxfourier.analyses.core.observers import Labels
 from jaxfourier.inference.decoding import NOT_A_NUMBER, Completion
 
 
 def count(answers, loss, counted=None):
     size, observer = len(answers), ErrorObserver()
     reply = Completion(np.zeros((size, 99)), np.full(size, loss), np.array(answers), {})
-    observer.add(reply, Truth(np.full(size, 50), np.arange(size) < (counted or size), None))
+    observer.add(reply, Labels(np.full(size, 50), np.arange(size) < (counted or size), None))
     return observer.result()
 
 

@@ -8,11 +8,11 @@ import pytest
 from scipy.special import logsumexp
 
 import jaxfourier
-from jaxfourier.analyses.circuit import algorithm, circuits
-from jaxfourier.analyses.circuit.history import gini
-from jaxfourier.analyses.circuit.logits import LogitWaves
-from jaxfourier.analyses.circuit.replacements import fit_polynomials
-from jaxfourier.analyses.circuit.verdict import answer_questions
+from jaxfourier.analyses.modular import algorithm, circuits
+from jaxfourier.analyses.modular.history import gini
+from jaxfourier.analyses.modular.logits import LogitWaves
+from jaxfourier.analyses.modular.replacements import fit_polynomials
+from jaxfourier.analyses.modular.verdict import answer_questions
 from jaxfourier.inference.subject import model_of
 from tests.circuits import PHASES, plain_forward, planted, random_tensors, save, subtracting
 

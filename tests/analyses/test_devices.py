@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses import ablation, module_spectra
+from jaxfourier.analyses.causal import ablation
+from jaxfourier.analyses.spectral import module_spectra
 from jaxfourier.inference import decoding, forward, model
 from jaxfourier.inference.subject import encode_prompts, model_of
 

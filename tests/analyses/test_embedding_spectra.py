@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.embedding_spectra import embedding_spectra
+from jaxfourier.analyses.spectral.embedding_spectra import embedding_spectra
 from tests.support import GPT2
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxfourier.analyses.digit_probes import read_digits
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra, embedding_spectra
-from jaxfourier.analyses.linear_probe import kappas
+from jaxfourier.analyses.probing.digit_probes import read_digits
+from jaxfourier.analyses.probing.linear_probe import kappas
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, embedding_spectra
 
 NUMBERS = np.arange(300)
 

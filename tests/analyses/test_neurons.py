@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.accuracy_plane import accuracy_plane
-from jaxfourier.analyses.neuron_fits import fit_rules, fit_waves
+from jaxfourier.analyses.behaviour.accuracy_plane import accuracy_plane
+from jaxfourier.analyses.neurons.fits import fit_rules, fit_waves
 from jaxfourier.inference.model import Model
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ def planted():
     read and write noise that the head ignores."""
     tokenizer = Tokenizer.builtin("planted")
     tokenizer.number_ids = tokenizer.number_ids[:50]
-    config = DecoderConfig(tokenizer.size, 8, 32, 2, 1, 64, activation="relu")
+    config = TransformerConfig(tokenizer.size, 8, 32, 2, 1, 64, activation="relu")
     shapes = weight_shapes(config)
     weights = {name: np.full(shapes[name], name.endswith(".gain"), np.float32) for name in shapes}
     axes = np.linalg.qr(np.column_stack([np.ones(32), RANDOM.normal(size=(32, 31))])).Q.T[1:]

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.module_spectra import find_peaks, stands_out, strongest_heads
-from jaxfourier.analyses.number_clusters import cluster_numbers
-from jaxfourier.analyses.steering import Dials
+from jaxfourier.analyses.causal.steering import Dials
+from jaxfourier.analyses.spectral.module_spectra import find_peaks, stands_out, strongest_heads
+from jaxfourier.analyses.spectral.number_clusters import cluster_numbers
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.fourier.moments import Spectra, over_layers
 from jaxfourier.inference.model import Model
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import random_weights, weight_shapes
 from jaxfourier.tasks.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ def plant(period):
     has the phase of a + b, and the head reads the phase."""
     tokenizer = Tokenizer.builtin("planted")
     tokenizer.number_ids = tokenizer.number_ids[:SIZE]
-    config = DecoderConfig(tokenizer.size, 8, 32, 1, 1, 52, activation="relu")
+    config = TransformerConfig(tokenizer.size, 8, 32, 1, 1, 52, activation="relu")
     weights = {name: np.zeros(shape, np.float32) for name, shape in weight_shapes(config).items()}
     for name in weights:
         if name.endswith(".gain"):

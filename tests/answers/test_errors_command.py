@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.analyses.file_errors import wilson_share
+from jaxfourier.analyses.behaviour.file_errors import wilson_share
 from jaxfourier.answers import reading
 from jaxfourier.cli.commands import app
 

@@ -8,12 +8,13 @@ import pytest
 
 import jaxfourier
 from jaxfourier import InputError, storage
-from jaxfourier.analyses import ablation, module_spectra
-from jaxfourier.analyses.questions import PromptRequest
+from jaxfourier.analyses.causal import ablation
+from jaxfourier.analyses.core.eval_set import PromptRequest
+from jaxfourier.analyses.spectral import module_spectra
 from jaxfourier.api import loading
 from jaxfourier.inference import decoding, forward
 from jaxfourier.inference.subject import model_of
-from jaxfourier.report.documents import claims_document
+from jaxfourier.report.data.documents import claims_document
 from jaxfourier.studies.claims import addition
 from jaxfourier.studies.claims.verdicts import judge
 from tests.support import dot_products, snapshot, write_study
@@ -116,12 +117,12 @@ def test_other_words_keep_the_runs_split_and_other_pairs_are_checked(finished, c
     subject = jaxfourier.load(finished[1], "tuned", 0)
 
     def pairs(task):
-        return PromptRequest(task).questions_for(model_of(subject)).examples.operands.tolist()
+        return PromptRequest(task).eval_set_for(model_of(subject)).examples.operands.tolist()
 
     assert pairs("rpn") == pairs({"templates": ["{a} {b}", "{b} {a}"]}) == pairs(None)
     assert np.min(pairs({"name": "multiplication", "templates": ["{a}*{b}"]})) >= 2
     assert "was trained on" not in caplog.text
-    seen = PromptRequest(split="train").questions_for(model_of(subject)).examples.operands.tolist()
+    seen = PromptRequest(split="train").eval_set_for(model_of(subject)).examples.operands.tolist()
     shared = sum(pair in seen for pair in pairs({"data_seed": 1}))
     assert f"was trained on {shared} of these 10 pairs" in caplog.text
     caplog.clear()
@@ -131,7 +132,7 @@ def test_other_words_keep_the_runs_split_and_other_pairs_are_checked(finished, c
     assert f"was trained on {shared} of these 10 pairs" in caplog.text
     assert (
         jaxfourier.module_logits(subject).prompt
-        == PromptRequest().questions_for(model_of(subject)).example
+        == PromptRequest().eval_set_for(model_of(subject)).example
     )
 
 

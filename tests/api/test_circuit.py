@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.analyses.circuit.history import read_curve
+from jaxfourier.analyses.modular.history import read_curve
 from jaxfourier.cli import tables
 from jaxfourier.cli.commands import app
 from jaxfourier.runs.folder import RunFolder

@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.cli.commands import app
-from jaxfourier.report import page, style
-from jaxfourier.report.style import save_figure
+from jaxfourier.report.figures import style
+from jaxfourier.report.figures.style import save_figure
+from jaxfourier.report.html import page
 
 
 def test_metrics_and_results_have_a_row_for_each_validation_and_run(finished, smoke):

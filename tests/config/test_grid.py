@@ -6,11 +6,11 @@ import pytest
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.seed_statistics import Spread
+from jaxfourier.analyses.core.seed_statistics import Spread
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
-from jaxfourier.report.grid_figure import draw_grid
-from jaxfourier.report.page import write_report
+from jaxfourier.report.figures.grid_figure import draw_grid
+from jaxfourier.report.html.page import write_report
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.contrasts import GridRow

@@ -11,7 +11,7 @@ from jaxfourier.inference.patching import Patcher
 from jaxfourier.inference.subject import encode_prompts, model_of
 from jaxfourier.models.context import Site
 from jaxfourier.tasks import packing
-from tests.support import NUMBER_IDS, plain_decoder, save_tiny_gpt2
+from tests.support import NUMBER_IDS, plain_transformer, save_tiny_gpt2
 
 PROMPTS = ["Total of 3 and 4", "Total of 5 and 7"]
 
@@ -23,7 +23,7 @@ def test_a_deeper_model_compiles_no_more(tmp_path):
         save_tiny_gpt2(folder, n_layer=depth, scale_attn_by_inverse_layer_idx=True)
         subject = jaxfourier.load(folder)
         model, tokens = model_of(subject), np.array([list(map(subject.encode, PROMPTS))])
-        plain = jax.jit(partial(plain_decoder, model.config, answers_only=True))
+        plain = jax.jit(partial(plain_transformer, model.config, answers_only=True))
         whole = plain(model.weights_on_one_device, packing.joined(packing.pad(tokens)))[1][
             :, NUMBER_IDS
         ]

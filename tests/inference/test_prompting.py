@@ -9,7 +9,7 @@ import torch
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.questions import PromptRequest
+from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.inference import decoding, generation
 from jaxfourier.inference.generation import generate
 from jaxfourier.inference.subject import model_of

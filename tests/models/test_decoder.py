@@ -10,11 +10,11 @@ from jaxfourier.inference import forward
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.context import SITES, Site
 from jaxfourier.models.dropout import Dropout
-from jaxfourier.models.hf import gpt2
+from jaxfourier.models.hf.families import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import random_weights
 from jaxfourier.tasks import packing
-from tests.support import plain_decoder, save_tiny_gpt2
+from tests.support import plain_transformer, save_tiny_gpt2
 
 IDS = np.random.default_rng(0).integers(0, 300, (3, 7))
 
@@ -85,7 +85,7 @@ def test_gradients_match_pytorch(tmp_path, lay_out):
     config, weights = read(tmp_path)
 
     def loss(weights):
-        _, logits, _ = plain_decoder(config, weights, packing.joined(lay_out(IDS[None])), True)
+        _, logits, _ = plain_transformer(config, weights, packing.joined(lay_out(IDS[None])), True)
         return -jax.nn.log_softmax(logits)[(0, 1, 2), (5, 6, 7)].mean()
 
     gradients = jax.jit(jax.grad(loss))(weights)
@@ -103,11 +103,11 @@ def test_a_prompt_has_the_same_states_alone_padded_and_packed(tiny_gpt2, float64
     @jax.jit
     def run(rows):
         def total(weights):
-            answers = plain_decoder(config, weights, rows, True)[0]
+            answers = plain_transformer(config, weights, rows, True)[0]
             return jnp.sin(answers).sum(), answers
 
         gradients, answers = jax.grad(total, has_aux=True)(weights)
-        every_token = plain_decoder(config, weights, rows, False)[0][rows.paths]
+        every_token = plain_transformer(config, weights, rows, False)[0][rows.paths]
         return every_token * (rows.paths >= 0)[..., None], answers, gradients
 
     packed_rows = packing.joined(packing.pack(prompts[None]))
@@ -125,7 +125,9 @@ def test_a_row_depends_on_its_ancestors_alone(tiny_gpt2):
 
     def state_of_token_4(nudge):
         functions = {"embed": Partial(jnp.add, nudge)}
-        return plain_decoder(config, weights, rows, False, (), functions)[0][rows.paths[1, 1], 0]
+        return plain_transformer(config, weights, rows, False, (), functions)[0][
+            rows.paths[1, 1], 0
+        ]
 
     gradient = jax.jit(jax.grad(state_of_token_4))(jnp.zeros((8, config.width)))
     assert rows.tokens[np.abs(gradient).sum(-1) > 0].tolist() == [1, 4]

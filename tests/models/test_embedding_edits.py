@@ -8,8 +8,8 @@ from jaxfourier import InputError
 from jaxfourier.config.settings import EmbeddingEdit
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
-from jaxfourier.models.embedding_edits import EditScope, apply_edits
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.models.embedding.edits import EditScope, apply_edits
+from jaxfourier.training.setup.arm_spec import arm_specs
 from tests.support import NUMBER_IDS, prepare, save_tiny, study_table, write_study
 
 IDS = np.random.default_rng(0).permutation(150)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxfourier import InputError
-from jaxfourier.models.embeddings import reduce_by_pca
+from jaxfourier.models.embedding.initial import reduce_by_pca
 
 EMBEDDING = (np.random.default_rng(0).normal(size=(90, 12)) * np.arange(1, 13) + 5).astype("f")
 

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.models.hf.families import FAMILIES, decoder_config, family_of
+from jaxfourier.models.hf.families.table import FAMILIES, family_of, transformer_config
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.resolving import resolved_content
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks import packing
-from tests.support import plain_decoder, save_tiny
+from tests.support import plain_transformer, save_tiny
 
 IDS = np.random.default_rng(0).integers(0, 300, (2, 21))
 LLAMA3 = {
@@ -165,13 +165,13 @@ def test_refuses_a_config_flag_by_name(tmp_path, family, changes, named):
 def test_gemmas_gelu_is_the_tanh_form_in_any_version_of_transformers(caplog, hidden_activation):
     content = {"model_type": "gemma", "hidden_act": "gelu", "hidden_activation": hidden_activation}
     as_in_5_1 = resolved_content("", content) | {"hidden_act": "gelu"}
-    config = decoder_config("", as_in_5_1)
+    config = transformer_config("", as_in_5_1)
     assert config.activation == "gelu_tanh"
     assert ("hidden_activation" in caplog.text) == (hidden_activation == "gelu")
     family, exported = family_of(config)
     assert (family.model_type, exported["hidden_act"]) == ("gemma", "gelu_new")
     llama = resolved_content("", {"model_type": "llama", "hidden_act": "gelu"})
-    assert decoder_config("", llama).activation == "gelu"
+    assert transformer_config("", llama).activation == "gelu"
 
 
 def test_longrope_has_its_short_factors_within_the_original_context(tmp_path):
@@ -212,13 +212,13 @@ def test_scores_beyond_float16_stay_exact(tmp_path):
 
 def test_a_16_bit_model_is_widened_one_matrix_at_a_time():
     content = {"model_type": "gptj", "n_layer": 4, "n_embd": 1024, "vocab_size": 512}
-    config = decoder_config("", resolved_content("", content))
+    config = transformer_config("", resolved_content("", content))
     shapes = {
         name: jax.ShapeDtypeStruct(at, "bfloat16") for name, at in weight_shapes(config).items()
     }
     rows = packing.joined(packing.pad(IDS[None]))
     program = (
-        jax.jit(lambda *given: plain_decoder(config, *given, False)[1])
+        jax.jit(lambda *given: plain_transformer(config, *given, False)[1])
         .lower(shapes, rows)
         .compile()
     )

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.models import grokking
-from jaxfourier.models.tabled import tabled_logits
+from jaxfourier.models.grokking import shape as grokking
+from jaxfourier.models.grokking.tabled import tabled_logits
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks import modular, packing
 from tests.circuits import plain_forward, prepare_grokking, random_tensors, save
-from tests.support import dot_products, plain_decoder
+from tests.support import dot_products, plain_transformer
 
 MODULUS = 7
 PAIRS = modular.all_pairs(np.arange(MODULUS), np.arange(MODULUS))
@@ -36,7 +36,7 @@ def test_tables_give_the_decoders_logits_and_gradients(float64, template, rate):
     rows = packing.joined(packing.pad(np.array(prompts)[None]))
 
     def plain(weights):
-        return plain_decoder(config, weights, rows, False)[1][len(form) - 1 :: len(form)]
+        return plain_transformer(config, weights, rows, False)[1][len(form) - 1 :: len(form)]
 
     def with_gradients(function):
         def run(weights):
@@ -60,7 +60,7 @@ def test_the_attention_rate_mixes_in_ones_and_stays_causal():
     def pattern(rate):
         config, _, weights, prompts = tiny("{a} {b} =", rate)
         rows = packing.joined(packing.pad(np.array(prompts)[None]))
-        run = jax.jit(lambda own: plain_decoder(config, own, rows, False, ["attn_pattern"]))
+        run = jax.jit(lambda own: plain_transformer(config, own, rows, False, ["attn_pattern"]))
         return np.array(*run(weights)[2].values())
 
     expected = 0.25 * pattern(1.0) + 0.75 * np.tril(np.ones((3, 3)))

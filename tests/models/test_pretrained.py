@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.models.hf import repository
-from jaxfourier.models.hf.families import decoder_config
+from jaxfourier.models.hf.families.table import transformer_config
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import resolved_content
@@ -104,7 +104,7 @@ def test_real_gpt2_matches_pytorch():
     ids=str,
 )
 def test_the_larger_sizes_have_their_published_parameter_counts(family, content, parameters):
-    config = decoder_config("", resolved_content("", {"model_type": family} | content))
+    config = transformer_config("", resolved_content("", {"model_type": family} | content))
     assert count_parameters(config) == parameters
 
 

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.circuit.passes import pair_logits
+from jaxfourier.analyses.modular.passes import pair_logits
 from jaxfourier.cli.commands import app
 from jaxfourier.inference.subject import model_of
-from jaxfourier.models.weights_file import read_weights_file
+from jaxfourier.models.grokking.weights_file import read_weights_file
 from tests.circuits import planted, random_tensors, save
 
 PIZZA = Path(__file__).parents[3] / "shared/data/pizza"

@@ -14,16 +14,18 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 import jaxfourier
-from jaxfourier.analyses.examining import examine
-from jaxfourier.analyses.file_errors import score_rows
-from jaxfourier.analyses.filters import FilterSettings
-from jaxfourier.analyses.questions import PromptRequest
-from jaxfourier.analyses.seed_statistics import Spread
-from jaxfourier.analyses.table import ABLATION, ANALYSES, CIRCUIT, Request
+from jaxfourier.analyses.behaviour.file_errors import score_rows
+from jaxfourier.analyses.causal.filters import FilterSettings
+from jaxfourier.analyses.core.eval_set import PromptRequest
+from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.seed_statistics import Spread
+from jaxfourier.analyses.core.table import ABLATION, ANALYSES, CIRCUIT, Request
 from jaxfourier.answers.reading import read_rows
 from jaxfourier.inference.subject import model_of
-from jaxfourier.report import figures, module_figures, page, style
-from jaxfourier.report.errors_figure import draw_file_errors
+from jaxfourier.report.figures import module_figures, style
+from jaxfourier.report.figures import selection as figures
+from jaxfourier.report.figures.errors_figure import draw_file_errors
+from jaxfourier.report.html import page
 from jaxfourier.report.revisions import draw_revisions
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import history_of

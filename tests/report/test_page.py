@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.embedding_spectra import embedding_spectra
-from jaxfourier.analyses.examining import examine
-from jaxfourier.analyses.seed_statistics import Spread
-from jaxfourier.analyses.table import Request
+from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.seed_statistics import Spread
+from jaxfourier.analyses.core.table import Request
+from jaxfourier.analyses.spectral.embedding_spectra import embedding_spectra
 from jaxfourier.inference.subject import model_of
-from jaxfourier.report import figures, page
-from jaxfourier.report.ablation_figures import says_something
-from jaxfourier.report.embeddings_figure import draw_spectra
-from jaxfourier.report.training_figures import draw_accuracy
+from jaxfourier.report.figures import selection as figures
+from jaxfourier.report.figures.ablation_figures import is_informative
+from jaxfourier.report.figures.embeddings_figure import draw_spectra
+from jaxfourier.report.figures.training_figures import draw_accuracy
+from jaxfourier.report.html import page
 from jaxfourier.report.views import VIEWS
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Analyses
@@ -69,7 +70,7 @@ def test_only_filters_with_a_sound_control_say_something():
         )
 
     rows = [row(0.9, None), row(0.2, 0.8), row(0.1, 0.3), row(None, None)]
-    assert [says_something(each, rows[0]) for each in rows] == [True, True, False, False]
+    assert [is_informative(each, rows[0]) for each in rows] == [True, True, False, False]
 
 
 def test_the_numbers_agree_with_the_summary(finished):

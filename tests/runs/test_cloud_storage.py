@@ -21,9 +21,9 @@ locks.LEASE_SECONDS = 3.0
 # Holds a sweep in its first call, with the lease still renewed, until a file appears.
 PAUSE = """
 import os, time
-from jaxfourier.training.background import Background
+from jaxfourier.training.loop.background import Background
 from concurrent.futures import ThreadPoolExecutor
-from jaxfourier.training.progress import ProgressDisplay
+from jaxfourier.training.loop.progress import ProgressDisplay
 tasks = []
 for kind in (Background, ThreadPoolExecutor):
     kind.submit = lambda *it, submit=kind.submit: tasks.append(task := submit(*it)) or task

@@ -106,7 +106,7 @@ owner.{method} = stopping
 @pytest.mark.parametrize(
     "where",
     [
-        ("jaxfourier.training.run", "TrainingRun", "record_losses", 2),
+        ("jaxfourier.training.loop.run", "TrainingRun", "record_losses", 2),
         ("jaxfourier.runs.checkpoints.orbax_items", "_Items", "async_save", 3),
         ("jaxfourier.runs", "recovery", "prune", 2),
     ],

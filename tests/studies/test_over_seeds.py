@@ -9,16 +9,16 @@ import pytest
 from scipy import stats
 
 import jaxfourier
-from jaxfourier.analyses import examining
-from jaxfourier.analyses.ablation import Ablation, AblationRow
-from jaxfourier.analyses.answer_errors import AnswerErrors
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra
-from jaxfourier.analyses.examining import RunAnalysis, examine
-from jaxfourier.analyses.probes import Probes
-from jaxfourier.analyses.questions import PromptRequest
-from jaxfourier.analyses.seed_statistics import spread
-from jaxfourier.analyses.table import Request
-from jaxfourier.analyses.task_scores import TaskScores
+from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.causal.ablation import Ablation, AblationRow
+from jaxfourier.analyses.core import runner as examining
+from jaxfourier.analyses.core.eval_set import PromptRequest
+from jaxfourier.analyses.core.runner import RunAnalysis, examine
+from jaxfourier.analyses.core.seed_statistics import spread
+from jaxfourier.analyses.core.table import Request
+from jaxfourier.analyses.core.task_scores import TaskScores
+from jaxfourier.analyses.probing.probes import Probes
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
 from jaxfourier.inference.subject import model_of
 from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
 from jaxfourier.studies.arm_results import SeedResults

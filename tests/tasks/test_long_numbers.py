@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jaxfourier
 from jaxfourier.config.study import parse_study
 from jaxfourier.tasks.dataset import draw_problems
-from jaxfourier.tasks.notation import FourierTokenizer, GroupedTokenizer
+from jaxfourier.tasks.encodings.table import FourierTokenizer, GroupedTokenizer
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import prepare, tiny_tokenizer

@@ -8,7 +8,7 @@ from jaxfourier.config.study_file import read_study
 from jaxfourier.tasks.dataset import build_dataset
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import Tokenizer
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.setup.arm_spec import arm_specs
 
 OPERATIONS = {"addition": operator.add, "subtraction": operator.sub, "multiplication": operator.mul}
 

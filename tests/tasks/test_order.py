@@ -4,7 +4,7 @@ import tomli_w
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.questions import PromptRequest
+from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import preset_names, read_study, study_to_resume

@@ -8,7 +8,7 @@ from tokenizers import processors
 
 import jaxfourier
 from jaxfourier.config.settings import TaskSettings
-from jaxfourier.tasks.notation import tokenizer_for
+from jaxfourier.tasks.encodings.table import tokenizer_for
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import save_tiny, tiny_tokenizer, write_study
 

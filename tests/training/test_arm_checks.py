@@ -4,7 +4,7 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.config.study_file import read_study
 from jaxfourier.tasks.tokenizer import Tokenizer
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.setup.arm_spec import arm_specs
 
 HELD_OUT = {"task.split": {"by": "operands", "held_out": [3], "test": 0.3}}
 JOINED = {"task.templates": ["{a}{b}="], "task.max_operand": 120}

@@ -6,8 +6,8 @@ import pytest
 
 from jaxfourier.devices import placed
 from jaxfourier.tasks import packing
-from jaxfourier.training.programs import BY_RUN, REPLICATED, packing_program
-from jaxfourier.training.sharding import make_mesh
+from jaxfourier.training.parallel.programs import BY_RUN, REPLICATED, packing_program
+from jaxfourier.training.parallel.sharding import make_mesh
 from tests.support import batches_on_host, prepare
 
 LONG = {"max_operand": None, "digits": 4, "examples": 90, "templates": ["{a}+{b}="]}

@@ -18,10 +18,10 @@ from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
 from jaxfourier.runs.differences import differences, way_out
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.parents import with_inherited_keys
+from jaxfourier.runs.lineage.parents import with_inherited_keys
 from jaxfourier.runs.run import RunSummary
-from jaxfourier.training import loop
-from jaxfourier.training.arm_spec import arm_specs
+from jaxfourier.training.loop import train_loop as loop
+from jaxfourier.training.setup.arm_spec import arm_specs
 from tests.support import prepare, study_table, write_study
 
 sweep = partial(jaxfourier.sweep, report=False)

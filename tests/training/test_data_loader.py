@@ -1,7 +1,7 @@
 import numpy as np
 
 from jaxfourier.tasks.packing import worst_case_rows
-from jaxfourier.training.batches import training_batches
+from jaxfourier.training.step.batches import training_batches
 from tests.support import prepare
 
 

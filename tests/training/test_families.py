@@ -8,8 +8,8 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.config import Rotary
-from jaxfourier.models.hf.families import FAMILIES
-from jaxfourier.training.schedule import decay_factor
+from jaxfourier.models.hf.families.table import FAMILIES
+from jaxfourier.training.step.schedule import decay_factor
 from tests.support import prepare, save_tiny, train_in_pytorch, write_study
 from tests.training.test_step import inputs, train
 

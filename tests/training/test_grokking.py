@@ -7,18 +7,18 @@ import pytest
 import torch
 
 import jaxfourier
-from jaxfourier.analyses.examining import RunAnalysis
-from jaxfourier.analyses.seed_statistics import mean_curve
+from jaxfourier.analyses.core.runner import RunAnalysis
+from jaxfourier.analyses.core.seed_statistics import mean_curve
 from jaxfourier.inference.subject import model_of
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Run
 from jaxfourier.studies.pooling import by_arm
-from jaxfourier.training.ensemble import Ensemble, Scores
-from jaxfourier.training.layout import Layout
-from jaxfourier.training.run import TrainingRun
-from jaxfourier.training.sharding import ShardingSpec
-from jaxfourier.training.state import fresh_state
-from jaxfourier.training.step import train_chunk
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel.ensemble import Ensemble, Scores
+from jaxfourier.training.parallel.sharding import ShardingSpec
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.step.state import fresh_state
+from jaxfourier.training.step.train_step import train_chunk
 from scripts.benchmarks import torch_training, training
 from tests.circuits import prepare_grokking
 from tests.support import batches_on_host
@@ -57,7 +57,7 @@ def test_a_divided_run_has_the_same_losses(float64, tmp_path):
     for sharding in (ShardingSpec(), ShardingSpec(2, shard=True, accumulate=3)):
         ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, STEPS))
         run = TrainingRun(arm, Run(tmp_path, "arm", 0))
-        ensemble.seat([run], lambda _: lambda: fresh_state(arm.step_config, weights))
+        ensemble.assign_slots([run], lambda _: lambda: fresh_state(arm.step_config, weights))
         losses = ensemble.training({run: run.next_chunk(ensemble.layout)})()()[run]
         scores = ensemble.evaluation(arm.loader.evaluation_batches(sharding.data)["test"])()()
         results.append([*losses, scores[run].loss])

@@ -10,8 +10,8 @@ import tokenizers
 import torch
 
 import jaxfourier
-from jaxfourier.report import page
-from jaxfourier.training.sharding import ShardingSpec
+from jaxfourier.report.html import page
+from jaxfourier.training.parallel.sharding import ShardingSpec
 from tests.conftest import built_once
 from tests.support import prepare, save_tiny, save_tiny_gpt2, tiny_tokenizer, write_study
 from tests.training.test_sharding import seated

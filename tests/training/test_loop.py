@@ -14,11 +14,14 @@ import jaxfourier
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.runs.checkpoints import Checkpoints
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training import background, layout, loop, programs
-from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.progress import ProgressDisplay
-from jaxfourier.training.run import TrainingRun
-from jaxfourier.training.sharding import ShardingSpec
+from jaxfourier.training.loop import background
+from jaxfourier.training.loop import train_loop as loop
+from jaxfourier.training.loop.progress import ProgressDisplay
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel import programs
+from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.sharding import ShardingSpec
+from jaxfourier.training.planning import layout
 from tests.support import prepare, snapshot, write_study
 
 SEEDS = [0, 1, 2, 3, 4]

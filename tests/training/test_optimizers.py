@@ -14,10 +14,10 @@ import jaxfourier
 from jaxfourier.config.study import parse_study
 from jaxfourier.models.loss import stablemax_cross_entropy
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training.optimizers import optimizer_of
-from jaxfourier.training.sharding import ArraySpec, Place, ShardingSpec
-from jaxfourier.training.step import train_chunk
-from jaxfourier.training.update import apply_gradients, initial_state
+from jaxfourier.training.parallel.sharding import ArraySpec, Place, ShardingSpec
+from jaxfourier.training.step.optimizers import optimizer_of
+from jaxfourier.training.step.train_step import train_chunk
+from jaxfourier.training.step.update import apply_gradients, initial_state
 from tests.support import dot_products, prepare, save_tiny_gpt2, write_study
 from tests.training.test_sharding import outcome
 from tests.training.test_step import inputs

@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 import jaxfourier
 from jaxfourier import InputError, memory
 from jaxfourier.cli.commands import app
-from jaxfourier.training import costs, hardware
-from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.hardware import named_hardware
-from jaxfourier.training.layout import Layout, choose_layout
-from jaxfourier.training.sharding import ShardingSpec, make_mesh
+from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.sharding import ShardingSpec, make_mesh
+from jaxfourier.training.planning import costs, hardware
+from jaxfourier.training.planning.hardware import named_hardware
+from jaxfourier.training.planning.layout import Layout, choose_layout
 from scripts.compile_ahead import trace_programs
 from tests.support import prepare
 

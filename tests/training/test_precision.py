@@ -11,12 +11,12 @@ import pytest
 import jaxfourier
 from jaxfourier.models.precision import Precision
 from jaxfourier.runs.run import Run
-from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.layout import Layout
-from jaxfourier.training.placement import Placement, split_into_weights
-from jaxfourier.training.run import TrainingRun
-from jaxfourier.training.sharding import ShardingSpec, make_mesh
-from jaxfourier.training.step import train_chunk
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.placement import Placement, split_into_weights
+from jaxfourier.training.parallel.sharding import ShardingSpec, make_mesh
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.step.train_step import train_chunk
 from scripts.compile_ahead import trace_programs
 from tests.circuits import prepare_grokking
 from tests.support import dot_products, prepare, save_tiny, write_study
@@ -29,7 +29,7 @@ def trained(arm, tmp_path, sharding=WHOLE, steps=None):
     """The losses, the validation loss and the state, after the first steps."""
     ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, arm.total_steps))
     run = TrainingRun(arm, Run(tmp_path, "main", 0))
-    ensemble.seat([run], lambda _: run.initial_state)
+    ensemble.assign_slots([run], lambda _: run.initial_state)
     chunk = run.next_chunk(ensemble.layout)
     chunk = chunk._replace(length=np.array(steps or chunk.length, np.int32))
     losses = ensemble.training({run: chunk})()()[run]
@@ -115,7 +115,7 @@ def test_on_an_accelerator_every_mixed_product_reads_bfloat16(tiny_gpt2, platfor
         own = replace(step_config, precision=Precision("mixed", for_cpu=False))
         return train_chunk(own, *arguments, **named)
 
-    monkeypatch.setattr("jaxfourier.training.programs.train_chunk", as_if_there)
+    monkeypatch.setattr("jaxfourier.training.parallel.programs.train_chunk", as_if_there)
     # The rate differs so that each has a program of its own, which no other test finds.
     arm = prepare(tiny_gpt2, train=MIXED | {"dropout": {"tpu": 0.11, "cuda": 0.12}[platform]})
     train, evaluate, _ = (

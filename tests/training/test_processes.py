@@ -26,7 +26,7 @@ SHARDED = ["--set", "layout.shard=true"]
 def at_step(step, action, method="record_losses"):
     return f"""
 import os, resource, signal, time
-from jaxfourier.training.run import TrainingRun
+from jaxfourier.training.loop.run import TrainingRun
 original = TrainingRun.{method}
 def hooked(self, *arguments):
     result = original(self, *arguments)
@@ -195,7 +195,7 @@ def test_a_full_disk_and_a_changed_byte_are_explained_and_cost_no_run(sweep, alo
 def test_a_signal_during_the_first_compilation_is_answered(sweep, alone, tmp_path):
     hook = """
 import signal
-from jaxfourier.training import programs
+from jaxfourier.training.parallel import programs
 traced = programs.train_chunk
 programs.train_chunk = lambda *a, **k: signal.raise_signal(signal.SIGTERM) or traced(*a, **k)
 """
@@ -231,7 +231,9 @@ def test_runs_on_the_second_process_resume_bit_for_bit(pair, tmp_path):
     """Seed 3 is the second run, so all of its state travels to the first process to be saved."""
     flags = "--no-report", "--set", "seeds=[0, 3]", "--set", "layout={data = 2, shard = true}"
     # The processes must also stay in step if their hosts have different memory.
-    small = "from jaxfourier.training import background; background.host_memory_bytes = lambda: 1"
+    small = (
+        "from jaxfourier.training.loop import background; background.host_memory_bytes = lambda: 1"
+    )
     for process in pair(*flags, "--out", "unbroken", before=("", small)):
         process.expect(0)
     for status, before in ((75, stop_at(7)), (0, "")):
@@ -244,7 +246,7 @@ def test_a_failed_save_ends_both_processes_and_one_resumes(pair, sweep, alone, t
     fill = at_step(4, "resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))", "begin_save")
     flags = *SHARDED, "--no-report", "--set", "checkpoints.every_minutes=0"
     # Many batches in one validation must not deadlock the collectives either.
-    small = "from jaxfourier.training import data_loader; data_loader.EVALUATION_BATCH = 1\n"
+    small = "from jaxfourier.training.setup import data_loader; data_loader.EVALUATION_BATCH = 1\n"
     for process in pair(*flags, before=(small + fill, small)):
         assert "File too large" in process.expect(1).stderr
     checkpoints = RunFolder(tmp_path / "out").run("main", 3).checkpoints

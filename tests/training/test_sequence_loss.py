@@ -8,7 +8,7 @@ import torch
 import jaxfourier
 from jaxfourier.models.loss import LOSSES, shared_row_losses
 from jaxfourier.tasks.tokenizer import followed_by
-from jaxfourier.training.sharding import ShardingSpec
+from jaxfourier.training.parallel.sharding import ShardingSpec
 from tests.circuits import prepare_grokking
 from tests.support import prepare, save_tiny, write_study
 from tests.training.test_sharding import outcome

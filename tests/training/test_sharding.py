@@ -6,14 +6,15 @@ import pytest
 
 from jaxfourier.models.dropout import bernoulli_at
 from jaxfourier.runs.run import Run
-from jaxfourier.training import programs, state
-from jaxfourier.training import sharding as shardings
-from jaxfourier.training.callbacks import RunLogs
-from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.layout import Layout
-from jaxfourier.training.run import TrainingRun
-from jaxfourier.training.sharding import ShardingSpec, make_mesh
-from jaxfourier.training.state import fresh_state
+from jaxfourier.training.loop.callbacks import RunLogs
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel import programs
+from jaxfourier.training.parallel import sharding as shardings
+from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.sharding import ShardingSpec, make_mesh
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.step import state
+from jaxfourier.training.step.state import fresh_state
 from scripts.compile_ahead import trace_programs
 from tests.support import dot_products, prepare, save_tiny_gpt2
 
@@ -24,7 +25,7 @@ def seated(arm, sharding, tmp_path, dtype=np.float64):
     ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, arm.total_steps))
     run = TrainingRun(arm, Run(tmp_path, "main", 0))
     weights = {name: value.astype(dtype) for name, value in arm.initial.of_seed(0).items()}
-    ensemble.seat([run], lambda _: lambda: fresh_state(arm.step_config, weights))
+    ensemble.assign_slots([run], lambda _: lambda: fresh_state(arm.step_config, weights))
     return ensemble, run
 
 
@@ -65,10 +66,11 @@ def test_a_deep_model_loops_over_its_first_layers_and_equals_the_unrolled(
     for unrolled in (4, 2):
         monkeypatch.setattr(shardings, "_UNROLLED_LAYERS", unrolled)
         monkeypatch.setattr(
-            "jaxfourier.training.step_config.array_specs", shardings.array_specs.__wrapped__
+            "jaxfourier.training.step.step_config.array_specs", shardings.array_specs.__wrapped__
         )
         monkeypatch.setattr(
-            "jaxfourier.training.ensemble.compiled_programs", programs.compiled_programs.__wrapped__
+            "jaxfourier.training.parallel.ensemble.compiled_programs",
+            programs.compiled_programs.__wrapped__,
         )
         assert ("blocks.0.mlp_input.weight" in arm.step_config.arrays(ShardingSpec())) == (
             unrolled == 4

@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from jaxfourier.models.hf import gpt2
+from jaxfourier.models.hf.families import gpt2
 from jaxfourier.runs.run import Run
-from jaxfourier.training.layout import Layout
-from jaxfourier.training.run import TrainingRun
-from jaxfourier.training.schedule import decay_factor
-from jaxfourier.training.sharding import ShardingSpec
-from jaxfourier.training.state import fresh_state
-from jaxfourier.training.step import evaluate_batch, train_chunk
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.parallel.sharding import ShardingSpec
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.step.schedule import decay_factor
+from jaxfourier.training.step.state import fresh_state
+from jaxfourier.training.step.train_step import evaluate_batch, train_chunk
 from tests.support import batches_on_host, dot_products, prepare, save_tiny_gpt2, train_in_pytorch
 
 WHOLE = ShardingSpec()

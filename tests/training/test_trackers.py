@@ -9,7 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import jaxfourier
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training import trackers
+from jaxfourier.training.loop import trackers
 from tests.support import write_study
 
 

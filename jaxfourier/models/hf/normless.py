@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from jaxfourier.errors import InputError
-from jaxfourier.models.config import DecoderConfig
+from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.weights import HEAD, HEAD_BIAS, Weights, weight_shapes
 
 _GAIN = 2.0**30
 
 
 def with_idle_norms(
-    config: DecoderConfig, weights: Mapping[str, Any], prompt_length: int
-) -> tuple[DecoderConfig, Weights]:
+    config: TransformerConfig, weights: Mapping[str, Any], prompt_length: int
+) -> tuple[TransformerConfig, Weights]:
     """With an attention rate below 1, only the logits at the end of a prompt are the same."""
     rate = config.attention_rate
     if rate != 1 and config.layers > 1:

@@ -17,14 +17,14 @@ from pydantic import TypeAdapter
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError
-from jaxfourier.models.config import DecoderConfig
-from jaxfourier.models.hf.families import decoder_config, family_named, unsupported
-from jaxfourier.models.hf.family import HEAD_MODULE, Stored
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.hf.families.family import HEAD_MODULE, Stored
+from jaxfourier.models.hf.families.table import family_named, transformer_config, unsupported
 from jaxfourier.models.hf.repository import MERGE_ADAPTER, Repository
 from jaxfourier.models.hf.resolving import TOKEN_IDS, resolved_content, resolved_tokenizer
 from jaxfourier.models.hf.tensors import UNQUANTISED, Tensors, weight_files
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
-from jaxfourier.tasks.leaks import Ancestor
+from jaxfourier.runs.lineage.leaks import Ancestor
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 # A key of config.json. The claims about pre-trained models do not apply to an exported run.
@@ -52,7 +52,7 @@ class Pretrained:
             method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
             raise InputError(f"{name} is quantised ({method or 'see its config'}). {UNQUANTISED}")
         resolved = resolved_content(name, content)
-        self.config: DecoderConfig = decoder_config(name, resolved)
+        self.config: TransformerConfig = transformer_config(name, resolved)
         kept = "model_type", *TOKEN_IDS, *self._family.dropouts
         self._passed_on = {key: resolved.get(key) for key in kept}
         self.start = "other" if content.get(FROM_A_RUN) else "prompted"

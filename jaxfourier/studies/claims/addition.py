@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jaxfourier.analyses.ablation import Ablation, AblationRow
-from jaxfourier.analyses.answer_errors import AnswerErrors
-from jaxfourier.analyses.embedding_spectra import EmbeddingSpectra
-from jaxfourier.analyses.examining import Kind, RunAnalysis
-from jaxfourier.analyses.lens import Lens
-from jaxfourier.analyses.module_spectra import EXPLAINED
-from jaxfourier.analyses.probes import Probes
+from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.causal.ablation import Ablation, AblationRow
+from jaxfourier.analyses.core.runner import Kind, RunAnalysis
+from jaxfourier.analyses.probing.lens import Lens
+from jaxfourier.analyses.probing.probes import Probes
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
+from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.studies.arm_results import ArmResults
 from jaxfourier.studies.claims.verdicts import Claim, Rule, Threshold, judge
 from jaxfourier.studies.contrasts import differences, lead, pair_seeds

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxfourier.analyses.circuit.circuits import Circuit
-from jaxfourier.analyses.thresholds import MASTERED
+from jaxfourier.analyses.core.thresholds import MASTERED
+from jaxfourier.analyses.modular.circuits import Circuit
 from jaxfourier.studies.claims.verdicts import Claim, Rule, Threshold, judge
 from jaxfourier.tasks.table import TASKS
 

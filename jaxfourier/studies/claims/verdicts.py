@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxfourier.analyses.seed_statistics import Spread, spread
+from jaxfourier.analyses.core.seed_statistics import Spread, spread
 from jaxfourier.studies.contrasts import Difference
 
 HOLDS, FAILS, NOT_TESTED = "holds", "does not hold", "not tested"

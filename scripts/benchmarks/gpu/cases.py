@@ -13,10 +13,10 @@ import jaxfourier
 from jaxfourier.config.settings import Arm
 from jaxfourier.config.study_file import read_study
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.training import costs
-from jaxfourier.training.arm_spec import arm_specs
-from jaxfourier.training.ensemble import Ensemble
-from jaxfourier.training.sharding import ShardingSpec
+from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.sharding import ShardingSpec
+from jaxfourier.training.planning import costs
+from jaxfourier.training.setup.arm_spec import arm_specs
 from scripts.benchmarks import analyses, own_analyses, own_training, torch_training, training
 from scripts.benchmarks.gpu import graphs, spectra, stacked
 from scripts.benchmarks.hosts import Host

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from jaxfourier.inference.model import Model
-from jaxfourier.models.embeddings import random_embedding
+from jaxfourier.models.embedding.initial import random_embedding
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING, Weights, random_weights
 from scripts.benchmarks import own_analyses, plain_gpt2

@@ -1,0 +1,1 @@
+"""Analyses of a model's answers: its accuracy, and the errors that it makes."""

@@ -1,0 +1,1 @@
+"""Analyses that change activations and measure the effect on the answer."""

@@ -1,0 +1,135 @@
+"""The answers in plain words. Each follows from the numbers by a rule in docs/circuit.md."""
+
+from dataclasses import dataclass
+
+from jaxfourier.analyses.core.thresholds import MASTERED
+from jaxfourier.analyses.modular.algorithm import PIZZA_IRRELEVANCE, Algorithm
+from jaxfourier.analyses.modular.mechanism import Mechanism
+from jaxfourier.fourier.moments import share
+
+MEMORISED_BELOW = 0.5
+SURVIVES = 0.5
+MOSTLY = 0.9
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    verdict: str
+    """One word, for programs."""
+    text: str
+
+
+def answer_questions(
+    accuracy: float,
+    train_accuracy: float | None,
+    test_accuracy: float | None,
+    key: list[int],
+    mechanism: Mechanism | None,
+) -> list[Answer]:
+    first = "Is there a Fourier circuit?"
+    if mechanism is None:
+        return [Answer(first, *_no_circuit(accuracy, train_accuracy, test_accuracy))]
+    return [
+        Answer(first, *_circuit(accuracy, test_accuracy, key, mechanism)),
+        Answer("How is a + b formed?", *_source(mechanism)),
+        Answer("Is the trigonometric identity used?", *_identity(mechanism)),
+        Answer("Clock or Pizza?", *_algorithm(mechanism.algorithm)),
+    ]
+
+
+def _no_circuit(accuracy: float, train: float | None, test: float | None) -> tuple[str, str]:
+    text = (
+        "No. This model has no such circuit: no few frequencies with their own neurons carry it. "
+    )
+    if train is None or test is None:
+        return "none", f"{text}It answers {accuracy:.1%} of all pairs."
+    text += f"It answers {train:.1%} of the training pairs and {test:.1%} of the test pairs"
+    has_memorised = train >= MASTERED and test < MEMORISED_BELOW
+    return "none", text + (", so it has only memorised." if has_memorised else ".")
+
+
+def _circuit(
+    accuracy: float, test: float | None, key: list[int], mechanism: Mechanism
+) -> tuple[str, str]:
+    kept, dropped = (mechanism.ablations[name].accuracy for name in ("keep_key", "drop_key"))
+    is_whole = min(accuracy, kept) >= MASTERED
+    unseen = "" if is_whole or test is None else f" and {test:.1%} of the test pairs"
+    caution = "" if is_whole else " What follows describes this part, and not the whole model."
+    return "whole" if is_whole else "partial", (
+        f"{'Yes' if is_whole else 'In part'}. The key "
+        f"{'frequencies are' if len(key) > 1 else 'frequency is'} {', '.join(map(str, key))}. The "
+        f"model answers {accuracy:.1%} of all pairs{unseen}. With only their waves in its logits "
+        f"that is {kept:.1%}, and without them {dropped:.1%}. Their cos w(a + b − c) explain "
+        f"{mechanism.logit_fit.explained:.1%} of the logits' variance.{caution}"
+    )
+
+
+def _source(mechanism: Mechanism) -> tuple[str, str]:
+    rows = {(row.attention, row.activation): row for row in mechanism.replacements}
+    by_relu, by_attention = (
+        rows[parts].signal >= SURVIVES for parts in (("mean", "relu"), ("own", "linear"))
+    )
+    verdict, lead = {
+        (True, False): ("relu", "Mostly by the ReLU."),
+        (False, True): ("attention", "Mostly by attention."),
+        (True, True): ("either", "By attention and by the ReLU, each of which makes much of it."),
+        (False, False): ("both", "By attention and the ReLU together: neither makes half alone."),
+    }[by_relu, by_attention]
+
+    def products(stage: str) -> str:
+        return f"{sum(_waves_at(mechanism, stage)):.1%}"
+
+    def left(attention: str, activation: str) -> str:
+        row = rows[attention, activation]
+        return f"{round(100 * row.signal)}% (accuracy {row.accuracy:.1%})"
+
+    return verdict, (
+        f"{lead} Products of a wave of a and a wave of b hold {products('embedding')} of the "
+        f"variance after the embedding, {products('attention')} after attention, "
+        f"{products('before_relu')} before the ReLU and {products('after_relu')} after it. Of the "
+        f"a + b signal in the logits, constant attention leaves {left('mean', 'relu')}, a line in "
+        f"the ReLU's place {left('own', 'linear')}, and a parabola {left('own', 'quadratic')}. "
+        f"Constant attention with a parabola leaves {left('mean', 'quadratic')}."
+    )
+
+
+def _identity(mechanism: Mechanism) -> tuple[str, str]:
+    def sum_share(stage: str) -> float:
+        waves = _waves_at(mechanism, stage)
+        return float(share(waves[0], sum(waves)))
+
+    def remains(*terms: str) -> float:
+        rows = [row for row in mechanism.cancellations if row.term in terms]
+        return float(share(sum(row.net for row in rows), sum(row.gross for row in rows)))
+
+    in_neurons, in_logits = sum_share("after_relu"), sum_share("logits")
+    if in_logits < MOSTLY:
+        verdict, lead = "no", "Not cleanly: waves of a − b reach the logits too."
+    elif in_neurons < MOSTLY:
+        verdict, lead = "together", "Yes, by the neurons together, but not by each alone."
+    else:
+        verdict, lead = "each", "Yes, in the single neurons already."
+    return verdict, (
+        f"{lead} The identity combines the products into waves of a + b and leaves none of a − b. "
+        f"Waves of a + b are {in_neurons:.0%} of the products in the neurons, and "
+        f"{in_logits:.1%} in the logits. Summed over the neurons, {remains('a+b-c'):.0%} of the "
+        f"a + b − c terms' amplitude remains, against {remains('a-b-c', 'a-b+c'):.1%} of the "
+        "a − b terms'."
+    )
+
+
+def _algorithm(algorithm: Algorithm) -> tuple[str, str]:
+    lead = {"clock": "Clock.", "pizza": "Pizza.", "mixed": "Neither: the two measures disagree."}
+    text = f"Distance irrelevance is {algorithm.distance_irrelevance:.2f}"
+    text += f" (Pizza: below {PIZZA_IRRELEVANCE})"
+    if (symmetricity := algorithm.gradient_symmetricity) is not None:
+        text += f", and gradient symmetricity {symmetricity:.2f} (Pizza: near 1)"
+    text += f". The embedding's circularity is {algorithm.circularity:.3f}"
+    return algorithm.name, f"{lead[algorithm.name]} {text}."
+
+
+def _waves_at(mechanism: Mechanism, stage: str) -> tuple[float, float]:
+    """The shares of a + b and of a - b, over all key frequencies."""
+    rows = [row for row in mechanism.stages if row.stage == stage]
+    return sum(row.sum for row in rows), sum(row.difference for row in rows)

@@ -1,0 +1,44 @@
+"""Logit lens: after which layer does the residual stream hold the answer?"""
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfourier.analyses.core.observers import Labels
+from jaxfourier.analyses.core.result import Result
+from jaxfourier.devices import to_host
+from jaxfourier.inference.decoding import Completion
+from jaxfourier.inference.forward import unembed
+from jaxfourier.inference.model import Model
+from jaxfourier.inference.sites import stream_sites
+
+_TOLERANCES = np.array([0, 2, 10])
+
+
+class Lens(Result[None]):
+    """Accuracies. Entry 0 reads the embedding, and entry i + 1 the stream after layer i."""
+
+    AXES = {"after_layer": -1}
+
+    exact: Float[np.ndarray, " depths"]
+    within_2: Float[np.ndarray, " depths"]
+    within_10: Float[np.ndarray, " depths"]
+
+
+class LensObserver:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._sites = stream_sites(model.config)
+        self._hits = np.zeros((len(_TOLERANCES), len(self._sites)))
+        self._count = 0
+
+    def add(self, completion: Completion, labels: Labels) -> None:
+        model, numbers = self._model, self._model.number_classes
+        # Each state passes the final norm with its own scale, as if the model ended there.
+        logits = (unembed(model, completion.states[site], numbers) for site in self._sites)
+        top = np.stack([to_host(each).argmax(axis=-1) for each in logits])
+        misses = np.abs(top - labels.answers)[:, labels.counted]
+        self._hits += (misses <= _TOLERANCES[:, None, None]).sum(axis=-1)
+        self._count += misses.shape[1]
+
+    def result(self) -> Lens:
+        return Lens(*(self._hits / self._count))

@@ -1,0 +1,1 @@
+"""Analyses of the Fourier spectra of embeddings and logits."""

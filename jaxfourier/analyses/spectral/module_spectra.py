@@ -1,0 +1,215 @@
+"""Which periods does each module, or each head, write into the logits over a split?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxfourier.analyses.core.observers import Labels
+from jaxfourier.analyses.core.result import Result
+from jaxfourier.analyses.core.seed_statistics import Spread, Spreads, spread, spreads
+from jaxfourier.devices import to_host
+from jaxfourier.fourier import moments
+from jaxfourier.fourier.bands import OUTLIERS, largest_high_components
+from jaxfourier.fourier.basis import basis_for, high_band_start
+from jaxfourier.fourier.moments import Moments, Spectra, batch_moments, over_layers
+from jaxfourier.inference.decoding import Completion
+from jaxfourier.inference.model import Model
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.context import MODULE_SITES, Site
+from jaxfourier.models.precision import EXACT
+from jaxfourier.models.weights import bind_block, block_weights
+
+# A fixed rule of thumb, and no significance test.
+EXPLAINED = 0.25
+_ROUNDING = 1e-6
+MEASURES = ("magnitude", "baseline", "variance", "explained")
+
+
+@dataclass(frozen=True)
+class Peak:
+    site: str
+    period: float
+    over_median: Spread
+    """Over the high band's median: the paper's evidence, which W_U alone can produce."""
+    over_baseline: Spread
+    explained: Spread
+    stands_out: bool
+
+
+def stands_out(over_baseline: float, explained: float) -> bool:
+    """Return whether a component is a feature.
+
+    The answer must explain a good share of it, and that part alone must exceed the baseline.
+
+    Args:
+        over_baseline: Its magnitude, divided by that of random states.
+        explained: The share of its variance that the answer explains.
+    """
+    return bool(explained >= EXPLAINED and over_baseline * explained**0.5 > 1)
+
+
+def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
+    """For attention and for the MLPs, the high band's largest components, over layers and seeds."""
+    pooled = [over_layers(spectra) for spectra in seeds]
+    magnitude, baseline, explained = (
+        np.stack([getattr(each, name) for each in pooled], axis=1)
+        for name in ("magnitude", "baseline", "explained")
+    )
+    periods = seeds[0].periods
+    median = np.median(magnitude[..., high_band_start(int(periods[1])) :], axis=-1)
+    # Where W_U lacks a period, as a table of sinusoids does, these are only rounding.
+    median[median < _ROUNDING * magnitude.max(axis=-1)] = 0
+    baseline[baseline < _ROUNDING * baseline.max(axis=-1, keepdims=True)] = 0
+    peaks = []
+    for row, site in enumerate(MODULE_SITES):
+        for k in largest_high_components(magnitude[row].mean(axis=0)):
+            over_baseline = _ratio(magnitude[row, :, k], baseline[row, :, k])
+            share = spread(explained[row, :, k].tolist())
+            over_median = _ratio(magnitude[row, :, k], median[row])
+            is_clear = stands_out(over_baseline.mean or 0, share.mean or 0)
+            peaks.append(Peak(site, float(periods[k]), over_median, over_baseline, share, is_clear))
+    return peaks
+
+
+def strongest_heads(heads: Spectra) -> list[list[int]]:
+    """[layer, head] of those with the most variance that the answer explains, strongest first."""
+    written = (heads.variance * heads.explained).sum(axis=-1)
+    order = np.argsort(-written, axis=None, kind="stable")[: min(OUTLIERS, (written > 0).sum())]
+    return np.stack(np.unravel_index(order, written.shape), axis=1).tolist()
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> Spread:
+    return spread((above[below > 0] / below[below > 0]).tolist())
+
+
+@dataclass(frozen=True)
+class PooledSpectra:
+    over_layers: Spreads
+    peaks: list[Peak]
+
+
+class ModuleSpectra(Spectra, Result[PooledSpectra]):
+    AXES = {"site": list(MODULE_SITES), "layer": 0, "component": 0}
+    AVERAGED = MEASURES
+
+    @classmethod
+    def pool(cls, name: str, seeds: Sequence[Self]) -> PooledSpectra:
+        return PooledSpectra(spreads(list(map(over_layers, seeds)), MEASURES), find_peaks(seeds))
+
+
+class HeadSpectra(Spectra, Result[dict[str, list[list[int]]]]):
+    AXES = {"layer": 0, "head": 0, "component": 0}
+    AVERAGED = ()  # Heads are numbered at random.
+
+    @classmethod
+    def pool(cls, name: str, seeds: Sequence[Self]) -> dict[str, list[list[int]]]:
+        return {"strongest": strongest_heads(seeds[0])}
+
+
+class _SpectraObserver:
+    def __init__(self, model: Model, unembedding: str, basis: str) -> None:
+        matrix = model.unembedding(unembedding)
+        self._basis = basis_for(len(matrix), basis)
+        rows = self._basis.rows() @ matrix[: self._basis.points]
+        self._gram = np.einsum("ckd,skd->kcs", rows, rows)
+        self._reader = model.replicate(rows.reshape(-1, matrix.shape[1]).T.astype(np.float32))
+        self._layers = range(model.config.layers)
+        self._sums = moments.MomentSums()
+
+    def _moments(self, completion: Completion, waves: np.ndarray, counted: np.ndarray) -> Moments:
+        raise NotImplementedError
+
+    def add(self, completion: Completion, labels: Labels) -> None:
+        waves = moments.answer_waves(self._basis, labels.answers, labels.counted)
+        found = self._moments(completion, waves.astype(np.float32), labels.counted)
+        self._sums.add(jax.tree.map(to_host, found), moments.wave_sums(waves))
+
+    def _fields(self) -> dict[str, np.ndarray]:
+        return vars(self._sums.spectra(self._basis, self._gram, len(self._reader)))
+
+
+class ModuleObserver(_SpectraObserver):
+    def _moments(self, completion: Completion, waves: np.ndarray, counted: np.ndarray) -> Moments:
+        states = completion.module_states(len(self._layers))
+        return _module_moments(states, self._reader, waves, counted)
+
+    def result(self) -> ModuleSpectra:
+        return ModuleSpectra(**self._fields())
+
+
+class HeadObserver(_SpectraObserver):
+    """A head writes its values through its rows of the output matrix. The bias is no head's.
+
+    A norm after attention scales all heads alike, by what they write together.
+    """
+
+    def __init__(self, model: Model, unembedding: str, basis: str) -> None:
+        super().__init__(model, unembedding, basis)
+        self._config = config = model.config
+        self._blocks = [block_weights(config, model.weights, layer) for layer in self._layers]
+        self._readers = [_head_readers(config, block, self._reader) for block in self._blocks]
+
+    def _moments(self, completion: Completion, waves: np.ndarray, counted: np.ndarray) -> Moments:
+        layers = []
+        for layer, block in enumerate(self._blocks):
+            heads = completion.states[Site("heads", layer)]
+            if self._config.block == "post_norm":
+                heads = _over_norm(self._config, block, heads)
+            layers.append(_head_moments(heads, *self._readers[layer], waves, counted))
+        return jax.tree.map(lambda *each: np.stack(list(map(to_host, each))), *layers)
+
+    def result(self) -> HeadSpectra:
+        return HeadSpectra(**self._fields())
+
+
+@jax.jit
+def _module_moments(
+    states: list[list[Array]],
+    reader: Float[Array, "width coefficients"],
+    waves: Float[Array, "prompts 2 components"],
+    counted: Bool[Array, " prompts"],
+) -> Moments:
+    stacked = jnp.stack([jnp.stack(layers) for layers in states])
+    coefficients = jnp.matmul(stacked, reader, precision="highest")
+    return batch_moments(coefficients, jnp.linalg.norm(stacked, axis=-1), waves, counted)
+
+
+@partial(jax.jit, static_argnums=0)
+def _over_norm(
+    config: TransformerConfig, block: dict[str, Array], heads: Float[Array, "prompts width"]
+) -> Float[Array, "prompts width"]:
+    written = bind_block(config, block).attention.output(heads, EXACT)
+    return heads * jax.lax.rsqrt(jnp.square(written).mean(-1, keepdims=True) + config.norm_epsilon)
+
+
+@partial(jax.jit, static_argnums=0)
+def _head_readers(
+    config: TransformerConfig, block: dict[str, Array], reader: Float[Array, "width coefficients"]
+) -> tuple[Float[Array, "heads inner coefficients"], Float[Array, "heads inner inner"]]:
+    """Gives a head's coefficients and its norm without forming its full-width output."""
+    output = block["attention.output.weight"].astype(reader.dtype)
+    if config.block == "post_norm":
+        output *= block["attention_norm.gain"]
+    output = output.reshape(config.heads, config.head_width, -1)
+    gram = jnp.matmul(output, output.mT, precision="highest")
+    return jnp.matmul(output, reader, precision="highest"), gram
+
+
+@jax.jit
+def _head_moments(
+    heads: Float[Array, "prompts width"],
+    reader: Float[Array, "heads inner coefficients"],
+    gram: Float[Array, "heads inner inner"],
+    waves: Float[Array, "prompts 2 components"],
+    counted: Bool[Array, " prompts"],
+) -> Moments:
+    values = heads.reshape(len(heads), len(reader), -1).swapaxes(0, 1)
+    squares = (jnp.matmul(values, gram, precision="highest") * values).sum(axis=-1)
+    coefficients = jnp.matmul(values, reader, precision="highest")
+    return batch_moments(coefficients, jnp.sqrt(squares.clip(0)), waves, counted)

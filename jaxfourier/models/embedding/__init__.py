@@ -1,0 +1,1 @@
+"""The initial token embedding, and the edits that a study can make to it."""

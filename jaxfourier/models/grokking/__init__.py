@@ -1,0 +1,1 @@
+"""The one-layer model of modular arithmetic, and the weights files that others publish."""

@@ -1,0 +1,131 @@
+"""Accuracy and errors under each filter, beside its control."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from jaxfourier.analyses.causal.ablation import Ablation, ArmRow
+from jaxfourier.analyses.causal.filters import OFF_PEAK, RANDOM
+from jaxfourier.report.figures import style
+from jaxfourier.report.figures.errors_figure import draw_histogram
+from jaxfourier.studies.pooling import ArmAnalysis
+
+MAX_HISTOGRAMS = 36
+_CONTROL_MARKERS = {OFF_PEAK: "o", RANDOM: "D", "mixed": "s"}
+
+
+def _is_layer_sweep(arm: ArmAnalysis) -> bool:
+    return len({row.first_layer for row in arm[Ablation][1:]}) > 1
+
+
+def is_informative(row: ArmRow, unfiltered: ArmRow) -> bool:
+    """Not if it is degenerate, or if its control takes half of the accuracy too."""
+    control, whole = row.control_accuracy.mean, unfiltered.accuracy.mean or 0
+    return row is unfiltered or (control is not None and control >= whole / 2)
+
+
+def _drawn(arms: Sequence[ArmAnalysis]) -> list[tuple[ArmAnalysis, list[ArmRow]]]:
+    """The arms and the rows that say something, or all if none does."""
+    kept = ([row for row in arm[Ablation] if is_informative(row, arm[Ablation][0])] for arm in arms)
+    telling = [(arm, rows) for arm, rows in zip(arms, kept, strict=True) if len(rows) > 1]
+    return telling or [(arm, arm[Ablation]) for arm in arms]
+
+
+def draw_ablation(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    if any(map(_is_layer_sweep, arms)):
+        return _draw_sweeps(arms, palette)
+    drawn = _drawn(arms)
+    most = max(len(rows) for _, rows in drawn)
+    figure, panels = style.panel_list(len(drawn), 2, 1.0 + 0.25 * most)
+    for (arm, rows), axes in zip(drawn, panels, strict=True):
+        _draw_bars(axes, rows, palette[arm.name])
+        style.title(axes, style.short(arm.name))
+    kinds = {row.control for _, rows in drawn for row in rows}
+    controls = [
+        Line2D([], [], ls="", marker=marker, color="k", mfc="w", label=f"{kind} control")
+        for kind, marker in _CONTROL_MARKERS.items()
+        if kind in kinds
+    ]
+    if controls:
+        style.top_legend(figure, panels[0], *controls)
+    return figure
+
+
+def draw_ablation_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure | None:
+    scored = [
+        (arm, row, row.errors)
+        for arm, rows in _drawn(arms)
+        if not _is_layer_sweep(arm)
+        for row in rows[1:]
+        if row.errors
+    ][:MAX_HISTOGRAMS]
+    if not scored:
+        return None
+    figure, panels = style.panel_list(len(scored), 3, 2.1)
+    for (arm, row, errors), axes in zip(scored, panels, strict=True):
+        name = f"{style.short(arm.name, 12)}: {_label(row)}"
+        draw_histogram(axes, name, errors, palette[arm.name])
+    return figure
+
+
+def _draw_bars(axes: Axes, rows: Sequence[ArmRow], colour: str) -> None:
+    places = np.arange(len(rows))
+    accuracy, deviation, control = _columns(rows)
+    axes.barh(places, np.nan_to_num(accuracy), xerr=deviation, color=colour, height=0.7)
+    look: dict[str, Any] = {
+        "color": "k",
+        "mfc": "w",
+        "markersize": 5,
+        "clip_on": False,
+        "zorder": 3,
+    }
+    for place, row in enumerate(rows):
+        if row.control:  # Below the bar's middle, so that the two error bars do not overlap.
+            marker, over_draws = _CONTROL_MARKERS[row.control], row.control_spread.mean
+            axes.errorbar(control[place], place + 0.2, xerr=over_draws, fmt=marker, **look)
+        if row.degenerate:
+            axes.text(0.02, place, "degenerate", va="center", fontsize=9, color="0.4")
+    axes.set_yticks(places, ["unfiltered", *map(_label, rows[1:])], fontsize=9)
+    axes.set(xlabel="Accuracy", ylabel="Band, module", xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(False)
+
+
+def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    sweeps: dict[tuple[str, str], dict[str, list[ArmRow]]] = {}
+    for arm in arms:
+        for row in arm[Ablation][1:]:
+            sweeps.setdefault((arm.name, row.band), {}).setdefault(row.site, []).append(row)
+    figure, panels = style.panel_list(len(sweeps), 3, 2.8)
+    for ((name, band), sites), axes in zip(sweeps.items(), panels, strict=True):
+        for index, (site, rows) in enumerate(sites.items()):
+            layers, colour = np.array([row.first_layer for row in rows]), palette[name]
+            accuracy, deviation, control = _columns(rows)
+            look = style.line(index)
+            axes.plot(layers, accuracy, color=colour, label=site, zorder=3, **look)
+            axes.errorbar(layers, accuracy, deviation, color=colour, linestyle="")
+            axes.plot(layers, control, color="0.7", **look)
+        note = " (degenerate)" if rows[0].degenerate else f" ({rows[0].control})"
+        style.title(axes, f"{style.short(name, 12)}: {style.short(band, 14)}{note}")
+        style.share_axis(axes, "Accuracy")
+        axes.set(xlabel="The one filtered layer", xlim=(layers[0] - 0.5, layers[-1] + 0.5))
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, min_n_ticks=1))
+    control = Patch(color="0.7", label="control, of the kind in brackets")
+    style.top_legend(figure, panels[0], control)
+    return figure
+
+
+def _columns(rows: Sequence[ArmRow]) -> np.ndarray:
+    """Accuracy, its deviation and the control's accuracy. What is missing is NaN, and not drawn."""
+    cells = [(row.accuracy.mean, row.accuracy.deviation, row.control_accuracy.mean) for row in rows]
+    return np.array(cells, float).T
+
+
+def _label(row: ArmRow) -> str:
+    return f"{style.short(row.band, 14)}, {row.site}"

@@ -1,0 +1,57 @@
+"""Long answers: accuracy by place, carries and length, and the digit probes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from jaxfourier.analyses.probing.digit_probes import NUMBERS
+from jaxfourier.report.figures import style
+from jaxfourier.studies.pooling import ArmAnalysis
+
+_PANELS = {
+    "by_place": ("Digit, from the last", "Digits right", 0),
+    "by_carries": ("Carries", "Exact answers", 0),
+    "by_length": ("Digits of the longer operand", "Exact answers", 1),
+}
+
+
+def draw_places(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    figure, [row] = style.panels(1, len(_PANELS), 3.0)
+    for axes, (field, (across, up, first)) in zip(row, _PANELS.items(), strict=True):
+        for index, arm in enumerate(arms):
+            spreads, colour = arm.spreads["places"], palette[arm.name]
+            mean, look = spreads.mean[field], style.line(index)
+            values = first + np.arange(len(mean))
+            axes.plot(values, mean, color=colour, label=style.short(arm.name), **look)
+            if spreads.deviation:
+                style.band(axes, values, mean, spreads.deviation[field], colour)
+        style.share_axis(axes, up)
+        axes.set(xlabel=across, visible=any(len(it.spreads["places"].mean[field]) for it in arms))
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))
+    handles = row[0].get_legend_handles_labels()[0]
+    if row[0].figure is figure:
+        style.show_literally(figure.legend(handles=handles, ncols=4, **style.ABOVE))
+    else:  # `plot` has lent it an Axes.
+        style.show_literally(row[0].legend(frameon=False))
+    return figure
+
+
+def draw_digit_probes(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
+    figure, rows = style.panels(len(arms), len(NUMBERS), 2.1)
+    for arm, row in zip(arms, rows, strict=True):
+        mean = arm.spreads["digits"].mean
+        gains = (mean["accuracy"] - mean["chance"]) / np.maximum(1 - mean["chance"], 1e-9)
+        for axes, number, gain in zip(row, NUMBERS, gains, strict=True):
+            image = axes.imshow(gain, origin="lower", aspect="auto", vmin=0, vmax=1)
+            style.title(axes, f"{style.short(arm.name, 18)}: {number}")
+            axes.set(xlabel="Digit, from the last", ylabel="After layer")
+            axes.grid(False)
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(nbins=8, integer=True, min_n_ticks=1))
+            axes.yaxis.set_major_formatter(
+                FuncFormatter(lambda y, _: f"{y - 1:g}" if y else "emb.")
+            )
+        figure.colorbar(image, ax=axes, label="Above chance", format=PercentFormatter(1))
+    return figure

@@ -1,0 +1,119 @@
+"""Results by layer: the lens, probes, patching, the helix and steering."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from jaxfourier.analyses.causal.patching_map import PatchingMap
+from jaxfourier.analyses.causal.steering import PLACES, TURNS
+from jaxfourier.analyses.core.seed_statistics import Spreads
+from jaxfourier.report.figures import style
+from jaxfourier.runs.run import DIGIT_MODULI
+from jaxfourier.studies.pooling import ArmAnalysis
+
+_LINES = {"exact": ("-", "o"), "within_2": ("--", "s"), "within_10": (":", "^")}
+_HELIX_FORMS = {
+    "full": "full state",
+    "helix": "helix",
+    "pca": "PCA of the same rank",
+    "shuffled": "helix of shuffled answers",
+}
+_SITES = (*style.MODULES, "residual stream")
+
+
+def draw_lens(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    figure, panels = style.panel_list(len(arms), 2, 2.8)
+    for arm, axes in zip(arms, panels, strict=True):
+        lens, colour = arm.spreads["lens"], palette[arm.name]
+        for name, (dashes, marker) in _LINES.items():
+            mean, label = lens.mean[name], name.replace("_", " ")
+            layers = np.arange(len(mean)) - 1
+            axes.plot(layers, mean, ls=dashes, marker=marker, ms=4, color=colour, label=label)
+            if lens.deviation:
+                style.band(axes, layers, mean, lens.deviation[name], colour)
+        style.title(axes, style.short(arm.name))
+        style.share_axis(axes, "Accuracy")
+        axes.set_xlabel("Residual stream after layer")
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=14, integer=True))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "emb." if x < 0 else f"{x:g}"))
+        axes.legend(frameon=False, fontsize=9, loc="upper left")
+    return figure
+
+
+def draw_probes(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    figure, rows = style.panels(len(arms), len(_SITES), 1.9)
+    for arm, row in zip(arms, rows, strict=True):
+        for site, axes in enumerate(row):
+            for index, modulus in enumerate(DIGIT_MODULI):
+                place = site, slice(None), index
+                named = index, f"mod {modulus}", palette[arm.name]
+                _curve(axes, arm.spreads["probes"], "kappa", place, *named, first=0)
+            style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
+            axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(min(-0.3, axes.get_ylim()[0]), 1.05))
+    style.top_legend(figure, rows[0][0])
+    return figure
+
+
+def draw_helix(arms: Sequence[ArmAnalysis], palette: style.Palette, name: str = "helix") -> Figure:
+    figure, panels = style.panel_list(len(arms), 3, 2.4)
+    for arm, axes in zip(arms, panels, strict=True):
+        spreads = arm.spreads[name]
+        for index, form in enumerate(form for form in _HELIX_FORMS if form in spreads.mean):
+            _curve(axes, spreads, form, (), index, _HELIX_FORMS[form], palette[arm.name])
+        style.title(axes, style.short(arm.name))
+        axes.set_ylabel("Rise of the right logit")
+    style.top_legend(figure, panels[0])
+    return figure
+
+
+def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    figure, panels = style.panel_list(len(arms) * len(PLACES), 4, 2.3)
+    for number, axes in enumerate(panels):
+        arm, place = arms[number // len(PLACES)], number % len(PLACES)
+        for turn, periods in enumerate(TURNS):
+            named = turn, f"periods {periods.replace(',', ', ')}", palette[arm.name]
+            _curve(axes, arm.spreads["steering"], "predicted", (place, turn), *named)
+        other = arm.spreads["steering"].mean["other"][place].max(axis=0)
+        axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
+        style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[place]}")
+        style.share_axis(axes, "Moves as predicted")
+    style.top_legend(figure, panels[0])
+    return figure
+
+
+def draw_patching(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
+    figure, rows = style.panels(len(arms), len(_SITES), 2.6)
+    for arm, row in zip(arms, rows, strict=True):
+        rise, tokens = arm.spreads["patching"].mean["rise"], arm.first[PatchingMap].tokens
+        limit = np.abs(rise).max()
+        for site, axes in enumerate(row):
+            style.signed_heatmap(axes, rise[site], 0, "Rise of the logit", limit)
+            labels = [repr(token) for token in tokens]
+            axes.set_xticks(range(len(tokens)), labels, rotation=90, parse_math=False)
+            axes.set_xlabel("Position")
+            style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
+    return figure
+
+
+def _curve(
+    axes: Axes,
+    spreads: Spreads,
+    field: str,
+    place: tuple,
+    index: int,
+    label: str,
+    colour: str,
+    first: int = -1,
+) -> None:
+    """Over the layers, where the embedding stands before layer 0."""
+    mean = spreads.mean[field][place]
+    layers = np.arange(len(mean)) + first
+    axes.plot(layers, mean, color=colour, label=label, **style.line(index))
+    if spreads.deviation:
+        style.band(axes, layers, mean, spreads.deviation[field][place], colour)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(lambda layer, _: "emb." if layer == -1 else f"{layer:g}")
+    axes.set(xlabel="After layer", xlim=(first - 0.3, layers[-1] + 0.3))

@@ -1,0 +1,240 @@
+"""A report: one self-contained page, with its figures and its numbers beside it."""
+
+import base64
+import io
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
+
+from jaxfourier.analyses.core.eval_set import FEW_PROMPTS
+from jaxfourier.analyses.core.seed_statistics import Spread, Spreads
+from jaxfourier.analyses.core.table import CIRCUIT
+from jaxfourier.analyses.core.thresholds import ABOVE_GUESSING
+from jaxfourier.analyses.modular.circuits import Circuit, leading
+from jaxfourier.analyses.modular.neurons import WELL_FITTED
+from jaxfourier.analyses.neurons.survey import ENOUGH, PATCHED
+from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
+from jaxfourier.fourier.significance import LEVEL
+from jaxfourier.models.embedding.edit_scope import PARTIAL_EDITS
+from jaxfourier.report import views
+from jaxfourier.report.data.documents import claims_document, study_documents
+from jaxfourier.report.data.tables import as_csv, study_tables
+from jaxfourier.report.extras import extras_of
+from jaxfourier.report.figures import ablation_figures, circuit_figures, grid_figure
+from jaxfourier.report.figures.selection import draw_all, file_name
+from jaxfourier.report.figures.style import save_figure
+from jaxfourier.report.html import provenance
+from jaxfourier.report.revisions import CAPTION, REVISIONS, revisions_document
+from jaxfourier.report.views import ARMS_IN_DETAIL, VIEWS, Arms, documents_of, view_of
+from jaxfourier.storage import write_file, write_json
+from jaxfourier.studies.analysing import Analyses
+from jaxfourier.studies.arm_results import ArmResults
+from jaxfourier.studies.claims.addition import addition_claims
+from jaxfourier.studies.claims.grokking import grokking_claims
+from jaxfourier.studies.contrasts import Interval
+from jaxfourier.studies.pooling import circuits_of, having
+from jaxfourier.studies.study_results import StudyResults
+from jaxfourier.tasks.dataset import example_problem
+
+_LOSSLESS = {"lossless": True, "method": 1, "quality": 20}
+_TALLEST_WEBP = 16_383
+_LONGEST_SETTING = 300
+_CONTENTS = "<!-- contents -->"
+
+logger = logging.getLogger(__name__)
+
+
+def write_report(
+    page: Path, title: str, analyses: Analyses, study: StudyResults | None = None, pdf: bool = False
+) -> tuple[dict[str, Any], list[str]]:
+    """Write the page, with figures/ and results/ beside it.
+
+    Returns the analyses' documents, and the files that were written.
+    """
+    logger.info("Writing the report.")
+    arms, extras, files = analyses.arms, extras_of(analyses.arms), [page.name]
+    findings, circuits = [arm for arm in arms if arm.first.method], circuits_of(arms)
+    found = documents_of(arms)
+    claims = addition_claims(findings, study.arms if study else [])
+    claims += grokking_claims(circuits_of(arms, distinct=True))
+    documents = found | {"claims": claims_document(claims, page)}
+    documents |= study_documents(study, arms) if study else {}
+    tables = study_tables(documents)
+    for name, document in found.items():
+        tables |= view_of(name).tables(having(arms, name), name, document)
+    own = {name: extra.document() for name, extra in extras.items()}
+    if analyses.revisions:
+        own[REVISIONS] = revisions_document(analyses.revisions)
+        tables[REVISIONS] = own[REVISIONS].to_frame()
+    tables |= {name: extra.table for name, extra in extras.items() if len(extra.table.columns)}
+    detailed = [leading(circuits_of([arm])) for arm in having(arms, CIRCUIT)[:ARMS_IN_DETAIL]]
+
+    def save(name: str, content: Any, write: Callable[[Path, Any], None] = write_file) -> None:
+        files.append(f"results/{name}")
+        write(page.parent / "results" / name, content)
+
+    def draw(figure: Figure, name: str) -> str:
+        files.extend(f"figures/{name}.{kind}" for kind in ("png", "svg", *["pdf"] * pdf))
+        return _saved(figure, page.parent / "figures", name, pdf)
+
+    for name, arrays in _arrays(arms, detailed):
+        save(f"{name}.npz", _npz(arrays))
+    for name, table in tables.items():
+        save(f"{name}.csv", as_csv(table))
+    for name, content in (documents | own).items():
+        save(f"{name}.json", content, write_json)
+    pictures: dict[str, dict[Any, str]] = {}
+    for name, part, figure in draw_all(arms, study):
+        pictures.setdefault(name, {})[part] = draw(figure, file_name(name, part))
+    if analyses.revisions and (drawn := own[REVISIONS].draw()):
+        pictures[REVISIONS] = {0: draw(drawn, REVISIONS)}
+    for name, extra in extras.items():
+        for part, (run, figure) in enumerate(list(extra.figures.items())):
+            try:
+                pictures.setdefault(name, {})[run] = draw(figure, file_name(name, part))
+            except Exception as error:  # Drawing runs the user's formatters, and parses their TeX.
+                extra.failures[run] = f"{type(error).__name__}: {error}"
+
+    shared, differing = _settings(study.arms) if study else ({}, [])
+    shown = [name for name in VIEWS | found if name in found]
+    record = provenance.of_analyses(arms) | {"left_out": list(analyses.left_out)}
+    html = page_template().render(
+        title=title,
+        study=study,
+        findings=findings,
+        sections=[(name, having(arms, name), view_of(name).figures) for name in shown],
+        extras=extras,
+        revisions=analyses.revisions,
+        tables=tables,
+        circuits=circuits,
+        detailed=detailed,
+        left_out=analyses.left_out,
+        pictures=pictures,
+        shared_settings=shared,
+        differing_settings=differing,
+        provenance=record,
+        verdicts=[claim.verdict for claim in claims if claim.arm],
+        claims=[
+            claim
+            for _, rows in itertools.groupby(claims, lambda claim: claim.key)
+            for claim in itertools.islice(rows, ARMS_IN_DETAIL)
+        ],
+    )
+    write_file(page, _with_contents(html))
+    write_json(provenance.file_of(page), record)
+    return found | own, files
+
+
+def _with_contents(html: str) -> str:
+    """Gives each heading an anchor, and lists them. Users' text is escaped, so it has none."""
+    links: list[str] = []
+
+    def anchored(heading: re.Match[str]) -> str:
+        links.append(f'<a href="#section-{len(links) + 1}">{heading[1]}</a>')
+        return f'<h2 id="section-{len(links)}">{heading[1]}</h2>'
+
+    before, _, after = html.partition(_CONTENTS)
+    after = re.sub("<h2>(.*?)</h2>", anchored, after)
+    return f"{before}<h2>Contents</h2>\n<nav>{' '.join(links)}</nav>{after}"
+
+
+def _arrays(arms: Arms, detailed: list[Circuit]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """What the figures draw, and no other file holds."""
+    for part, circuit in enumerate(detailed):
+        yield file_name("circuit-arrays", part), circuit.arrays | {"name": circuit.name}
+    for part, arm in enumerate(arms[:ARMS_IN_DETAIL]):
+        for name, result in arm.first.results.items():
+            if fields := [key for key in result.NOT_IN_JSON if key not in result.columns()]:
+                arrays = {key: getattr(result, key) for key in fields}
+                yield file_name(f"{name}-arrays", part), arrays | {"name": arm.first.name}
+
+
+def _npz(arrays: dict[str, Any]) -> bytes:
+    np.savez(content := io.BytesIO(), **arrays)
+    return content.getvalue()
+
+
+def _saved(figure: Figure, folder: Path, name: str, pdf: bool = False) -> str:
+    """Saves the figure's files, and returns the picture as the page holds it."""
+    pixels, content = save_figure(figure, folder, name, pdf), io.BytesIO()
+    # Lossless WebP is half the size of PNG.
+    kind, options = ("webp", _LOSSLESS) if len(pixels) <= _TALLEST_WEBP else ("png", {})
+    imsave(content, pixels, format=kind, pil_kwargs=options)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str]]:
+    """The settings that all arms share, and the keys of the others."""
+    first = arms[0].settings
+    differing = [key for key in first if any(arm.settings[key] != first[key] for arm in arms)]
+    shared = {key: value for key, value in first.items() if value is not None}
+    return {key: value for key, value in shared.items() if key not in differing}, differing
+
+
+def page_template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxfourier.report.html", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": _figure,
+        "field": _field,
+        "interval": _interval,
+        "setting": _setting,
+        "example": example_problem,
+    }
+    environment.tests["telling"] = ablation_figures.is_informative
+    constants = {
+        "level": LEVEL,
+        "revisions_caption": CAPTION,
+        "explained": EXPLAINED,
+        "above_guessing": ABOVE_GUESSING,
+        "enough": ENOUGH,
+        "patched": PATCHED,
+        "few_prompts": FEW_PROMPTS,
+        "partial_edits": PARTIAL_EDITS,
+        "well_fitted": WELL_FITTED,
+        "arms_in_detail": views.ARMS_IN_DETAIL,
+        "grid_panels": grid_figure.MAX_PANELS,
+        "grid_lines": grid_figure.MAX_LINES,
+        "max_histograms": ablation_figures.MAX_HISTOGRAMS,
+        "max_frequencies": circuit_figures.MAX_FREQUENCIES,
+        "max_heads": circuit_figures.MAX_HEADS,
+    }
+    return environment.get_template("page.html.jinja", globals=constants)
+
+
+def _field(spreads: Spreads, name: str) -> Spread:
+    deviation = float(spreads.deviation[name]) if spreads.deviation else None
+    return Spread(float(spreads.mean[name]), deviation)
+
+
+def _figure(value: Spread | float | None, form: str) -> str:
+    if isinstance(value, Spread):
+        deviation = "" if value.deviation is None else f" ± {_figure(value.deviation, form)}"
+        return _figure(value.mean, form) + deviation
+    if value is not None and form == ".4f" and 0 < value < 1e-3:
+        form = ".1e"  # A grokked model's loss would read as zero.
+    return "–" if value is None else format(value, form)
+
+
+def _interval(interval: Interval, form: str) -> str:
+    mean, low, high = (_figure(value, form) for value in vars(interval).values())
+    return mean if low == high else f"{mean} ({low} to {high})"
+
+
+def _setting(value: object) -> str:
+    text = "–" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"

@@ -1,0 +1,1 @@
+"""Runs that start from other runs, and the test problems that their parents were trained on."""

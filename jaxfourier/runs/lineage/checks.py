@@ -1,0 +1,120 @@
+"""Parents that exist, but would not give their child the start that its author means."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxfourier.config.settings import Arm, TaskSettings
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.runs.differences import changed_keys
+from jaxfourier.runs.folder import ArmRecord
+from jaxfourier.runs.lineage.leaks import Ancestor
+from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent
+from jaxfourier.tasks.dataset import Dataset, build_dataset
+from jaxfourier.training.setup.initial_weights import matching_numbers, used_tokens
+
+
+def check_kept_step(parent: Parent, total_steps: int) -> None:
+    """Of a parent that is still to be trained."""
+    step, every = parent.step or 0, parent.settings.checkpoints.keep_every_steps or total_steps
+    if step > total_steps or (step % every and step != total_steps):
+        raise InputError(
+            f"{parent.key}: arm {parent.arm} will keep no checkpoint at step {step}, only at 0, at "
+            f"its last, {total_steps}, and at multiples of its checkpoints.keep_every_steps."
+        )
+
+
+def check_same_parents(
+    begun: ArmRecord, parents: Mapping[str, Parent], ancestors: Sequence[Ancestor]
+) -> None:
+    """An arm's seeds are pooled, so a new one must start as the others did."""
+    advice = "Its seeds would not be alike. Restore the parent, or train a new arm or folder."
+    for key, table in begun.parent_arms.items():
+        parent = parents[key]
+        changed = changed_keys(Arm.model_validate(table), parent.settings)
+        harmless = {"seeds", "checkpoints.keep_every_steps"}
+        if parent.step is not None and parent.settings.train.schedule == "constant":
+            harmless.add("train.epochs")
+        if listed := [
+            f"{name} was {before}, and is {now}"
+            for name, (before, now) in changed.items()
+            if name not in harmless
+        ]:
+            raise InputError(
+                f"{key}: {parent.name} has changed since this arm was begun: "
+                f"{'; '.join(listed)}. {advice}"
+            )
+    before, now = (
+        {TaskSettings.model_validate(each["task"]).model_dump_json() for each in line}
+        for line in (begun.ancestors, ancestors)
+    )
+    if before != now:
+        raise InputError(f"what it starts from has since been trained on other problems. {advice}")
+
+
+def check_donor(donor: Parent, config: TransformerConfig, dataset: Dataset) -> None:
+    if donor.config.width != config.width:
+        raise InputError(
+            f"embedding.source: {donor.name} has width {donor.config.width}, and this model "
+            f"{config.width}. Set model.width to match."
+        )
+    matching_numbers(donor, dataset)
+
+
+def leak_warning(ancestors: Sequence[Ancestor], validation: np.ndarray, test: np.ndarray) -> str:
+    names = ", ".join(dict.fromkeys(ancestor["name"] for ancestor in ancestors))
+    outcome = (
+        "No test prompt is clean."
+        if test.all()
+        else f"Its accuracy on the other {(~test).sum():,} is reported as the clean test accuracy."
+    )
+    return (
+        f"a leak: {test.sum():,} of its {len(test):,} test prompts and {validation.sum():,} of its "
+        f"{len(validation):,} validation prompts are in the training set of what it starts from "
+        f"({names}). {outcome} To avoid this, keep the parent's task, split and data_seed."
+    )
+
+
+def parent_warnings(arm: Arm, parents: Mapping[str, Parent], dataset: Dataset) -> Iterator[str]:
+    """No reason to refuse: a study may be after just that."""
+    if base := parents.get(BASE):
+        yield from _base_warnings(arm, base)
+    if (donor := parents.get(SOURCE)) and (count := _unused_rows(donor, dataset)):
+        yield (
+            f"{count:,} of the number tokens that the task uses are in no problem of {donor.name}, "
+            "so their rows have not learned from one. Compare the two arms' operands, and whether "
+            "their templates have a space before a number."
+        )
+
+
+def _base_warnings(arm: Arm, base: Parent) -> Iterator[str]:
+    if not arm.needs_pretrained:
+        yield (
+            f'model.weights = "random" takes none of the weights of {base.name}. To go on from '
+            'them, set it to "pretrained".'
+        )
+    if arm.model.weights != "pretrained":
+        return
+    if arm.embedding_source in ("random", "pca"):
+        yield (
+            f'embedding.source = "{arm.embedding_source}" replaces the embedding that the other '
+            "weights of model.base were trained with. To keep it, leave that key out."
+        )
+    for key in ("number_tokens", "reverse_answer"):
+        if (theirs := getattr(base.settings.task, key)) != (own := getattr(arm.task, key)):
+            yield (
+                f"{base.name} has learned numbers as task.{key} = {json.dumps(theirs)} writes "
+                f"them, and this arm has {json.dumps(own)}. A task's keys are not inherited."
+            )
+
+
+def _unused_rows(donor: Parent, dataset: Dataset) -> int:
+    """Rows that the donor itself took from elsewhere are no random start, and do not count."""
+    settings = donor.settings
+    if settings.embedding_source != "random" or settings.embedding.edits:
+        return 0
+    own, theirs = matching_numbers(donor, dataset)
+    learned = used_tokens(build_dataset(settings.task, donor.tokenizer, donor.config.context))
+    return int((np.isin(own, used_tokens(dataset)) & ~np.isin(theirs, learned)).sum())

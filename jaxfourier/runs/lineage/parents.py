@@ -1,0 +1,163 @@
+"""The run or arm that another starts from, and what the child keeps so as not to need it."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import safetensors.numpy
+
+from jaxfourier import storage
+from jaxfourier.config.settings import DEFAULT_BASE, OWN_BASES, SIBLING, Arm, ModelSettings
+from jaxfourier.config.study import Study
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.hf.pretrained import FROM_A_RUN
+from jaxfourier.models.hf.repository import Repository
+from jaxfourier.models.weights import Weights
+from jaxfourier.runs import integrity
+from jaxfourier.runs.arm_files import task_tokenizer
+from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.lineage.leaks import Ancestor, ancestor_of, distinct
+from jaxfourier.runs.run import Run
+from jaxfourier.runs.sources import Selection, find_runs
+from jaxfourier.tasks.tokenizer import Tokenizer
+
+BASE, SOURCE = "model.base", "embedding.source"
+"""The keys that may name a parent."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    key: str
+    folder: RunFolder | None
+    """None for an arm of the same study, when that is only planned."""
+    arm: str
+    settings: Arm
+    config: TransformerConfig
+    tokenizer: Tokenizer
+    earlier: list[Ancestor]
+    step: int | None
+    only_seed: int | None = None
+    """Without it, seed N starts from seed N."""
+    _last_steps: dict[int, int] = field(default_factory=dict, compare=False)
+    """By seed. Each is looked up once, since the parent may grow while its child waits."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder.path.name}/{self.arm}" if self.folder else self.arm
+
+    @property
+    def ancestors(self) -> list[Ancestor]:
+        if self.step == 0:
+            return self.earlier
+        return distinct([ancestor_of(self.name, self.settings.task, self.tokenizer), *self.earlier])
+
+    def seed_for(self, seed: int) -> int:
+        if self.only_seed is None and seed not in self.settings.seeds:
+            raise InputError(
+                f"{self.key}: seed {seed} starts from seed {seed} of {self.name}, which has only "
+                f"{self.settings.seeds}. Train that seed, or name one run, as in ARM/seed-N."
+            )
+        return seed if self.only_seed is None else self.only_seed
+
+    def checkpoint_for(self, seed: int) -> tuple[Run, int]:
+        assert self.folder
+        run = self.folder.run(self.arm, self.seed_for(seed))
+        if self.step is not None:
+            return run, run.saved_step(self.step)
+        if run.seed not in self._last_steps:
+            self._last_steps[run.seed] = self._last_step(self.folder, run)
+        return run, self._last_steps[run.seed]
+
+    def _last_step(self, folder: RunFolder, run: Run) -> int:
+        if (outcome := folder.outcome(run)) is None or outcome.status != "finished":
+            raise InputError(
+                f"{self.key}: {run.path} has {'failed' if outcome else 'not finished'}. Name one "
+                f"of its steps with {self.key.partition('.')[0]}.step: {run.checkpoints.steps()}."
+            )
+        return integrity.last_step(run)
+
+
+def find_parent(key: str, source: str, step: int | None, child: str) -> Parent | None:
+    """None if `source` is no run. Of a folder with several arms, it is the child's namesake."""
+    if source in OWN_BASES or not (found := find_runs(source, Selection())):
+        return None
+    folder, runs = found
+    arms = list(dict.fromkeys(run.arm for run in runs))
+    if len(arms) > 1 and child not in arms:
+        raise InputError(
+            f"{key}: {source} has the arms {', '.join(arms)}. Name one, as in {source}/{arms[0]}."
+        )
+    arm = arms[0] if len(arms) == 1 else child
+    record, tokenizer = folder.arm_record(arm), task_tokenizer(folder, arm)
+    only_seed = runs[0].seed if storage.locate(source) == runs[0].path else None
+    parts = folder.arm(arm), record.decoder, tokenizer, record.ancestors
+    return Parent(key, folder, arm, *parts, step, only_seed)
+
+
+def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
+    """An arm whose base is a run takes its weights and its attention, unless it says otherwise.
+
+    A base that `export` wrote gives its weights in the same way.
+    """
+    begun, arms = out.arm_records() if out else {}, dict(study.arms)
+    is_export = cache(_is_export)
+    for name, arm in study.with_parents(None).items():
+        model = arm.model
+        if out and name in begun:
+            parent = out.arm(name) if BASE in begun[name].parents else None
+        elif model.base.startswith(SIBLING):
+            parent = arms[model.base.removeprefix(SIBLING)]
+        else:
+            found = find_parent(BASE, model.base, model.step, name)
+            parent = found.settings if found else None
+        keys: dict[str, Any] = {}
+        if parent:
+            keys = {"weights": "pretrained", "attention_rate": parent.model.attention_rate}
+        elif "weights" not in model.model_fields_set:
+            held = out.arm(name) if out and name in begun else None
+            # An arm that was begun from random weights goes on so.
+            if (not held or held.model.weights == "pretrained") and is_export(model):
+                keys = {"weights": "pretrained"}
+        if unset := {key: keys[key] for key in keys.keys() - model.model_fields_set}:
+            arms[name] = arm.model_copy(update={"model": model.model_copy(update=unset)})
+    return replace(study, arms=arms)
+
+
+def _is_export(model: ModelSettings) -> bool:
+    if model.base in (*OWN_BASES, DEFAULT_BASE):
+        return False
+    try:
+        return FROM_A_RUN in Repository(model.base, model.revision).config()
+    except InputError:  # If the base is needed, reading it gives the reason.
+        return False
+
+
+def write_start(run: Run, parents: list[Parent], untrained_rows: Weights) -> None:
+    record: dict[str, Any] = {}
+    for parent in parents:
+        source, step = parent.checkpoint_for(run.seed)
+        digest = source.checkpoints.digest(step)
+        record[parent.key] = {"run": str(source.path), "step": step, "crc32": digest}
+    if untrained_rows:
+        storage.write_file(run.start_file, content := safetensors.numpy.save(untrained_rows))
+        record["start_crc32"] = zlib.crc32(content)
+    storage.write_json(run.parent_file, record)
+
+
+def read_start(run: Run) -> Weights:
+    if (expected := storage.read_json(run.parent_file).get("start_crc32")) is None:
+        return {}
+    if zlib.crc32(content := storage.read_bytes(run.start_file)) != expected:
+        raise storage.damaged(run.start_file, "its checksum differs")
+    return safetensors.numpy.load(content)
+
+
+def parents_of(run: Run) -> dict[str, dict[str, Any]]:
+    """By key: the run's path, the step and a checksum. Empty if it has none, or has not begun."""
+    try:
+        record = storage.read_json(run.parent_file)
+    except InputError:  # Loading names the damage, and the run's scores stand.
+        return {}
+    return {key: record[key] for key in (BASE, SOURCE) if key in record}

@@ -1,0 +1,1 @@
+"""The ways of writing numbers as tokens. Each is one `NumberEncoding` class."""

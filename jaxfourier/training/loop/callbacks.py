@@ -1,0 +1,60 @@
+"""What the training loop tells of its progress, and the callback that writes a run's logs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfourier.fourier.basis import basis_for
+from jaxfourier.fourier.moments import MomentSums, answer_waves, over_layers, wave_sums
+from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
+from jaxfourier.training.loop.run import TrainingRun
+from jaxfourier.training.setup.arm_spec import ArmSpec
+from jaxfourier.training.step.dynamics import Sample
+
+_DIGITS_KEPT = 3
+
+
+class Callback:
+    def after_steps(self, runs: Sequence[TrainingRun]) -> None:
+        """These runs have each taken a chunk of steps."""
+
+    def after_validation(self, run: TrainingRun, metrics: Metrics, samples: list[Sample]) -> None:
+        """It comes before any checkpoint of that step. An error here is raised in every process."""
+
+    def after_run(self, run: TrainingRun, summary: RunSummary) -> None:
+        """The run has finished or failed."""
+
+
+class RunLogs(Callback):
+    def after_validation(self, run: TrainingRun, metrics: Metrics, samples: list[Sample]) -> None:
+        dynamics = self._dynamics(run.arm, metrics.step, samples) if samples else None
+        run.files.append_metrics(metrics, dynamics)
+
+    def _dynamics(self, arm: ArmSpec, step: int, samples: list[Sample]) -> DynamicsRecord:
+        numbers, sums = arm.step_config.dynamics_numbers, MomentSums()
+        for sample in samples:
+            sums.add(sample.moments, _wave_sums(numbers, tuple(sample.answers.tolist())))
+        gram = np.asarray(samples[0].gram, float)
+        spectra = sums.spectra(basis_for(numbers), gram, arm.config.width)
+        following = np.sqrt(spectra.variance * spectra.explained)
+        right = np.sum([sample.right_modulo for sample in samples], axis=0)
+        measures = spectra.magnitude, spectra.baseline, following
+        accuracies = (right / len(arm.loader.dataset.validation)).tolist()
+        magnitude, baseline, size = (_brief(each.mean(axis=1)) for each in measures)
+        explained = _brief(over_layers(spectra).explained)
+        return DynamicsRecord(step, accuracies, magnitude, baseline, size, explained)
+
+
+@lru_cache(maxsize=1_024)
+def _wave_sums(numbers: int, answers: tuple[int, ...]) -> Any:
+    """Every validation of a group has the same batches."""
+    given = np.array(answers)
+    return wave_sums(answer_waves(basis_for(numbers), given.clip(0), given >= 0))
+
+
+def _brief(values: Float[np.ndarray, "sites components"]) -> list[list[float]]:
+    finite = np.nan_to_num(values, nan=0, posinf=0)  # A run may be about to diverge.
+    return [[float(f"{value:.{_DIGITS_KEPT}g}") for value in row] for row in finite.tolist()]

@@ -1,0 +1,1 @@
+"""How runs and their arrays are divided among devices."""

@@ -1,0 +1,156 @@
+"""Runs as an array axis: one compiled program that trains whichever runs sit in its slots."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxfourier import distributed
+from jaxfourier.devices import addressable, placed
+from jaxfourier.training.parallel.placement import Placement
+from jaxfourier.training.parallel.programs import (
+    BATCH_SPEC,
+    BY_RUN,
+    REPLICATED,
+    compiled_programs,
+    packing_program,
+)
+from jaxfourier.training.parallel.sharding import make_mesh
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.setup.arm_spec import ArmSpec
+from jaxfourier.training.step.batches import Batch
+from jaxfourier.training.step.dynamics import Sample
+from jaxfourier.training.step.state import TrainState
+from jaxfourier.training.step.train_step import Chunk
+
+Opener = Callable[[Any], Callable[[], TrainState]]
+"""Every process calls it for a new run. Those that hold a part of the run call its result."""
+
+Result = TypeVar("Result")
+Call = Callable[[], Callable[[], dict[Any, Result]]]
+"""Calling it starts the devices, and may take as long as they do. Calling that reads the results.
+
+Calls may be started by another thread, in order. Until they end, no run is seated or fetched.
+"""
+
+
+class Scores(NamedTuple):
+    loss: float
+    accuracy: float
+    samples: list[Sample]
+    train_accuracy: float | None = None
+    clean_accuracy: float | None = None
+
+
+class Ensemble:
+    def __init__(self, arm: ArmSpec, layout: Layout) -> None:
+        """It can train the runs of every arm in the group of `arm`."""
+        self.layout, step_config = layout, arm.step_config
+        self._mesh = make_mesh(layout.run, layout.sharding.data, jax.devices())
+        self._programs = compiled_programs(step_config, layout, self._mesh)
+        shape = arm.loader.batch_shape(layout.sharding.microbatches, step_config.dropout > 0)
+        self._pack = packing_program(shape, layout.sharding.accumulate, self._mesh)
+        self._training_set = placed(arm.loader.sequences, self._mesh, REPLICATED)
+        self._placement = Placement(step_config, layout, self._mesh)
+        self._waiting: dict[Hashable, TrainState] = {}
+        self._seated: list[Hashable | None] = []
+        self._state: Any = None
+        self._executables: dict[Any, Any] = {}
+
+    def remove(self, run: Hashable) -> None:
+        self._waiting.pop(run, None)
+        self._seated = [None if other == run else other for other in self._seated]
+
+    def has_slots_for(self, runs: Sequence[Hashable]) -> bool:
+        return all(run in self._seated for run in runs)
+
+    def assign_slots(self, runs: Sequence[Hashable], open_run: Opener | None = None) -> None:
+        """Put these runs in the slots. New ones are opened, and those that sat there wait.
+
+        Runs wait in host memory, which only a sweep of one process asks for.
+        """
+        if self.has_slots_for(runs):
+            return
+        self._waiting |= {run: self.state_of(run) for run in self._seated if run}
+        self._seated, self._state = list(runs), None
+
+        def loaders() -> Iterator[Callable[[], TrainState]]:
+            for run in runs:
+                if run in self._waiting:
+                    yield partial(self._waiting.pop, run)
+                else:
+                    assert open_run
+                    yield open_run(run)
+
+        self._state = self._placement.put(loaders())
+
+    def state_of(self, run: Hashable) -> TrainState:
+        """Copy the run's state to process 0. All processes call this; the others get no arrays."""
+        if run in self._waiting:
+            return self._waiting[run]
+        return self._placement.fetch(self._state, self._seated.index(run))
+
+    def training(self, chunks: dict[Any, Chunk]) -> Call[Float[np.ndarray, " _steps"]]:
+        """Sends the chunks. The call advances these seated runs, and gives each one's losses."""
+        idle = next(iter(chunks.values()))._replace(length=np.zeros((), np.int32))
+        slots = {run: self._seated.index(run) for run in chunks}
+        by_slot = [chunks.get(run, idle) for run in self._seated]
+        by_slot += [idle] * (self.layout.slots - len(by_slot))
+        stacked = jax.tree.map(lambda *fields: np.stack(fields), *by_slot)
+        inputs = placed(stacked, self._mesh, BY_RUN)
+        lengths = stacked.length
+
+        def start() -> Callable[[], dict[Any, np.ndarray]]:
+            batches = self._call(self._pack, self._training_set, inputs.order)
+            self._state, losses = self._call(
+                self._programs.train, self._state, inputs, batches, lengths.max()
+            )
+            losses = addressable(losses)
+            return lambda: {
+                run: np.asarray(losses)[slot, : lengths[slot]] for run, slot in slots.items()
+            }
+
+        return start
+
+    def evaluation(self, batches: Sequence[Batch]) -> Call[Scores]:
+        """The call gives the scores of each run that is seated now."""
+        seated, inputs = self._seated, [placed(one, self._mesh, BATCH_SPEC) for one in batches]
+        # The loss is a mean over the answers' tokens, and the accuracy over the prompts.
+        count = np.sum([[it.counted.sum(), it.counted[..., 0].sum()] for it in batches], 0, float)
+
+        def read(results: list[Any]) -> dict[Any, Scores]:
+            sums, samples = zip(*jax.device_get(results), strict=True)
+            means = np.stack(sums).sum(axis=0, dtype=np.float64) / count
+
+            def samples_of(slot: int) -> list[Sample]:
+                parts = [itemgetter((slot, part)) for part in range(self.layout.sharding.data)]
+                return [jax.tree.map(own, sample) for sample in samples if sample for own in parts]
+
+            slots = enumerate(zip(seated, means.tolist(), strict=False))
+            return {run: Scores(own[0], own[1], samples_of(slot)) for slot, (run, own) in slots}
+
+        def start() -> Callable[[], dict[Any, Scores]]:
+            evaluate, results = (
+                partial(self._call, self._programs.evaluate, self._state.weights),
+                [],
+            )
+            for batch in inputs:
+                results.append(jax.tree.map(addressable, evaluate(batch)))
+                if distributed.process_count() > 1 and jax.default_backend() == "cpu":
+                    jax.block_until_ready(results[-1])  # Many queued collectives deadlock there.
+            return partial(read, results)
+
+        return start
+
+    def _call(self, program: Any, *arguments: Any) -> Any:
+        if distributed.process_count() == 1:
+            return program(*arguments)
+        # All finish compiling first: a collective gives a slower peer only 30 seconds.
+        if program not in self._executables:
+            compiled = distributed.together(lambda: program.lower(*arguments).compile())
+            self._executables[program] = compiled
+        return self._executables[program](*arguments)

@@ -1,0 +1,155 @@
+"""Moves runs' states between host memory and their shards."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxfourier import distributed
+from jaxfourier.devices import shard_map
+from jaxfourier.models.weights import weight_shapes
+from jaxfourier.training.parallel.programs import REPLICATED
+from jaxfourier.training.parallel.sharding import DATA_AXIS, RUN_AXIS, ArraySpec
+from jaxfourier.training.planning.layout import Layout
+from jaxfourier.training.step.optimizers import Tables
+from jaxfourier.training.step.state import TrainState, fresh_state, state_arrays
+from jaxfourier.training.step.step_config import StepConfig
+
+
+class Placement:
+    def __init__(self, step_config: StepConfig, layout: Layout, mesh: Mesh) -> None:
+        self._step_config, self._layout, self._mesh = step_config, layout, mesh
+        self._arrays = state_arrays(step_config, layout.sharding)
+
+    def put(self, loaders: Iterable[Callable[[], TrainState]]) -> TrainState:
+        """The stacked state of a run in each slot, read one at a time and only where needed."""
+        parts: dict[Any, list[Tables]] = {device: [] for device in self._mesh.local_devices}
+        loaders = iter(loaders)
+        for slot in range(self._layout.slots):
+            distributed.together(partial(self._put_run, next(loaders, self._blank), slot, parts))
+
+        def assemble(table: str, name: str, array: ArraySpec) -> jax.Array:
+            shards = [_joined([run[table].pop(name) for run in runs]) for runs in parts.values()]
+            shape = self._layout.slots, *array.shape
+            sharding = NamedSharding(self._mesh, array.spec)
+            return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+        return TrainState.from_tables(self._each(assemble))
+
+    def fetch(self, stacked: TrainState, slot: int) -> TrainState:
+        """Return the whole state of one run in process 0, and empty tables in the others."""
+        tables: Tables = {table: {} for table in self._arrays}
+        for table, specs in self._arrays.items():
+            for name, spec in specs.items():
+                if (whole := self._read(stacked.tables[table][name], spec, slot)) is not None:
+                    tables[table] |= split_into_weights(whole, spec)
+        return TrainState.from_tables(tables)
+
+    def _each(self, make: Callable[[str, str, ArraySpec], Any]) -> Tables:
+        return {
+            table: {name: make(table, name, array) for name, array in arrays.items()}
+            for table, arrays in self._arrays.items()
+        }
+
+    def _put_run(
+        self, load: Callable[[], TrainState], slot: int, parts: dict[Any, list[Tables]]
+    ) -> None:
+        row = self._mesh.devices[slot // self._layout.runs_per_device]
+        if here := [(column, device) for column, device in enumerate(row) if device in parts]:
+            tables = load().tables
+            for column, device in here:
+                own = self._each(partial(self._cut, tables, column))
+                parts[device].append(jax.block_until_ready(jax.device_put(own, device)))
+
+    def _cut(self, tables: Tables, column: int, table: str, _: str, spec: ArraySpec) -> np.ndarray:
+        whole = tables[table]
+        shard = np.zeros(self._shard_shape(spec), whole[spec.places[0].name].dtype)
+        for weight, start, block in self._blocks(spec, column, shard):
+            block[...] = whole[weight][tuple(map(slice, start, np.add(start, block.shape)))]
+        return shard[None]
+
+    def _blank(self) -> TrainState:
+        shapes = weight_shapes(self._step_config.config).items()
+        zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes}
+        return fresh_state(self._step_config, zeros)
+
+    def _read(self, array: jax.Array, spec: ArraySpec, slot: int) -> np.ndarray | None:
+        row, place = divmod(slot, self._layout.runs_per_device)
+        devices = self._mesh.devices[row, : None if spec.axis else 1]
+        if any(device.process_index for device in devices):
+            return self._read_from_other_processes(array, spec, row, place)
+        if not distributed.is_primary():
+            return None
+        here = {shard.device: shard.data for shard in array.addressable_shards}
+        parts = [
+            here[device][place] if len(here[device]) > 1 else here[device] for device in devices
+        ]
+        shards = [np.asarray(part).reshape(self._shard_shape(spec)) for part in parts]
+        if spec.axis:
+            return np.concatenate(shards, spec.axis)
+        # On a CPU this would be a view of the buffer, which the next call takes over.
+        return shards[0].copy() if devices[0].platform == "cpu" else shards[0]
+
+    def _read_from_other_processes(
+        self, array: jax.Array, spec: ArraySpec, row: int, place: int
+    ) -> np.ndarray | None:
+        """A stack of layers travels layer by layer, since a device may have no room for all."""
+        is_stack = len(spec.shape) > len(spec.places[0].shape)
+        whole = np.empty(spec.shape, array.dtype) if distributed.is_primary() else None
+        broadcast = _broadcasting(self._mesh, spec.spec, spec.axis)
+        for layer in np.ndindex(spec.shape[:is_stack]) if array.size else ():
+            index = tuple(map(np.int32, (place, *layer)))
+            piece = jax.block_until_ready(broadcast(array, np.int32(row), index))
+            if whole is not None:
+                whole[layer] = np.asarray(piece)
+        return whole
+
+    def _shard_shape(self, spec: ArraySpec) -> list[int]:
+        shape = list(spec.shape)
+        if spec.axis:
+            shape[spec.axis] //= self._layout.sharding.data
+        return shape
+
+    def _blocks(
+        self, spec: ArraySpec, column: int, shard: np.ndarray
+    ) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
+        """For each weight that reaches into the shard: where in the weight, and a view of that."""
+        corner = column * np.where(np.less(shard.shape, spec.shape), shard.shape, 0)
+        for place in spec.places:
+            low = np.maximum(place.start, corner)
+            high = np.minimum(place.end, corner + shard.shape)
+            if (low < high).all():
+                block = shard[tuple(map(slice, low - corner, high - corner))]
+                start, axes = (low - place.start).tolist(), len(place.shape)
+                yield place.name, tuple(start[-axes:]), block[(0,) * (block.ndim - axes)]
+
+
+def split_into_weights(array: np.ndarray, spec: ArraySpec) -> dict[str, np.ndarray]:
+    """Return the weights that a whole array holds, without its padding."""
+    return {
+        place.name: np.asarray(array[place.slices[: array.ndim]], order="C").reshape(place.shape)
+        for place in spec.places
+    }
+
+
+@cache
+def _broadcasting(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) -> Any:
+    """Return a program that gives every device `array[index]` of one row of the mesh, whole."""
+
+    def broadcast(part: jax.Array, row: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+        # Summed as integers, since adding floats would change a -0.0, and flush tiny values.
+        bits = part[index].view(f"uint{8 * part.dtype.itemsize}")
+        bits = jax.lax.psum(jnp.where(jax.lax.axis_index(RUN_AXIS) == row, bits, 0), RUN_AXIS)
+        if split_axis:
+            bits = jax.lax.all_gather(bits, DATA_AXIS, axis=bits.ndim + split_axis, tiled=True)
+        return bits.view(part.dtype)
+
+    return jax.jit(shard_map(broadcast, mesh, (spec, REPLICATED, REPLICATED), REPLICATED))
+
+
+def _joined(runs: list[jax.Array]) -> jax.Array:
+    return runs[0] if len(runs) == 1 else jnp.concatenate(runs)

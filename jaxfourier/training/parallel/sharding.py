@@ -1,0 +1,195 @@
+"""How one run is divided over the mesh, and the traffic that this causes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, PartitionSpec
+from jaxtyping import Array
+
+from jaxfourier import distributed
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, weight_shapes
+
+RUN_AXIS = "run"
+DATA_AXIS = "data"
+STACKED = "blocks.*"
+_PROJECTIONS = ".query.", ".key.", ".value."
+_JOINED = ".projections."
+# Unrolled layers make the faster step, but their compile time grows with the depth.
+_UNROLLED_LAYERS = 16
+# Tensor cores and TPUs work in tiles, and a compiler pads an odd matrix anew at every step.
+_ALIGNED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class ShardingSpec:
+    data: int = 1
+    """The devices that share a run. Each takes its part of every batch."""
+    shard: bool = False
+    """Whether each holds only its part of the weights and their moments."""
+    recompute: bool = False
+    accumulate: int = 1
+
+    @property
+    def microbatches(self) -> int:
+        return self.data * self.accumulate
+
+    def summed(self, tree: Any) -> Any:
+        return jax.lax.psum(tree, DATA_AXIS) if self.data > 1 else tree
+
+
+class Place(NamedTuple):
+    """Where a weight stands in an array."""
+
+    name: str
+    start: tuple[int, ...]
+    """Along each axis of the array. In a stack, the first is its layer."""
+    shape: tuple[int, ...]
+
+    @property
+    def end(self) -> np.ndarray:
+        return np.add(self.start, (1, *self.shape)[-len(self.start) :])
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.end.tolist()))
+
+
+class ArraySpec(NamedTuple):
+    """One array of a run as the devices hold it. What no weight covers is zero."""
+
+    places: tuple[Place, ...]
+    shape: tuple[int, ...]
+    axis: int | None
+    """The axis that is split over the devices. It counts from the end."""
+
+    @property
+    def spec(self) -> PartitionSpec:
+        axes = range(-len(self.shape), 0)
+        return PartitionSpec(RUN_AXIS, *(DATA_AXIS if axis == self.axis else None for axis in axes))
+
+    def gathered(self, part: Array) -> Array:
+        """All devices' parts as one. Its gradient is summed and split again."""
+        if self.axis is None:
+            return part
+        return (_gather_for_gloo if distributed.uses_gloo() else _gather)(
+            part, part.ndim + self.axis
+        )
+
+    def weights_in(self, part: Array) -> dict[str, Array]:
+        """Whole, from this device's part of the array."""
+        whole = self.gathered(part)
+        return {place.name: whole[place.slices].reshape(place.shape) for place in self.places}
+
+    def part_of(self, weights: Mapping[str, Array]) -> Array:
+        """The inverse of `weights_in`."""
+        whole = jnp.zeros(self.shape, weights[self.places[0].name].dtype)
+        for place in self.places:
+            block = weights[place.name].reshape(place.end - place.start)
+            whole = jax.lax.dynamic_update_slice(whole, block, place.start)
+        return whole if self.axis is None else _own_part(whole, whole.ndim + self.axis)
+
+
+def _gather(part: Array, axis: int) -> Array:
+    return jax.lax.all_gather(part, DATA_AXIS, axis=axis, tiled=True)
+
+
+def _own_part(whole: Array, axis: int) -> Array:
+    size = whole.shape[axis] // jax.lax.axis_size(DATA_AXIS)
+    return jax.lax.dynamic_slice_in_dim(whole, size * jax.lax.axis_index(DATA_AXIS), size, axis)
+
+
+def _sum_and_cut(axis: int, _: None, gradient: Array) -> tuple[Array]:
+    return (_own_part(jax.lax.psum(gradient, DATA_AXIS), axis),)
+
+
+# A gather's own gradient is a reduce-scatter. Between CPU processes, one of a few megabytes can
+# give wrong values: https://github.com/jax-ml/jax/issues/40830
+_gather_for_gloo = jax.custom_vjp(_gather, nondiff_argnums=(1,))
+_gather_for_gloo.defvjp(lambda part, axis: (_gather(part, axis), None), _sum_and_cut)
+
+
+def stacks(
+    config: TransformerConfig, sharding: ShardingSpec, frozen: frozenset[str]
+) -> dict[str, list[int]]:
+    """The layers that run in a loop, by their arrays' prefix. The last layer never does.
+
+    In a loop, the compiler cannot gather or recompute many layers ahead of their turn. The layers
+    of one loop freeze the same weights.
+    """
+
+    def frozen_in(layer: int) -> set[str]:
+        prefix = f"blocks.{layer}."
+        return {name.removeprefix(prefix) for name in frozen if name.startswith(prefix)}
+
+    unrolled = 1 if sharding.shard or sharding.recompute else _UNROLLED_LAYERS
+    alike = itertools.groupby(range(config.layers - unrolled), frozen_in)
+    return {f"{STACKED}{number}.": list(layers) for number, (_, layers) in enumerate(alike)}
+
+
+@cache
+def array_specs(
+    config: TransformerConfig, sharding: ShardingSpec, is_mixed: bool, frozen: frozenset[str]
+) -> dict[str, ArraySpec]:
+    """For mixed products, queries, keys and values stand side by side, and the head is padded."""
+    stacked = {
+        str(layer): (prefix, index)
+        for prefix, layers in stacks(config, sharding, frozen).items()
+        for index, layer in enumerate(layers)
+    }
+    shapes = weight_shapes(config)
+    places: dict[str, list[Place]] = {}
+    for name, shape in shapes.items():
+        array, start = name, [0] * len(shape)
+        if is_mixed and (part := next((kind for kind in _PROJECTIONS if kind in name), None)):
+            three = [name.replace(part, kind) for kind in _PROJECTIONS]
+            if frozen.isdisjoint(three) or frozen.issuperset(three):
+                start[-1] = sum(shapes[other][-1] for other in three[: three.index(name)])
+                array = name.replace(part, _JOINED)
+        section, layer, inner = [*array.split(".", 2), "", ""][:3]
+        if section == "blocks" and layer in stacked:
+            prefix, index = stacked[layer]
+            array, start = prefix + inner, [index, *start]
+        places.setdefault(array, []).append(Place(name, tuple(start), shape))
+
+    specs = {}
+    for array, own in places.items():
+        axes = len(own[0].shape)
+        sizes = np.max([place.end for place in own], axis=0).tolist()
+        if is_mixed and array in (head_name(config), HEAD_BIAS):
+            sizes[0] += -sizes[0] % _ALIGNED_ROWS
+        # Vectors are too small to be worth a transfer.
+        splittable = range(-axes, 0) if sharding.shard and axes > 1 else ()
+        axis = next((dim for dim in splittable if sizes[dim] % sharding.data == 0), None)
+        specs[array] = ArraySpec(tuple(own), tuple(sizes), axis)
+    return specs
+
+
+def unjoined(config: TransformerConfig, arrays: dict[str, Array]) -> dict[str, Array]:
+    """Whole arrays, with queries, keys and values apart again."""
+    weights = {name: array for name, array in arrays.items() if _JOINED not in name}
+    starts = config.query_width, config.query_width + config.key_width
+    for name in sorted(arrays.keys() - weights):
+        names = (name.replace(_JOINED, part) for part in _PROJECTIONS)
+        weights |= zip(names, jnp.split(arrays[name], starts, axis=-1), strict=True)
+    return weights
+
+
+def head_name(config: TransformerConfig) -> str:
+    return EMBEDDING if config.tied_head else HEAD
+
+
+def make_mesh(run: int, data: int, devices: Sequence[Any]) -> Mesh:
+    if devices[0].platform == "tpu" and run * data == len(devices):
+        # Makes a run's devices neighbours on the TPU's torus.
+        grid = mesh_utils.create_device_mesh((run, data), devices, allow_split_physical_axes=True)
+    else:
+        grid = np.array(devices[: run * data]).reshape(run, data)
+    return Mesh(grid, (RUN_AXIS, DATA_AXIS), axis_types=(AxisType.Auto, AxisType.Auto))

@@ -1,0 +1,91 @@
+"""Settings that are valid key by key, but would not train what their author means."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from jaxfourier.config.settings import OWN_BASES, Arm, ModelSettings, SplitSettings, TaskSettings
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.weights import weight_shapes
+from jaxfourier.tasks.custom import is_symmetric
+from jaxfourier.tasks.dataset import Dataset, prompt_text
+from jaxfourier.tasks.wording import misleading_template
+
+MAX_STEPS = 1_000_000_000
+
+
+def task_fault(task: TaskSettings, dataset: Dataset) -> str | None:
+    if (
+        task.split.held_out or task.split.by == "length"
+    ) and task.split.test != SplitSettings().test:
+        return (
+            "task.split.held_out names the test operands, so task.split.test does not apply. "
+            "Leave one of them out."
+        )
+    if task.answers and not task.symmetric and is_symmetric(task):
+        return (
+            "the task's function is symmetric, so its test split would hold mirror images of "
+            "training pairs. Set task.symmetric = true, which keeps the two in one split."
+        )
+    return None if task.modulus else misleading_template(task) or _ambiguity(task, dataset)
+
+
+def check_steps(total_steps: int, warmup_steps: int) -> None:
+    if total_steps > MAX_STEPS:
+        raise InputError(
+            f"train.epochs comes to {total_steps:,} steps; the limit is {MAX_STEPS:,}."
+        )
+    if warmup_steps >= total_steps:
+        raise InputError(
+            f"train.warmup_steps = {warmup_steps} must be below the run's {total_steps} steps."
+        )
+
+
+def frozen_weights(arm: Arm, config: TransformerConfig) -> frozenset[str]:
+    names = list(weight_shapes(config))
+    for pattern in arm.train.freeze:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            kinds = dict.fromkeys(re.sub(r"\d+", "N", name) for name in names)
+            raise InputError(
+                f"train.freeze: {pattern!r:.80} matches no weight. With N from 0 to "
+                f"{config.layers - 1}, they are: {', '.join(kinds)}. A * stands for any text."
+            )
+    if len(frozen := frozenset(filter(arm.freezes, names))) == len(names):
+        raise InputError("train.freeze matches every weight, so nothing would train.")
+    return frozen
+
+
+def config_warnings(arm: Arm) -> Iterator[str]:
+    """No reason to refuse: such a key is often shared with arms that use it."""
+    model = arm.model
+    if model.revision and model.base in OWN_BASES:
+        yield f'model.base = "{model.base}" has no revisions, so model.revision has no effect.'
+    for key in arm.train.ignored_keys:
+        yield f'train.optimizer = "{arm.train.optimizer}" does not use train.{key}.'
+    draws_nothing = model.weights == "pretrained" and arm.embedding_source != "random"
+    if draws_nothing and model.init_std != ModelSettings().init_std:
+        yield "every weight is pre-trained, so model.init_std has no effect."
+
+
+def _ambiguity(task: TaskSettings, dataset: Dataset) -> str | None:
+    """One prompt for two pairs either has two answers, or puts a held-out prompt in training."""
+    examples = dataset.joined()
+    splits = np.repeat(range(3), list(map(len, dataset.splits)))
+    order = np.lexsort(examples.prompts.T)
+    first, second = order[:-1], order[1:]
+    clashes = (examples.prompts[first] == examples.prompts[second]).all(axis=1) & (
+        (examples.answers[first] != examples.answers[second]) | (splits[first] != splits[second])
+    )
+    if not clashes.any():
+        return None
+    one, other = (int(places[clashes.argmax()]) for places in (first, second))
+    (a, b), (c, d) = examples.operands[[one, other]].tolist()
+    prompt = prompt_text(task, int(examples.templates[one]), a, b)
+    return (
+        f"task.templates gives the same prompt, {prompt!r:.80}, for a = {a}, b = {b} and for "
+        f"a = {c}, b = {d}. So prompts have two answers, or stand in two splits. Put a space or a "
+        "sign between {a} and {b}, and keep them in one order."
+    )

@@ -1,0 +1,172 @@
+"""A task's splits as arrays, the order of its training examples, and the sizes of its batches."""
+
+import math
+from functools import lru_cache
+from operator import itemgetter
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxfourier.config.settings import LossOn
+from jaxfourier.tasks import packing
+from jaxfourier.tasks.dataset import Dataset, Examples, teacher_forced
+from jaxfourier.tasks.encodings.table import FourierTokenizer
+from jaxfourier.tasks.tokenizer import PADDING, followed_by, places_in
+from jaxfourier.training.step.batches import (
+    NO_EXAMPLE,
+    Batch,
+    BatchShape,
+    Sequences,
+    build_batches,
+    group_microbatches,
+)
+
+EVALUATION_BATCH = 256
+TRAINING_SAMPLE = 512
+"""The most training prompts that a validation scores too."""
+# Enough to keep the current epoch of 1,000 seeds of the paper's task.
+_KEPT_EPOCHS, _KEPT_EXAMPLES = 2_048, 2**25
+
+
+class DataLoader:
+    def __init__(
+        self,
+        dataset: Dataset,
+        trained_tokens: Int[np.ndarray, " rows"],
+        head_tokens: Int[np.ndarray, " head_rows"],
+        batch_size: int | Literal["full"],
+        pack: bool,
+        leaked: Bool[np.ndarray, " test_prompts"],
+        loss_on: LossOn,
+    ) -> None:
+        self.dataset, self.leaked = dataset, leaked
+        self.has_clean_part = bool(leaked.any() and not leaked.all())
+        self.trained_tokens, self.head_tokens = trained_tokens, head_tokens
+        self.is_full_batch = batch_size == "full"
+        self.batch_size = (
+            len(dataset.train) if batch_size == "full" else min(batch_size, len(dataset.train))
+        )
+        self.steps_per_epoch = math.ceil(len(dataset.train) / self.batch_size)
+        self._pack, self._is_fourier = pack, isinstance(dataset.tokenizer, FourierTokenizer)
+        every_input = teacher_forced(dataset.joined(), dataset.tokenizer)
+        self.prompt_length = every_input.shape[1]
+        tokens, self._features = dataset.tokenizer.looked_up(np.arange(every_input.max() + 1))
+        # A spare row's token may be none that trains.
+        self._embedding_rows = places_in(trained_tokens, tokens).clip(0)
+        self.sequences = self._sequences(dataset.train)
+        self.queries = 1 if self._is_fourier else self.sequences.classes.shape[1]
+        """The rows at which a prompt answers."""
+        self._is_loss_on_sequence = loss_on == "sequence"
+        if self._is_loss_on_sequence:
+            prompt_classes = places_in(head_tokens, dataset.train.prompts[:, 1:])
+            classes = followed_by(prompt_classes, np.asarray(self.sequences.classes))
+            self.sequences = self.sequences._replace(classes=classes)
+        self._lengths = (self.sequences.inputs != PADDING).sum(axis=1)
+        # Long problems share few prefixes. With the same mix of lengths, batches need fewer rows.
+        self._ranks = _dealt(len(dataset.train), self.batch_size) if self.queries > 1 else None
+        # A long epoch takes many calls, and shuffling it for each would cost a tenth of a step.
+        kept = min(_KEPT_EPOCHS, _KEPT_EXAMPLES // len(dataset.train))
+        self._epoch = lru_cache(kept)(self._shuffled)
+        self._packed_rows: dict[int, int] = {}
+        self._evaluation: dict[int, dict[str, list[Batch]]] = {}
+
+    def prompts(self, microbatches: int) -> int:
+        """In one microbatch of a training batch."""
+        return math.ceil(self.batch_size / microbatches)
+
+    def rows(self, microbatches: int) -> int:
+        """The most that one microbatch of a training batch needs."""
+        prompts = self.prompts(microbatches)
+        if not self._pack:
+            return prompts * self.prompt_length
+        if prompts not in self._packed_rows:
+            every = np.asarray(self.sequences.inputs)
+            self._packed_rows[prompts] = packing.worst_case_rows(every, prompts)
+            if self._ranks is not None and microbatches == 1:
+                unshared = np.append(np.sort(self._lengths), 0)[self._ranks].sum(axis=1).max()
+                self._packed_rows[prompts] = min(self._packed_rows[prompts], int(unshared))
+        return self._packed_rows[prompts]
+
+    def order(self, seed: int, first_step: int, count: int) -> Int[np.ndarray, "count prompts"]:
+        """The training examples of each step. A short batch ends in negative entries."""
+        first_epoch, offset = divmod(first_step, self.steps_per_epoch)
+        epochs = math.ceil((offset + count) / self.steps_per_epoch)
+        order = [self._epoch(seed, epoch) for epoch in range(first_epoch, first_epoch + epochs)]
+        batches = order[0] if epochs == 1 else np.concatenate(order)
+        return batches[offset : offset + count]
+
+    def _shuffled(self, seed: int, epoch: int) -> Int[np.ndarray, "steps prompts"]:
+        size, random = len(self.dataset.train), np.random.RandomState([seed, 1, epoch])
+        shuffled = random.permutation(size).astype(np.int32)
+        if self._ranks is None:
+            filled = np.pad(shuffled, (0, -size % self.batch_size), constant_values=NO_EXAMPLE)
+            return filled.reshape(-1, self.batch_size)
+        by_length = shuffled[np.argsort(self._lengths[shuffled], kind="stable")]
+        batches = np.append(by_length, np.int32(NO_EXAMPLE))[self._ranks]
+        random.shuffle(batches[: size // self.batch_size])
+        return batches
+
+    def batch_shape(self, microbatches: int, has_dropout: bool) -> BatchShape:
+        has_origins = has_dropout and microbatches > 1
+        return BatchShape(
+            microbatch_prompts=self.prompts(microbatches),
+            microbatch_rows=self.rows(microbatches) if self._pack else None,
+            whole_rows=self.rows(1) if self._pack and has_origins else None,
+            has_queries=self.queries > 1 or self._is_loss_on_sequence,
+            has_origins=has_origins,
+        )
+
+    def evaluation_prompts(self, microbatches: int) -> int:
+        largest = max(len(self.dataset.validation), len(self.dataset.test))
+        return min(EVALUATION_BATCH, math.ceil(largest / microbatches))
+
+    def evaluation_batches(self, microbatches: int) -> dict[str, list[Batch]]:
+        """The splits in one shape. Evaluation has no dropout, so it is always packed."""
+        if microbatches in self._evaluation:
+            return self._evaluation[microbatches]
+        splits = {"validation": self.dataset.validation, "test": self.dataset.test}
+        # The split is shuffled, so these are a fair sample. They never cost more than the others.
+        sample = min(TRAINING_SAMPLE, max(map(len, splits.values())))
+        splits["train"] = self.dataset.train.take(slice(sample))
+        if self.has_clean_part:
+            splits["clean"] = self.dataset.test.take(np.flatnonzero(~self.leaked))
+        size = self.evaluation_prompts(microbatches)
+        read = {name: self._sequences(split) for name, split in splits.items()}
+        orders = {
+            name: packing.sorted_batches(np.asarray(split.inputs), size * microbatches)
+            for name, split in read.items()
+        }
+        orders = {name: order.reshape(-1, size) for name, order in orders.items()}
+        capacity = max(
+            int(packing.count_nodes(read[name].inputs[order]).max())
+            for name, order in orders.items()
+        )
+        batches = {}
+        for name, order in orders.items():
+            counted = np.arange(order.size).reshape(order.shape) < len(splits[name])
+            stack = build_batches(read[name], order, counted, capacity, self.queries > 1)
+            stack = group_microbatches(stack, microbatches)
+            count = len(order) // microbatches
+            batches[name] = [jax.tree.map(itemgetter(index), stack) for index in range(count)]
+        self._evaluation[microbatches] = batches
+        return batches
+
+    def _sequences(self, examples: Examples) -> Sequences:
+        inputs, classes = teacher_forced(examples, self.dataset.tokenizer), examples.targets
+        if classes is None:  # The numbers are the head's first rows, so an answer is its own class.
+            classes = examples.answers[:, None]
+        elif not self._is_fourier:
+            classes = places_in(self.head_tokens, classes)
+        more = (0, 0), (0, self.prompt_length - inputs.shape[1])
+        inputs = np.pad(inputs, more, constant_values=PADDING)
+        ranks = packing.lexicographic_ranks(inputs)
+        return Sequences(inputs, classes, ranks, self._embedding_rows, self._features)
+
+
+def _dealt(count: int, size: int) -> Int[np.ndarray, "batches size"]:
+    """The ranks below `count`, spread evenly over the batches. The last one may be short."""
+    rest = np.linspace(0, count, count % size, endpoint=False).astype(int)
+    full = np.delete(np.arange(count), rest).reshape(size, -1).T
+    return np.append(full, [*rest, *[NO_EXAMPLE] * (-count % size)]).astype(int).reshape(-1, size)

@@ -1,0 +1,186 @@
+"""The weights that an arm's runs start from."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfourier.config.settings import Arm
+from jaxfourier.errors import InputError
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.embedding.edits import (
+    UNTIED_HEAD,
+    EditEffect,
+    EditScope,
+    apply_edits,
+    read_array,
+)
+from jaxfourier.models.embedding.initial import random_embedding, reduce_by_pca
+from jaxfourier.models.weights import (
+    EMBEDDING,
+    HEAD,
+    HEAD_BIAS,
+    Weights,
+    random_head,
+    random_weights,
+    weight_shapes,
+)
+from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent
+from jaxfourier.runs.loading import whole_weights
+from jaxfourier.tasks.dataset import Dataset
+from jaxfourier.training.setup.bases import Base
+from jaxfourier.training.setup.data_loader import DataLoader
+
+Embedding = Float[np.ndarray, "vocabulary width"]
+Tokens = Int[np.ndarray, " tokens"]
+
+
+class Shared(dict[tuple[Any, ...], Any]):
+    """Arms mostly share their base model, task and embedding. Each is built once."""
+
+    def once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
+        if key not in self:
+            self[key] = build()
+        return self[key]
+
+
+class InitialWeights:
+    def __init__(
+        self,
+        settings: Arm,
+        base: Base,
+        config: TransformerConfig,
+        loader: DataLoader,
+        scope: EditScope,
+        shared: Shared,
+        parents: Callable[[], dict[str, Parent]],
+    ) -> None:
+        """It reads a Hugging Face model at once, and a parent only for a seed that starts."""
+        if base.unreachable:
+            raise base.unreachable
+        self._settings, self._config, self._loader = settings, config, loader
+        self._parents = parents
+        self._scope, model, edits = scope, base.model, settings.embedding.edits
+        self._body = body = model if settings.model.weights == "pretrained" else None
+        self.embedding: Embedding | None = None
+        """None where each seed has its own."""
+        self.digest: str | None = None
+        if model and settings.needs_pretrained:
+            full = shared.once((model, "embedding"), model.embedding)
+            self.digest = shared.once((model, "hash", body), lambda: model.digest(body is not None))
+            key = (
+                model,
+                pca_tokens(loader.dataset).tobytes(),
+                config.width,
+                settings.embedding_source,
+            )
+            self.embedding = shared.once((*key, body), lambda: self._embedding_from(full))
+        shape = max(map(len, scope.tokens.values()), default=0), config.width
+        self._arrays = {edit.array: read_array(edit.array, *shape) for edit in edits if edit.array}
+        if self._arrays:
+            content = b"".join(array.tobytes() for array in self._arrays.values())
+            self.digest = hashlib.sha256((self.digest or "").encode() + content).hexdigest()
+
+    @cached_property
+    def edit_effects(self) -> list[EditEffect]:
+        """For the first seed."""
+        return self.token_rows(self._settings.seeds[0])[1] if self._settings.embedding.edits else []
+
+    def of_seed(self, seed: int) -> Weights:
+        loader, inherited = self._loader, self._inherited(seed)
+        if self._body:
+            weights = self._body.body()
+        elif self._settings.model.weights == "pretrained":
+            weights = dict(inherited)
+        else:
+            weights = random_weights(self._config, seed, self._settings.model.init_std)
+        weights |= self._token_rows(seed, inherited)[0]
+        weights = {name: weights[name] for name in weight_shapes(self._config)}  # FoNE has no head.
+        for name in weights.keys() & {HEAD, HEAD_BIAS}:
+            weights[name] = weights[name][loader.head_tokens]
+        return weights | {EMBEDDING: weights[EMBEDDING][loader.trained_tokens]}
+
+    def token_rows(self, seed: int) -> tuple[Weights, list[EditEffect]]:
+        """The whole embedding, and the head if edits reach it, with the edits made."""
+        return self._token_rows(seed, self._inherited(seed))
+
+    def shared_start(self) -> Weights:
+        """The weights with a row for each token that all seeds start from."""
+        embedding = {} if self.embedding is None else {EMBEDDING: self.embedding}
+        return embedding | (self._body.head() if self._body else {})
+
+    def own_start(self, seed: int) -> Weights:
+        """The like, where a seed has them from its parent."""
+        inherited = self._inherited(seed)
+        rows = self._embedding_from(inherited[EMBEDDING]) if inherited else None
+        return ({} if rows is None else {EMBEDDING: rows}) | self._head_in(inherited)
+
+    def _token_rows(self, seed: int, inherited: Weights) -> tuple[Weights, list[EditEffect]]:
+        config, std = self._config, self._settings.model.init_std
+        rows = self._embedding_from(inherited[EMBEDDING]) if inherited else self.embedding
+        if rows is None:
+            rows = random_embedding(config.vocabulary, config.width, seed, std)
+        if donor := self._parents().get(SOURCE):
+            own, theirs = matching_numbers(donor, self._loader.dataset)
+            rows = rows.copy()
+            rows[own] = _weights_of(donor, seed)[EMBEDDING][theirs]
+        weights = {EMBEDDING: rows}
+        if UNTIED_HEAD in self._scope.tokens:
+            head = self._body.head() if self._body else self._head_in(inherited)
+            weights |= head or random_head(config, seed, std)
+        edits = self._settings.embedding.edits
+        return apply_edits(weights, self._scope, edits, self._arrays, seed)
+
+    def _inherited(self, seed: int) -> Weights:
+        parent = self._parents().get(BASE)
+        return _weights_of(parent, seed) if parent and self._settings.needs_pretrained else {}
+
+    def _head_in(self, inherited: Weights) -> Weights:
+        names = {HEAD, HEAD_BIAS} if self._settings.model.weights == "pretrained" else set()
+        return {name: inherited[name] for name in inherited.keys() & names}
+
+    def _embedding_from(self, full: Embedding) -> Embedding | None:
+        """Beside another run's numbers, the other tokens follow model.weights."""
+        settings = self._settings
+        is_mixed = settings.embedding.is_from_a_run
+        source = settings.model.weights if is_mixed else settings.embedding_source
+        if source == "pca":
+            return reduce_by_pca(full, pca_tokens(self._loader.dataset), self._config.width)
+        return full if source == "pretrained" else None
+
+
+def pca_tokens(dataset: Dataset) -> Tokens:
+    return np.union1d(dataset.tokenizer.plain.number_ids, dataset.token_ids)
+
+
+def used_tokens(dataset: Dataset) -> Tokens:
+    """Those of the prompts and of the answers."""
+    if (examples := dataset.joined()).targets is not None:
+        return dataset.token_ids
+    return np.union1d(dataset.token_ids, dataset.tokenizer.number_ids[examples.answers])
+
+
+def matching_numbers(donor: Parent, dataset: Dataset) -> tuple[Tokens, Tokens]:
+    """The tokens of the numbers that both have, bare and spaced: the arm's, and the donor's."""
+    if donor.config.fourier_places:
+        raise InputError(f"embedding.source: {donor.name} has Fourier tokens, and no number rows.")
+    tokenizer, used = dataset.tokenizer, used_tokens(dataset)
+    own, theirs = [], []
+    for form in ("number_ids", "spaced_number_ids"):
+        wanted, given = getattr(tokenizer, form), getattr(donor.tokenizer, form)
+        if (is_used := np.isin(wanted[len(given) :], used)).any():
+            raise InputError(
+                f"embedding.source: {donor.name} has no token for {len(given) + is_used.argmax()}, "
+                "which the task uses. Narrow the operands."
+            )
+        own.append(wanted[: len(given)])
+        theirs.append(given[: len(wanted)])
+    return np.concatenate(own), np.concatenate(theirs)
+
+
+def _weights_of(parent: Parent, seed: int) -> Weights:
+    assert parent.folder
+    return whole_weights(parent.folder, *parent.checkpoint_for(seed))

@@ -1,0 +1,1 @@
+"""The training step of one run: its batches, forward pass, loss and update."""

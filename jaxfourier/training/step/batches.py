@@ -1,0 +1,122 @@
+"""Builds batches from the indices of their examples.
+
+Evaluation batches are built once, on the host. Training batches are built on the device, from a
+copy of the training set that stays there, so the host only has to shuffle indices.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxfourier.tasks import packing
+from jaxfourier.tasks.packing import AnyArray, Origins, PackedBatch
+from jaxfourier.tasks.tokenizer import PADDING
+
+NO_EXAMPLE = -1
+"""The index that fills a short batch."""
+
+
+class Sequences(NamedTuple):
+    """The examples of one split, and the tables that turn their token ids into model inputs."""
+
+    inputs: Int[AnyArray, "examples length"]
+    classes: Int[AnyArray, "examples targets"]
+    """What the model must predict, as rows of the output layer. It is padded like the inputs."""
+    ranks: Int[AnyArray, " examples"]
+    """Each input's place in sorted order."""
+    embedding_rows: Int[AnyArray, " token_ids"]
+    features: Float[AnyArray, "token_ids features"] | None
+
+
+class Batch(NamedTuple):
+    """Its last leading axis runs over its microbatches, which are packed apart."""
+
+    rows: PackedBatch
+    answers: Int[AnyArray, "*microbatches prompts targets"]
+    counted: Float[AnyArray, "*microbatches prompts targets"]
+    """0 past the end of an answer, and for a repeat that fills a short batch."""
+    origins: Origins | None
+    """For the dropout of a training batch in several microbatches."""
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The sizes and options for which the packing of training batches is compiled."""
+
+    microbatch_prompts: int
+    microbatch_rows: int | None
+    """None if prompts are padded instead of packed."""
+    whole_rows: int | None
+    """The same for an undivided batch, on which dropout's masks are defined."""
+    has_queries: bool
+    has_origins: bool
+
+
+def training_batches(
+    shape: BatchShape,
+    sequences: Sequences,
+    order: Int[AnyArray, "steps batch_size"],
+    microbatches: Int[AnyArray, " microbatches"],
+) -> Batch:
+    """Return some of the microbatches of each step.
+
+    Args:
+        shape: The sizes of the result.
+        sequences: The training set.
+        order: The examples of each step. A short batch ends in NO_EXAMPLE.
+        microbatches: The numbers of the microbatches to build.
+
+    Returns:
+        Arrays whose leading axes are (steps, microbatches).
+    """
+    xp, size = packing.namespace(order), shape.microbatch_prompts
+    counted = order != NO_EXAMPLE
+    order = xp.where(counted, order, order[:, :1])
+    places = microbatches[:, None] * size + xp.arange(size)
+    is_inside = places < order.shape[1]
+    places = xp.where(is_inside, places, 0)
+    batches = build_batches(
+        sequences,
+        order[:, places].reshape(-1, size),
+        (counted[:, places] & is_inside).reshape(-1, size),
+        shape.microbatch_rows,
+        shape.has_queries,
+    )
+    if shape.has_origins:
+        whole = _lay_out(sequences, order, shape.whole_rows)
+        batches = batches._replace(origins=packing.find_origins(whole, batches.rows, places))
+    return group_microbatches(batches, len(microbatches))
+
+
+def build_batches(
+    sequences: Sequences,
+    order: Int[AnyArray, "batches prompts"],
+    counted: Bool[AnyArray, "batches prompts"],
+    capacity: int | None,
+    has_queries: bool,
+) -> Batch:
+    """Return a batch for each row of `order`: packed into `capacity` rows, or else padded."""
+    rows, classes = _lay_out(sequences, order, capacity), sequences.classes[order]
+    features = None if sequences.features is None else sequences.features[rows.tokens]
+    rows = rows._replace(tokens=sequences.embedding_rows[rows.tokens], features=features)
+    if has_queries:
+        rows = packing.with_queries(rows, classes)
+    weights = counted[..., None] & (classes != PADDING)
+    return Batch(rows, classes.clip(0), weights.astype(np.float32), None)
+
+
+def group_microbatches(batches: Batch, size: int) -> Batch:
+    """Make a batch of every `size` consecutive microbatches."""
+    return jax.tree.map(lambda row: row.reshape(len(row) // size, size, *row.shape[1:]), batches)
+
+
+def _lay_out(
+    sequences: Sequences, order: Int[AnyArray, "batches prompts"], capacity: int | None
+) -> PackedBatch:
+    inputs = sequences.inputs[order]
+    if capacity is None:
+        return packing.pad(inputs)
+    return packing.pack(inputs, capacity, sequences.ranks[order])
