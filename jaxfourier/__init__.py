@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.arrays import *  # noqa: F403
     from jaxfourier.api.asking import ask
     from jaxfourier.api.comparing import compare
+    from jaxfourier.api.datasets import dataset
     from jaxfourier.api.exporting import export
     from jaxfourier.api.launching import launch
     from jaxfourier.api.loading import load
@@ -28,10 +29,13 @@ if TYPE_CHECKING:
     from jaxfourier.api.sweeping import rebuild_report, sweep
     from jaxfourier.api.tables import metrics, results
     from jaxfourier.inference.subject import Subject
+    from jaxfourier.models.config import TransformerConfig
+    from jaxfourier.models.transformer import Transformer
     from jaxfourier.tasks.custom import custom_task
 
 __all__ = [  # noqa: RUF022
     "InputError", "Interrupted", "LaunchError", "StorageError", "Subject", "__version__", "fourier",
+    "Transformer", "TransformerConfig", "dataset",
     "sweep", "plan", "launch", "status", "rebuild_report", "custom_task", "load", "export",
     "analyze", "ablate", "circuit", "embeddings", "ask", "file_errors", "examples",
     "logit_lens", "module_spectra", "head_spectra", "answer_errors", "probes", "patching", "helix",
@@ -49,6 +53,7 @@ _HOMES = {
     "answer_helix accuracy_plane operand_grid digit_probes place_accuracy",
     "api.asking": "ask",
     "api.comparing": "compare",
+    "api.datasets": "dataset",
     "api.exporting": "export",
     "api.launching": "launch",
     "api.loading": "load",
@@ -59,6 +64,8 @@ _HOMES = {
     "api.spectra": "embeddings",
     "api.sweeping": "rebuild_report sweep",
     "inference.subject": "Subject",
+    "models.config": "TransformerConfig",
+    "models.transformer": "Transformer",
     "tasks.custom": "custom_task",
 }
 

@@ -19,6 +19,7 @@ from jaxfourier.analyses.behaviour.file_errors import FileErrors
 from jaxfourier.analyses.causal.ablation import AblationRow, ArmRow
 from jaxfourier.analyses.modular.circuits import Circuit
 from jaxfourier.analyses.spectral.embedding_spectra import Spectrum
+from jaxfourier.api.datasets import Dataset
 from jaxfourier.cli.commands import app
 from jaxfourier.studies.claims.verdicts import Claim
 from jaxfourier.studies.contrasts import Contrast, GridRow
@@ -43,10 +44,17 @@ def page() -> str:
     public = {name: getattr(jaxfourier, name) for name in jaxfourier.__all__}
     functions = {name: it for name, it in public.items() if inspect.isfunction(it)}
     members = {
-        f"Subject.{name}": member
+        f"Subject.{name}": getattr(member, "__func__", member)
         for name, member in vars(jaxfourier.Subject).items()
         if not name.startswith("_")
     }
+    model = {
+        "class Transformer": jaxfourier.Transformer,
+        "class TransformerConfig": jaxfourier.TransformerConfig,
+    }
+    for name, member in vars(jaxfourier.Transformer).items():
+        if (name == "__call__" or not name.startswith("_")) and member.__doc__:
+            model[f"Transformer.{name}"] = getattr(member, "__func__", member)
     kernels = {
         f"fourier.{name}": getattr(jaxfourier.fourier, name) for name in jaxfourier.fourier.__all__
     }
@@ -59,7 +67,7 @@ def page() -> str:
         f"class {kind.__name__}": kind
         for call in (members | functions).values()
         for kind in _with_parts(_returned(call))
-        if kind is not jaxfourier.Subject
+        if kind not in (jaxfourier.Subject, *model.values())
     }
     records = {
         f"record {kind.__name__}": kind
@@ -70,7 +78,8 @@ def page() -> str:
     commands = typer.main.get_command(app).commands
     groups = {
         "Functions": functions,
-        "A model": {"class Subject": jaxfourier.Subject} | members,
+        "The Flax model": model,
+        "A model to study": {"class Subject": jaxfourier.Subject} | members,
         "Result classes": results,
         "Fourier kernels": kernels,
         "Errors": errors,
@@ -90,11 +99,11 @@ def page() -> str:
 def _described(name: str, entry: Any) -> Iterator[str]:
     if inspect.isfunction(entry):
         yield f"```python\n{_signature(name, entry)}\n```"
-        if kind := _returned(entry):
+        if (kind := _returned(entry)) and not name.startswith("fourier."):
             yield f"Returns {_link(f'class {kind.__name__}')}."
     elif inspect.isclass(entry) and issubclass(entry, BaseException):
         yield f"Derives from `{entry.__base__.__name__}`."
-    if dataclasses.is_dataclass(entry):
+    if dataclasses.is_dataclass(entry) and "Attributes:" not in entry.__doc__:
         yield from _fields(entry)
     else:
         yield _markdown(entry)
@@ -103,7 +112,7 @@ def _described(name: str, entry: Any) -> Iterator[str]:
 def _signature(name: str, function: Any) -> str:
     """Without the annotations, which name private aliases."""
     parameters = inspect.signature(function).parameters.values()
-    bare = [it.replace(annotation=it.empty) for it in parameters if it.name != "self"]
+    bare = [it.replace(annotation=it.empty) for it in parameters if it.name not in ("self", "cls")]
     lines = [name]
     for word in re.split(r"(?<=,) ", str(inspect.Signature(bare))):
         if lines == [name]:
@@ -182,6 +191,8 @@ def _with_parts(kind: Any) -> Iterator[type]:
     if _is_ours(kind):
         yield kind
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    if kind in (Dataset, jaxfourier.TransformerConfig):  # Their docstrings say all.
+        return
     for part in (*get_args(kind), *(field.type for field in fields)):
         yield from _with_parts(part)
 

@@ -97,3 +97,15 @@ def test_logit_spectrum(run, finished):
     magnitudes = [float(line.split()[-1]) for line in lines]
     assert len(magnitudes) == 10
     assert magnitudes == sorted(magnitudes, reverse=True)
+
+
+def test_own_loop(run, tmp_path):
+    *_, last = run("train/own_loop.py", tmp_path / "spectra.png", "--steps", 2)
+    assert re.fullmatch(r"seed 4: test accuracy [\d.]+%", last)
+    assert (tmp_path / "spectra.png").stat().st_size > 10_000
+
+
+def test_own_filter_gives_the_accuracies_of_ablate(run, smoke):
+    *_, last = run("analysis/own_filter.py", smoke)
+    _, row = jaxfourier.ablate(smoke, bands="modular", sites="mlp_out", limit=256)["rows"]
+    assert last.split() == ["modular", "out", "of", "mlp_out", f"{row['accuracy']:.1%}"]

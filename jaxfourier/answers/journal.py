@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from jaxfourier import storage
+from jaxfourier.answers.migrations import current_setup
 from jaxfourier.errors import InputError
 
 FORMAT = 1
@@ -17,7 +18,6 @@ FORMAT = 1
 _RECORD_START = b'{"a": '
 _DIGESTS = {
     "questions": "other questions or examples",
-    "weights": "other weights",
     "fingerprint": "other weights, or another config or tokenizer",
     "decoding": "other settings in generation_config.json",
 }
@@ -33,16 +33,14 @@ class Journal:
         self._is_closed = False
 
     def require_same(self, setup: Mapping[str, Any]) -> None:
-        # Earlier releases wrote none of these keys.
-        implied: dict[str, Any] = {"route": "chat", "chat": False}
-        implied |= {key: setup.get(key) for key in ("fingerprint", "decoding")}
         for record in self.records:
+            asked_with = current_setup(record, setup)
             for key, wanted in setup.items():
-                if (found := record.get(key, implied.get(key))) != wanted:
+                if (found := asked_with.get(key)) != wanted:
                     other = _DIGESTS.get(key, f"{key} {found}, not {wanted}")
                     way_out = (
                         "Choose another --out for this model."
-                        if key in ("weights", "fingerprint", "decoding")
+                        if key in ("fingerprint", "decoding")
                         else "Repeat the first command to resume it, or choose another --out."
                     )
                     raise InputError(

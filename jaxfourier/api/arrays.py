@@ -35,13 +35,14 @@ from jaxfourier.analyses.spectral.number_clusters import NumberClusters, cluster
 from jaxfourier.analyses.spectral.reconstruction import LARGEST, Reconstruction, reconstruct
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError, listed, require_choice, require_count
+from jaxfourier.fourier.projection import ProjectionFilter
 from jaxfourier.inference import decoding
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.running import require_memory
-from jaxfourier.inference.sites import site_at, state_shape
 from jaxfourier.inference.subject import Subject, encode_prompts, model_of
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import SITES
+from jaxfourier.models.sites import site_at, state_shape
 from jaxfourier.tasks.dataset import possible_problems, prompt_texts, templates_of
 
 logger = logging.getLogger(__name__)
@@ -349,13 +350,15 @@ def operand_grid(
     """
     model = model_of(subject)
     where, eval_set = site_at(model.config, site, layer), None
-    require_choice("site with units", site, [name for name in SITES if name != "attn_pattern"])
+    require_choice(
+        "site with units", where.name, [name for name in SITES if name != "attn_pattern"]
+    )
     if model.modulus and task is None:
         settings = model.training.task if model.training else TaskSettings(modulus=model.modulus)
     else:
         eval_set = PromptRequest(task, place=place).build(model.require_number_line())
         settings = eval_set.task
-    [width], templates = state_shape(model.config, site, 1), len(templates_of(settings))
+    [width], templates = state_shape(model.config, where.name, 1), len(templates_of(settings))
     require_count("template", template, -templates, templates - 1)
     chosen = list(range(width)) if units is None else listed(units)
     for unit in chosen:
@@ -459,10 +462,9 @@ def filtered_logits(
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
     if subspace.degenerate:
         logger.warning("Band %s is degenerate here: the other components go too.", subspace.band)
-    modules = place.modules(model.config.layers)
-    projection = decoding.Projection(model.replicate(subspace.projector()[None]), modules)
+    hooks = place.hooks(ProjectionFilter(model.replicate(subspace.projector())))
     tokens = encode_prompts(model, prompts)
-    return decoding.number_logits(model, tokens, projection, everywhere=position == "all")
+    return decoding.number_logits(model, tokens, hooks, everywhere=position == "all")
 
 
 def _model(subject: Subject) -> Model:

@@ -19,6 +19,7 @@ from jaxfourier.answers.credentials import Credentials
 from jaxfourier.answers.dispatch import dispatch
 from jaxfourier.answers.endpoint import Endpoint
 from jaxfourier.answers.journal import Journal, journal_path, open_journal
+from jaxfourier.answers.migrations import check_lines_without_fingerprint
 from jaxfourier.answers.reasoning import ThinkingTally, unclosed_tag
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import load, loaders_of
@@ -179,17 +180,9 @@ def _ask_local(
     setup["dtype"] = dtype
     journal.require_same(setup)  # Before gigabytes are read.
     model = model or _load_pretrained(name, revision, dtype)
-    setup |= {"weights": _vectors_digest(model), "fingerprint": _fingerprint(model)}
-    setup["decoding"] = _decoding_digest(model)
+    check_lines_without_fingerprint(journal.path, journal.records, model.weights)
+    setup |= {"fingerprint": _fingerprint(model), "decoding": _decoding_digest(model)}
     left = _unanswered(journal, quiz, setup)
-    if unchecked := sum("fingerprint" not in record for record in journal.records):
-        logger.warning(
-            "%d answers in %s have no fingerprint, so only the gains and biases could be compared. "
-            "If the model has changed since, or its tokenizer adds a space or an end token, "
-            "choose another --out.",
-            unchecked,
-            journal.path,
-        )
     if not left:
         return
     model.warn_unless_finished()
@@ -300,13 +293,10 @@ def _stated(config: Any) -> Any:
     if not is_dataclass(config):
         return config
     values = ((field, getattr(config, field.name)) for field in fields(config))
-    return sorted((field.name, _stated(it)) for field, it in values if it != field.default)
-
-
-def _vectors_digest(model: Model) -> str:
-    """Of the gains and biases, which is all that lines without a fingerprint can be held to."""
-    vectors = (weight for _, weight in sorted(model.weights.items()) if weight.ndim == 1)
-    return _digest(b"".join(np.asarray(vector).tobytes() for vector in vectors))
+    stated = {field.name: _stated(value) for field, value in values if value != field.default}
+    if stated.get("positions") != "none":  # The other values follow from `rotary`.
+        stated.pop("positions", None)
+    return sorted(stated.items())
 
 
 def _digest(content: bytes) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxfourier.api.tables import named_folders
 from jaxfourier.errors import InputError
-from jaxfourier.models.embedding.edit_scope import PARTIAL_EDITS
 from jaxfourier.report.comparison import comparison_document, write_comparison
 from jaxfourier.report.figures.style import figure_folder
+from jaxfourier.runs.migrations import PARTIAL_EDITS
 from jaxfourier.storage import PathLike
 from jaxfourier.studies.study_results import study_results
 

@@ -5,15 +5,16 @@ import os
 from typing import Any
 
 from jaxfourier import storage
-from jaxfourier.api.loading import DTYPES, is_hugging_face, load
+from jaxfourier.api.loading import DTYPES, is_hugging_face, load, loaders_of
 from jaxfourier.errors import InputError, require_choice
-from jaxfourier.inference.exporting import exported_files
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.subject import model_of
+from jaxfourier.inference.subject import Subject, model_of
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import tokenizer_files
+from jaxfourier.runs.exporting import exported_files
+from jaxfourier.runs.sources import Selection
 from jaxfourier.storage import PathLike
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @explaining_lack_of_memory()
 def export(
-    source: PathLike,
+    source: PathLike | Subject,
     out: PathLike,
     *,
     arm: str | None = None,
@@ -32,7 +33,7 @@ def export(
 ) -> dict[str, Any]:
     """Write one model into the new or empty folder `out`, with its weights in `dtype`.
 
-    `source`, `arm`, `seed`, `step` and `revision` are as in `load`.
+    `source` is a `Subject`, or with `arm`, `seed`, `step` and `revision` as in `load`.
 
     >>> export("runs/smoke/scratch/seed-0", "my-model")["files"][0]
     'config.json'
@@ -44,12 +45,15 @@ def export(
     storage.require_writable(folder)
 
     companions, held_in = {}, "float32"
-    if is_hugging_face(source, step, revision):
+    if not isinstance(source, Subject) and is_hugging_face(source, step, revision):
         repository, held_in = Repository(os.fspath(source), revision), dtype
         repository.config()
         files = tokenizer_files(repository).items()  # They are passed on as they are.
         companions = {name: storage.read_bytes(path) for name, path in files}
-    model = model_of(load(source, arm, seed, step, revision=revision, dtype=held_in))
+    if isinstance(source, Subject):
+        model = loaders_of(source, Selection(arm, seed, step, revision))[source.name]()
+    else:
+        model = model_of(load(source, arm, seed, step, revision=revision, dtype=held_in))
 
     written: list[str] = []
     try:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from jaxfourier.devices import prepare_jax
 from jaxfourier.errors import InputError, require_choice
@@ -13,6 +12,7 @@ from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.grokking.weights_file import is_weights_file, read_weights_file
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
+from jaxfourier.runs.lineage.leaks import ancestors_of_export
 from jaxfourier.runs.loading import load_model
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, locate
@@ -120,7 +120,14 @@ def _pretrained(source: PathLike, selection: Selection, needs_numbers: bool) -> 
     stored = Pretrained(os.fspath(source), selection.revision)
     if needs_numbers:
         _ = stored.tokenizer.number_ids  # Refused before gigabytes are downloaded.
-    stream = stored.stream(selection.dtype)
-    origin: Any = {"start": stored.start, "hub_commit": stored.hub_commit}
-    origin |= {"ancestors": stored.ancestors, "dtype": selection.dtype}
-    return Model(stored.name, stored.config, stream, lambda: stored.tokenizer, **origin)
+    return Model(
+        stored.name,
+        stored.config,
+        stored.stream(selection.dtype),
+        lambda: stored.tokenizer,
+        start=stored.start,
+        hub_commit=stored.hub_commit,
+        ancestors=ancestors_of_export(stored),
+        dropout=stored.dropout,
+        dtype=selection.dtype,
+    )

@@ -29,7 +29,8 @@ from jaxfourier.training.loop.sweep import check_finished_arms, train_arms
 from jaxfourier.training.loop.trackers import require_trackers
 from jaxfourier.training.planning.hardware import announce, present_hardware
 from jaxfourier.training.planning.plan import require_fit
-from jaxfourier.training.setup.arm_spec import arm_specs
+from jaxfourier.training.setup.arm_spec import UserCode, arm_specs
+from jaxfourier.training.step.custom_loss import LossFunction
 from jaxfourier.training.step.optimizers import Factory
 
 logger = logging.getLogger(__name__)
@@ -52,17 +53,37 @@ def sweep(
     pdf: bool = False,
     optimizer: Factory | None = None,
     deterministic: bool = False,
+    loss: LossFunction | None = None,
 ) -> dict[str, Any]:
-    """Train or resume a study in the folder `out`, and return its summary.
+    """Train or resume a study, and report on it.
 
-    `study` is a preset's name or a TOML file, `overrides` sets its dotted keys, and `arms` picks
-    some of its arms. With `report`, the runs are then analysed. `trackers` are "tensorboard" or
-    "wandb". On several hosts, every process makes this call; where they are not detected, give
-    `coordinator`, `processes` and `process_id`. A seed that fails raises nothing: its status is
-    "failed". `extra` and `pdf` are as in `analyze`. `optimizer` is your own: a function from a
-    learning-rate schedule to an Optax transformation. Give it again to resume. With
-    `deterministic`, a GPU uses only kernels that always give the same result, so that a resumed run
-    is bit-identical to an unbroken one. CPUs and TPUs do so anyway.
+    On several hosts, every process makes this call.
+
+    Args:
+        study: A preset's name or a TOML file.
+        out: The run folder, on a disk or on gs://.
+        overrides: Dotted keys to set, such as `{"train.lr": 1e-3}`.
+        arms: The arms to train. By default, all.
+        report: Whether the runs are then analysed.
+        trackers: "tensorboard", "wandb" or both.
+        coordinator, processes, process_id: The first process's address, the number of processes
+            and this one's, where they are not detected.
+        extra, pdf: As in `analyze`.
+        optimizer: Your own optimiser: a function from a learning-rate schedule to an Optax
+            transformation. Give it again to resume.
+        deterministic: Whether a GPU uses only kernels that always give the same result, so that a
+            resumed run is bit-identical to an unbroken one. CPUs and TPUs do so anyway.
+        loss: Your own loss: a function from logits (batch, classes), targets (batch,) and the
+            weights by name to a scalar. It must be a mean over the batch, plus any term of the
+            weights. Give it again to resume.
+
+    Returns:
+        The summary, as `status` gives it. A seed that fails raises nothing: its status is "failed".
+
+    Raises:
+        InputError: If the study is invalid, or the folder holds another.
+        StorageError: If the folder cannot be written. What was saved is intact.
+        Interrupted: If a signal stopped the sweep. The same call resumes it.
 
     >>> one = {"overrides": {"seeds": [0]}, "arms": ["scratch"], "report": False}
     >>> sweep("smoke", "runs/smoke", **one)["runs"][0]["status"]
@@ -72,12 +93,13 @@ def sweep(
     distributed.join(coordinator, processes, process_id, repr((study, out, overrides, arms)))
     prepare_jax()
     trackers, extra = listed(trackers), checked_extras(extra)
+    code = UserCode(optimizer=optimizer, loss=loss)
     if (extra or pdf) and not report:
         raise InputError("extra and --pdf are for the report, so they do not go with --no-report.")
     folder = distributed.together(lambda: RunFolder(out))
     described = distributed.together(
         lambda: with_inherited_keys(
-            study_to_resume(study, overrides, folder.holds_another, optimizer is not None), folder
+            study_to_resume(study, overrides, folder.holds_another, code.keys), folder
         )
     )
     chosen = distributed.together(lambda: described.with_parents(arms))
@@ -88,11 +110,11 @@ def sweep(
     if unfinished := distributed.on_primary(lambda: folder.unfinished(chosen)):
         logger.info("Preparing the data and the weights.")
     finished = {name: arm for name, arm in chosen.items() if name not in unfinished}
-    distributed.on_primary(lambda: check_finished_arms(folder, finished, optimizer))
+    distributed.on_primary(lambda: check_finished_arms(folder, finished, code))
     hardware = present_hardware()
     if wanted := {name: chosen[name] for name in unfinished}:
         announce(hardware, [arm.train.precision for arm in wanted.values()])
-    specs = distributed.together(lambda: arm_specs(wanted, folder.arm_records(), folder, optimizer))
+    specs = distributed.together(lambda: arm_specs(wanted, folder.arm_records(), folder, code))
     require_fit(specs, hardware, report)  # Before a download of gigabytes.
     distributed.together(lambda: [spec.record for spec in specs])  # Reads the initial weights.
 

@@ -16,7 +16,7 @@ import huggingface_hub
 import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER, OWN_BASES, SIBLING, TRACKERS
+from jaxfourier.config.settings import OWN_BASES, SIBLING, TRACKERS
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.models.hf import torch_files
@@ -86,8 +86,9 @@ def plan_job(
     chosen = study.with_parents(arms)
     for arm in chosen.values():
         task_of(arm.task)
-        if arm.train.optimizer == CUSTOM_OPTIMIZER:
-            raise InputError("Your own optimiser is Python code, which `launch` does not send.")
+        for key in arm.custom_keys:
+            kind = "optimiser" if key == "optimizer" else key
+            raise InputError(f"Your own {kind} is Python code, which `launch` does not send.")
         source = arm.embedding_source
         if arm.embedding.is_from_a_run and not source.startswith((SIBLING, "gs://")):
             raise InputError(
@@ -96,11 +97,14 @@ def plan_job(
             )
     for tracker in trackers:
         require_choice("tracker", tracker, TRACKERS)
-    bases = {arm.model.base for arm in chosen.values()} - OWN_BASES
-    for base in sorted(bases):
+    bases = {arm.embedding.base: "embedding.base" for arm in chosen.values() if arm.embedding.base}
+    bases |= {
+        arm.model.base: "model.base" for arm in chosen.values() if arm.model.base not in OWN_BASES
+    }
+    for base, key in sorted(bases.items()):
         if base.startswith(("/", ".", "~")) or os.path.isdir(base):
             raise InputError(
-                f"model.base = {base!r} is a folder on this machine, which a TPU cannot read. "
+                f"{key} = {base!r} is a folder on this machine, which a TPU cannot read. "
                 "Name a run on gs://, or a Hugging Face model; a private one is read with your "
                 "token."
             )
@@ -141,13 +145,19 @@ def with_torch_if_needed(job: Job, arms: Sequence[str]) -> Job:
     Raises:
         InputError: If an arm needs the weights of a model that has none.
     """
+    chosen = job.study.with_parents(arms).values()
     models = dict.fromkeys(
         (arm.model.base, arm.model.revision)
-        for arm in job.study.with_parents(arms).values()
-        if arm.needs_pretrained
+        for arm in chosen
+        if arm.needs_base_weights
         and arm.model.base not in OWN_BASES
         and not arm.model.base.startswith((SIBLING, "gs://"))
     )
+    models |= {
+        (arm.embedding.base, None): None
+        for arm in chosen
+        if arm.embedding.base and arm.needs_pretrained
+    }
     # Every model is looked up, so that one without weights is always refused.
     needs_torch = [_needs_torch(name, revision) for name, revision in models]
     if not any(needs_torch):

@@ -19,7 +19,6 @@ MAX_MODULUS = 1_000
 MAX_CUSTOM_OPERAND = 1_000
 MAX_DIGITS = 30
 MAX_EXAMPLES = 2_000_000
-FOURIER = "fourier"
 MAX_BATCH_SIZE = 65_536
 MAX_DEVICES = 16_384
 MODULAR_TEMPLATE = "{a} {b} ="
@@ -30,7 +29,14 @@ MODULUS_AND_BASE = (
 )
 SIBLING = "arms."
 """Before the name of a parent that is an arm of the same study."""
-CUSTOM_OPTIMIZER = "custom"
+CUSTOM = "custom"
+"""The value of train.optimizer or train.loss that stands for a function of the user's."""
+CUSTOM_KEYS = ("optimizer", "loss")
+ARCHITECTURE_KEYS = (
+    *("width", "layers", "heads", "context", "mlp_width"),
+    *("positions", "norm", "activation", "gated_mlp", "tied_head"),
+)
+"""The keys of `model` that change the base's architecture."""
 _ADAMW_KEYS: dict[str, Any] = {"weight_decay": 0.01, "betas": [0.9, 0.999], "eps": 1e-8}
 # The keys that an optimiser reads, and their defaults. One with no entry reads AdamW's.
 OPTIMIZER_KEYS: dict[str, dict[str, Any]] = {
@@ -38,7 +44,7 @@ OPTIMIZER_KEYS: dict[str, dict[str, Any]] = {
     "muon": _ADAMW_KEYS | {"momentum": 0.95},
     "lion": {"weight_decay": 0.01, "betas": [0.9, 0.99]},
     "adafactor": {"weight_decay": 0.01},
-    CUSTOM_OPTIMIZER: {},
+    CUSTOM: {},
 }
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -48,7 +54,10 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
 Order = Literal["ascending", "either", "both"]
 Head = Literal["vocabulary", "numbers"]
-Loss = Literal["cross-entropy", "stablemax"]
+Loss = Literal["cross-entropy", "stablemax", "custom"]
+Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
+Norm = Literal["layer", "rms", "none"]
+Positions = Literal["learned", "rotary", "none"]
 LossOn = Literal["answer", "sequence"]
 PrecisionName = Literal["float32", "tensorfloat32", "mixed", "bfloat16"]
 Periods = Annotated[list[Annotated[float, Field(ge=2)]], Field(min_length=1, max_length=1_000)]
@@ -140,8 +149,9 @@ class TaskSettings(_Table):
     @field_validator("number_tokens", mode="before")
     @classmethod
     def _check_number_tokens(cls, given: Any) -> Any:
-        if given not in ("tokenizer", FOURIER) and not (type(given) is int and 1 <= given <= 3):
-            raise ValueError(f'should be "tokenizer", 1, 2, 3 or "fourier"; got {given!r:.80}')
+        # Pydantic would give one error for each half of the union. ENCODINGS checks the value.
+        if type(given) not in (int, str):
+            raise ValueError(f"should be a name or a number of digits; got {given!r:.80}")
         return given
 
     @property
@@ -181,7 +191,7 @@ class TaskSettings(_Table):
         return self
 
     def _check_digits(self) -> None:
-        if self.reverse_answer and self.number_tokens in (None, FOURIER):
+        if self.reverse_answer and self.number_tokens is None:
             raise ValueError("reverse_answer is for answers of several tokens: set number_tokens")
         if not self.digits:
             if self.examples or self.split.by == "length":
@@ -214,6 +224,12 @@ class ModelSettings(_Table):
     layers: int | None = Field(default=None, ge=1, le=256)
     heads: int | None = Field(default=None, ge=1, le=512)
     context: int | None = Field(default=None, ge=1, le=65_536)
+    mlp_width: int | None = Field(default=None, ge=1, le=262_144)
+    positions: Positions | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
+    gated_mlp: bool | None = None
+    tied_head: bool | None = None
     init_std: float = Field(default=0.02, gt=0)
     attention_rate: float = Field(default=1.0, ge=0, le=1)
 
@@ -274,6 +290,7 @@ class EmbeddingEdit(_Table):
 
 
 class EmbeddingSettings(_Table):
+    base: str | None = Field(default=None, min_length=1)
     source: str | None = Field(default=None, min_length=1)
     step: int | None = Field(default=None, ge=0)
     frozen: bool = False
@@ -398,25 +415,42 @@ class Arm(_Table):
 
     @property
     def embedding_source(self) -> str:
-        return self.embedding.source or self.model.weights
+        default = "pretrained" if self.embedding.base else self.model.weights
+        return self.embedding.source or default
 
     @property
     def start(self) -> str:
         """What the arm starts from, in the terms of the paper's comparisons."""
         if self.embedding.edits:
             return "edited"
-        if self.train.freeze or self.embedding.is_from_a_run:
+        # No other weight's name starts like "embedding", so these patterns match it alone.
+        stems = [pattern.rstrip("*") for pattern in self.train.freeze]
+        freezes_others = not all(stem and "embedding".startswith(stem) for stem in stems)
+        if freezes_others or self.embedding.is_from_a_run:
             return "other"
         has_embedding = self.embedding_source != "random"
         if self.model.weights == "pretrained":
-            return "pretrained" if self.embedding_source == "pretrained" else "other"
-        if self.embedding.frozen:
+            is_whole = self.embedding_source == "pretrained" and not self.embedding.base
+            return "pretrained" if is_whole else "other"
+        if self.freezes("embedding"):
             return "frozen" if has_embedding else "other"
         return "other" if has_embedding else "scratch"
 
     @property
     def needs_pretrained(self) -> bool:
         return self.model.weights == "pretrained" or self.embedding_source in ("pretrained", "pca")
+
+    @property
+    def needs_base_weights(self) -> bool:
+        """Whether it takes any weights from model.base, which embedding.base may spare it."""
+        if self.embedding.base:
+            return self.model.weights == "pretrained"
+        return self.needs_pretrained
+
+    @property
+    def custom_keys(self) -> list[str]:
+        """The keys of `train` that stand for a function of the user's."""
+        return [key for key in CUSTOM_KEYS if getattr(self.train, key) == CUSTOM]
 
     @property
     def siblings(self) -> list[str]:
@@ -433,10 +467,11 @@ class Arm(_Table):
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError(f"seeds has a repeated entry: {self.seeds}")
         base = self.model.base
-        if base in OWN_BASES and self.needs_pretrained:
+        if base in OWN_BASES and self.needs_base_weights:
             raise ValueError(
                 f'model.base = "{base}" has no pre-trained weights: make model.weights '
-                'and embedding.source "random", or name a Hugging Face model'
+                'and embedding.source "random", or name a Hugging Face model as model.base or '
+                "embedding.base"
             )
         # Any other base may be a run, which is known once it is opened.
         is_known = base in (*OWN_BASES, DEFAULT_BASE)
@@ -444,17 +479,8 @@ class Arm(_Table):
             raise ValueError(MODULUS_AND_BASE)
         if self.embedding.edits and self.task.modulus:
             raise ValueError("embedding.edits does not apply with a modulus. Leave it out")
-        has_rows = self.embedding.edits or self.embedding.is_from_a_run
-        if self.task.number_tokens == FOURIER and has_rows:
-            raise ValueError(
-                f'with task.number_tokens = "{FOURIER}", numbers have no embedding rows to edit or '
-                "to take from a run"
-            )
-        if self.task.number_tokens == FOURIER and self.train.loss_on == "sequence":
-            raise ValueError(
-                f'with task.number_tokens = "{FOURIER}", the model predicts the digits of its '
-                'answer and no tokens, so train.loss_on cannot be "sequence"'
-            )
+        if self.embedding.base and self.task.modulus:
+            raise ValueError("embedding.base does not apply with a modulus. Leave it out")
         if not self.task.modulus and self.model.attention_rate != 1:
             raise ValueError(f'model.attention_rate is for model.base = "{GROKKING_BASE}" alone')
         return self

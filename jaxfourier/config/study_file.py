@@ -2,28 +2,22 @@
 
 import csv
 import difflib
-import json
 import logging
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from jaxfourier import storage
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER
+from jaxfourier.config.settings import CUSTOM
 from jaxfourier.config.study import KEYS_THAT_SET_THE_ORDER, Study, flatten, merged, parse_study
 from jaxfourier.errors import InputError, require_choice, suggestion
 
 MAX_STUDY_BYTES = 10_000_000
 _PRESETS = resources.files("jaxfourier.config") / "presets"
-# What these presets said in an earlier release. A folder that was begun then goes on so.
-EARLIER_PRESETS = dict.fromkeys(
-    ["gpt2-small-seeds", "gpt2-xl-finetune", "gpt2-xl-scratch"],
-    (("train.precision", "float32"), ("train.pack", False)),
-) | dict.fromkeys(["desk", "smoke"], (("task.order", "ascending"),))
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +36,12 @@ def preset_text(name: str) -> str:
 def read_study(
     source: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
-    has_optimizer: bool = False,
+    custom_keys: Collection[str] = (),
 ) -> Study:
     """Read a preset or a TOML file, and set the dotted keys in `overrides`.
 
-    With `has_optimizer`, the user's own is for the arms that ask for it, or else is the default.
+    `custom_keys` are the keys of `train` for which the user has given a function. It is for the
+    arms that ask for it. If none does, it is the default.
     """
     if is_preset := isinstance(source, str) and source in preset_names():
         text = preset_text(str(source))
@@ -67,47 +62,43 @@ def read_study(
     for key, value in overrides.items():
         _assign(table, key, value)
     study = parse_study(table)
-    if has_optimizer and not _asks_for_optimizer(study):
-        if (table.get("train") or {}).get("optimizer") is None:
-            study = parse_study(merged(table, {"train": {"optimizer": CUSTOM_OPTIMIZER}}))
-        if not _asks_for_optimizer(study):
+    for key in custom_keys:
+        if not _asks_for(study, key) and (table.get("train") or {}).get(key) is None:
+            table = merged(table, {"train": {key: CUSTOM}})
+            study = parse_study(table)
+        if not _asks_for(study, key):
             raise InputError(
-                "Every arm names a train.optimizer, so yours would not be used. Set that key to "
-                f'"{CUSTOM_OPTIMIZER}" in the arms that should use it.'
+                f"Every arm names a train.{key}, so yours would not be used. Set that key to "
+                f'"{CUSTOM}" in the arms that should use it.'
             )
     _warn_of_shadowed_keys(table, study, overrides)
     return study
 
 
-def _asks_for_optimizer(study: Study) -> bool:
-    return any(arm.train.optimizer == CUSTOM_OPTIMIZER for arm in study.arms.values())
+def _asks_for(study: Study, key: str) -> bool:
+    return any(key in arm.custom_keys for arm in study.arms.values())
 
 
 def study_to_resume(
     source: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None,
     folder_holds_another: Callable[[Study], bool],
-    has_optimizer: bool = False,
+    custom_keys: Collection[str] = (),
 ) -> Study:
-    """As `read_study`, but a preset is as it was when the folder was begun."""
-    study = read_study(source, overrides, has_optimizer)
-    if source not in EARLIER_PRESETS or not folder_holds_another(study):
+    """Read a study as `read_study` does. Under a preset, stored runs keep their task.order."""
+    study = read_study(source, overrides, custom_keys)
+    has_both = any(arm.task.order == "either" for arm in study.arms.values())
+    is_open = source in preset_names() and has_both and "task.order" not in flatten(overrides or {})
+    if not is_open or not folder_holds_another(study):
         return study
-    given = flatten(overrides or {})
-    changes = {key: value for key, value in EARLIER_PRESETS[str(source)] if key not in given}
     try:
-        earlier = read_study(source, changes | dict(overrides or {}), has_optimizer)
-    except InputError:  # The overrides do not go with the earlier settings.
+        stored = read_study(source, {"task.order": "ascending", **(overrides or {})}, custom_keys)
+    except InputError:  # The overrides do not go with that order.
         return study
-    if folder_holds_another(earlier):
+    if folder_holds_another(stored):
         return study
-    logger.warning(
-        "The folder holds an earlier version of the preset %s, and goes on under its stored "
-        "settings (%s). A new folder gets today's.",
-        source,
-        ", ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items()),
-    )
-    return earlier
+    logger.warning('The runs in the folder have task.order = "ascending", and keep it.')
+    return stored
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfourier.errors import InputError, require_choice
+from jaxfourier.fourier.kernels import AnyArray, dft
 
 BasisName = Literal["default", "paper"]
 
@@ -37,17 +38,21 @@ class Basis:
     ) -> Float[np.ndarray, "components numbers"]:
         return 2 * np.pi * (np.outer(components, numbers) % self.size) / self.size
 
-    def rows(
-        self, components: Int[np.ndarray, " _chosen"] | None = None
-    ) -> Float[np.ndarray, "2 _components points"]:
-        """The cosine and sine of each component, in float64. k = 0 and N/2 have a zero sine."""
-        components = self.components if components is None else components
-        angle = self.angles(components, np.arange(self.points))
-        has_sine = (2 * components % self.size != 0)[:, None]
-        # The paper scales the cosine of N/2 like any other, which leaves it too long.
-        doubled = has_sine if self.points == self.size else (components != 0)[:, None]
-        scale = np.sqrt(np.where(doubled, 2, 1) / self.size)
-        return np.stack([np.cos(angle), np.sin(angle) * has_sine]) * scale
+    def coefficients(self, signal: Float[AnyArray, "numbers *other"]) -> Any:
+        """Transform the first `points` entries of the first axis.
+
+        Returns:
+            An array (2, components, ...) of the cosine and the sine coefficients.
+        """
+        if self.points == self.size:
+            cosines, sines = dft(signal[: self.size], axis=0)
+            return cosines.__array_namespace__().stack([cosines, sines])
+        # In the paper's basis, the last point has the same phases as the first. That basis also
+        # scales the cosine of N/2 like any other, which leaves it too long.
+        xp = signal.__array_namespace__()
+        wrapped = xp.concatenate([signal[:1] + signal[self.size], signal[1 : self.size]])
+        cosines, sines = dft(wrapped, axis=0)
+        return xp.stack([xp.concatenate([cosines[:-1], cosines[-1:] * math.sqrt(2)]), sines])
 
 
 def basis_for(count: int, name: str = "default") -> Basis:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Complex, Float, Int
 
-from jaxfourier.fourier.basis import Basis
+from jaxfourier.fourier.kernels import dft, dft2, keep
 
 CONSTANT, COS, SIN = range(3)
 _FEATURES_AT_ONCE = 64
@@ -18,8 +18,8 @@ Waves = Complex[np.ndarray, "frequencies features"]
 
 
 def circle_waves(signal: Float[np.ndarray, "size features"]) -> Waves:
-    cosines, sines = _rows(len(signal)) @ signal
-    return cosines - 1j * sines
+    cosines, sines = dft(signal.astype(np.float64), axis=0)
+    return np.asarray(cosines - 1j * sines)
 
 
 def circle_spectrum(
@@ -31,8 +31,7 @@ def circle_spectrum(
 def keep_frequencies(
     signal: Float[np.ndarray, "size features"], frequencies: Int[np.ndarray, " kept"] | list[int]
 ) -> Float[np.ndarray, "size features"]:
-    rows = Basis(len(signal), len(signal)).rows(np.array(frequencies, int)).reshape(-1, len(signal))
-    return rows.T @ (rows @ signal)
+    return np.asarray(keep(signal.astype(np.float64), frequencies, axis=0))
 
 
 def plane_spectrum(picture: Float[np.ndarray, "size size"]) -> Float[np.ndarray, "size size"]:
@@ -84,19 +83,19 @@ class Terms:
 
 def plane_terms(maps: Float[np.ndarray, "size size features"]) -> Terms:
     size, _, features = maps.shape
-    cosines, sines = _rows(size)
-    factors = np.stack([np.broadcast_to(cosines[0], cosines.shape), cosines, sines], axis=1)
-    blocks, total = np.empty((len(factors), 3, 3, features)), np.empty(features)
+    k = np.arange(size // 2 + 1)
+    blocks, total = np.zeros((len(k), 3, 3, features)), np.empty(features)
     for first in range(0, features, _FEATURES_AT_ONCE):
         some = slice(first, first + _FEATURES_AT_ONCE)
         centred = maps[..., some].astype(np.float64)
         centred -= centred.mean(axis=(0, 1))
-        over_a = np.tensordot(factors, centred, axes=1)
-        blocks[..., some] = factors[:, None] @ over_a
+        cos_cos, cos_sin, sin_cos, sin_sin = dft2(centred)
+        # The constant is the cosine of frequency 0.
+        table = [
+            [np.zeros_like(cos_cos[0]), cos_cos[0], cos_sin[0]],
+            [cos_cos[:, 0], cos_cos[k, k], cos_sin[k, k]],
+            [sin_cos[:, 0], sin_cos[k, k], sin_sin[k, k]],
+        ]
+        blocks[1:, ..., some] = np.moveaxis(np.array(table), 2, 0)[1:]
         total[some] = np.einsum("abf,abf->f", centred, centred)
-    blocks[0] = blocks[:, CONSTANT, CONSTANT] = 0
     return Terms(size, blocks, total)
-
-
-def _rows(size: int) -> Float[np.ndarray, "2 frequencies size"]:
-    return Basis(size, size).rows()

@@ -1,41 +1,43 @@
-"""Magnitude spectra."""
+"""Magnitude spectra over the number line."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxfourier.errors import InputError
-from jaxfourier.fourier.basis import basis_for
-
-# The basis is a dense N x N matrix.
-MAX_COUNT = 20_000
+from jaxfourier.fourier.basis import Basis, basis_for
+from jaxfourier.fourier.kernels import checked_axis, real_array
 
 
 def spectrum(x: object, axis: int = -1, *, basis: str = "default") -> Float[Array, "..."]:
-    """Magnitudes of components 0..N/2 of `x` along `axis`.
+    """Return the magnitude of each Fourier component of a signal over the numbers 0, 1, 2, ….
 
-    N is the largest multiple of 10 that fits the axis; later entries take no part. Component k has
-    period N/k. The default `basis` is orthonormal, so the squared magnitudes sum to the squared
-    norm. The "paper" basis has one point more.
+    Unlike `dft`, this takes only the first N entries, where N is the largest multiple of 10 that
+    fits. Periods 2, 2.5, 5 and 10 then fall exactly on components.
+
+    Args:
+        x: A real array.
+        axis: The axis of the numbers, with at least 10 entries.
+        basis: "default" is orthonormal, so the squared magnitudes add up to the squared norm.
+            "paper" has one point more.
+
+    Returns:
+        An array shaped like `x`, with the components 0..N / 2 along the axis. Component k has
+        period N / k.
+
+    Raises:
+        InputError: If `x` is not real, or the axis is missing or too short.
 
     >>> int(fourier.spectrum([1, -1] * 10).argmax())  # Period 20 / 10.
     10
     """
-    signal = jnp.asarray(x)
-    if not -signal.ndim <= axis < signal.ndim:
-        raise InputError(f"axis {axis} is out of range for an array of shape {signal.shape}.")
-    if signal.shape[axis] > MAX_COUNT:
-        raise InputError(f"The axis has {signal.shape[axis]:,} numbers; at most {MAX_COUNT:,} fit.")
-    chosen = basis_for(signal.shape[axis], basis)
-    dtype = jnp.float64 if signal.dtype == jnp.float64 else jnp.float32
-    points = jnp.moveaxis(signal, axis, -1)[..., : chosen.points].astype(dtype)
-    magnitudes = _magnitudes(points, jnp.asarray(chosen.rows(), dtype))
-    return jnp.moveaxis(magnitudes, -1, axis)
+    signal = jnp.asarray(real_array("x", x))
+    axis = checked_axis("x", signal, axis)
+    return _magnitudes(signal, basis_for(signal.shape[axis], basis), axis)
 
 
-@jax.jit
-def _magnitudes(
-    signal: Float[Array, "*batch size"], basis: Float[Array, "2 components size"]
-) -> Float[Array, "*batch components"]:
-    coefficients = jnp.einsum("...n,pkn->...pk", signal, basis, precision="highest")
-    return jnp.linalg.norm(coefficients, axis=-2)
+@partial(jax.jit, static_argnums=(1, 2))
+def _magnitudes(signal: Array, basis: Basis, axis: int) -> Array:
+    coefficients = basis.coefficients(jnp.moveaxis(signal, axis, 0))
+    return jnp.moveaxis(jnp.linalg.norm(coefficients, axis=0), 0, axis)

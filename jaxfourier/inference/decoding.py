@@ -8,51 +8,28 @@ preamble is read once, before both, and every row attends to it.
 Each of the model's devices takes an equal share of a batch, as a tree of its own.
 """
 
-import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxfourier.devices import to_host
-from jaxfourier.inference.forward import HookFunctions, KVCaches, Start, Stream, forward, unembed
+from jaxfourier.inference.batching import Batch, batches, one_batch
+from jaxfourier.inference.forward import Inputs, KVCaches, Start, Stream, forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import MODULE_SITES, KVCache, LastTokens, Site
-from jaxfourier.tasks import packing
-from jaxfourier.tasks.packing import NO_ROW, PackedBatch
-from jaxfourier.tasks.tokenizer import PADDING, Prompts
+from jaxfourier.models.sites import Hook
+from jaxfourier.tasks.packing import AnyArray
+from jaxfourier.tasks.tokenizer import Prompts, padded
 
 NOT_A_NUMBER = -1
 CACHED = ("key", "value")
-MAX_BATCH_PROMPTS = 512
-# Larger batches share more prefixes. Past this many layers times width, memory matters more.
-_LARGE_MODEL = 16_384
-_MAX_BATCH_TOKENS = 8_192
 
-
-class Projection(NamedTuple):
-    """Filters inside the pass. It is all arrays, so other filters compile nothing."""
-
-    projectors: Float[np.ndarray | Array, "copies width width"]
-    """Each last token is run in a copy for each. Earlier tokens take one alone."""
-    modules: Bool[np.ndarray | Array, "sites layers"]
-    """Which outputs it applies to, in the order of MODULE_SITES."""
-
-
-class Batch(NamedTuple):
-    indices: Int[np.ndarray, " _counted"]
-    """Its prompts' places among all. Rows past these are repeats that fill the last batch."""
-    context: PackedBatch
-    """The devices' trees, one after another."""
-    tokens: Int[np.ndarray, " prompts"]
-    positions: Int[np.ndarray, " prompts"]
+SiteHooks = Mapping[Site, Hook]
 
 
 class Prefill(NamedTuple):
@@ -64,20 +41,20 @@ class Prefill(NamedTuple):
 
 
 class Completion(NamedTuple):
-    number_logits: Float[Array, "prompts numbers"]
-    log_total: Float[Array, " prompts"]
-    """The log-sum-exp over the head's classes: less a logit, it is that answer's loss."""
-    answers: Int[Array, " prompts"]
+    number_logits: Float[AnyArray, "prompts numbers"]
+    log_total: Float[AnyArray, " prompts"]
+    """The log-sum-exp over the classes. Less an answer's logit, it is that answer's loss."""
+    answers: Int[AnyArray, " prompts"]
     """Under the vocabulary head, an answer may be NOT_A_NUMBER."""
     states: dict[Site, Array]
 
     def by_copy(self, copies: int) -> list["Completion"]:
         """The scores under each projector, on the host."""
-        scores = [to_host(array) for array in (self.number_logits, self.log_total, self.answers)]
-        return [
-            Completion._make([*(array[copy::copies] for array in scores), {}])
-            for copy in range(copies)
-        ]
+        logits, log_total, answers = map(
+            to_host, (self.number_logits, self.log_total, self.answers)
+        )
+        parts = (slice(copy, None, copies) for copy in range(copies))
+        return [Completion(logits[part], log_total[part], answers[part], {}) for part in parts]
 
     def module_states(self, layers: int) -> list[list[Any]]:
         """By module, in the order of MODULE_SITES, and then by layer."""
@@ -85,55 +62,20 @@ class Completion(NamedTuple):
         return [[self.states[Site(name, layer)] for layer in range(layers)] for name in names]
 
 
-def batch_prompts(config: TransformerConfig, length: int) -> int:
-    """The most that one device takes at a time."""
-    is_large = config.layers * config.width > _LARGE_MODEL
-    return max(1, min(MAX_BATCH_PROMPTS // (2 if is_large else 1), _MAX_BATCH_TOKENS // length))
-
-
-def batches(model: Model, prompts: Prompts, most: int = sys.maxsize) -> Iterator[Batch]:
-    """Similar prompts together, in one shape. Each batch is packed when it is asked for."""
-    if not len(prompts):
-        return
-    devices = model.mesh.size
-    largest = devices * max(1, min(most, batch_prompts(model.config, prompts.shape[1])))
-    share = math.ceil(len(prompts) / math.ceil(len(prompts) / largest) / devices)
-    order = packing.sorted_batches(prompts, devices * share).reshape(-1, devices, share)
-    last = (prompts != PADDING).sum(axis=1, dtype=np.int32) - 1
-    # A prompt of one token keeps it, so that no tree is empty. It is left out of the path later.
-    contexts = np.where(
-        np.arange(prompts.shape[1]) < np.maximum(last, 1)[:, None], prompts, PADDING
-    )
-    capacity = max(int(packing.count_nodes(contexts[batch]).max()) for batch in order)
-    capacity += -capacity % packing.BLOCK_ROWS  # Lets similar calls share a compilation.
-    for number, shares in enumerate(order):
-        rows, picks = packing.joined(packing.pack(contexts[shares], capacity)), shares.ravel()
-        yield Batch(
-            picks[: len(prompts) - number * len(picks)],
-            rows,
-            prompts[picks, last[picks]],
-            last[picks],
-        )
-
-
-def read_preamble(
-    model: Model, tokens: Sequence[int], projection: Projection | None = None
-) -> KVCaches:
-    """Each device reads it for itself."""
+def read_preamble(model: Model, tokens: Sequence[int], hooks: SiteHooks | None = None) -> KVCaches:
+    """Return the keys and values of the tokens before every prompt. Each device has a copy."""
     if not tokens:
         return ()
-    trees = packing.pad(np.tile(np.array(tokens, np.int32), (model.mesh.size, 1, 1)))
-    return _keys_and_values(model, packing.joined(trees), (), projection)
+    return _keys_and_values(model, one_batch(model, padded([tokens])), (), hooks)
 
 
 def prefill(
-    model: Model, batch: Batch, projection: Projection | None = None, preamble: KVCaches = ()
+    model: Model, batch: Batch, hooks: SiteHooks | None = None, preamble: KVCaches = ()
 ) -> Prefill:
-    cache = _keys_and_values(model, batch.context, preamble, projection)
-    paths = np.array(batch.context.paths)
-    paths[np.arange(len(paths)), batch.positions] = NO_ROW  # A prompt of one token has a row there.
-    last_tokens = model.shard_batch(LastTokens(batch.tokens, batch.positions, paths))
-    return Prefill(last_tokens, cache, preamble)
+    """Read a batch of the layout "prefill" up to its last tokens."""
+    assert batch.last_tokens
+    cache = _keys_and_values(model, batch.inputs, preamble, hooks)
+    return Prefill(batch.last_tokens, cache, preamble)
 
 
 def complete(
@@ -141,52 +83,63 @@ def complete(
     prefilled: Prefill,
     head: str = "numbers",
     capture: tuple[str, ...] = (),
-    projection: Projection | None = None,
+    hooks: SiteHooks | None = None,
     start: Start | None = None,
+    copies: int = 1,
 ) -> Completion:
-    """The answers, and the states at the answer position of the sites in `capture`.
+    """Run the last tokens. Hooks and captures see one row for each: (prompts, ...).
 
-    Under several projectors, each prompt has that many rows, side by side.
+    With several `copies`, each prompt has that many rows, side by side, for hooks that try several
+    changes in one pass.
     """
-    last = prefilled.last_tokens
-    if projection and (copies := len(projection.projectors)) > 1:
-        repeat = partial(_repeated, model.mesh, copies)
-        last = LastTokens(repeat(last.tokens), repeat(last.positions), last.paths)
-        start = start and Start(start.layer, repeat(start.stream))
-    known: Any = {"cache": prefilled.cache, "preamble": prefilled.preamble, "start": start}
-    stream, states = forward(model, last, capture, hooks=_hooks(projection), **known)
+    last, cache, preamble = prefilled
+    if copies > 1:
+        tokens, positions, features = _repeated(
+            model.mesh, copies, (last.tokens, last.positions, last.features)
+        )
+        last = last._replace(tokens=tokens, positions=positions, features=features)
+        start = start and Start(start.layer, _repeated(model.mesh, copies, start.stream))
+    stream, states = forward(
+        model, last, capture, hooks=hooks, cache=cache, preamble=preamble, start=start
+    )
     return completion_of(model, stream, head)._replace(states=states)
 
 
 def completion_of(model: Model, stream: Stream, head: str = "numbers") -> Completion:
     """From the last layer's stream at the answer position."""
-    numbers, by_numbers = model.number_classes, head == "numbers" or model.config.fourier_places
-    among, within = (numbers, None) if by_numbers else (None, numbers)
-    return Completion._make([*_scores(model.mesh, unembed(model, stream, among), within), {}])
+    numbers, is_whole = model.number_classes, model.tokenizer.uses_whole_vocabulary(head)
+    logits = unembed(model, stream, None if is_whole else numbers)
+    number_logits, log_total, answers = _scores(model.mesh, logits, numbers if is_whole else None)
+    return Completion(number_logits, log_total, answers, states={})
 
 
 def number_logits(
-    model: Model, prompts: Prompts, projection: Projection | None = None, everywhere: bool = False
+    model: Model, prompts: Prompts, hooks: SiteHooks | None = None, everywhere: bool = False
 ) -> Float[np.ndarray, "prompts numbers"]:
+    """The hooks act at the answer position, or at all positions if `everywhere`."""
     logits = np.empty((len(prompts), len(model.tokenizer.number_ids)), np.float32)
-    for batch in batches(model, prompts):
-        prefilled = prefill(model, batch, projection if everywhere else None)
-        completion = complete(model, prefilled, projection=projection)
+    for batch in batches(model, prompts, "prefill"):
+        prefilled = prefill(model, batch, hooks if everywhere else None)
+        completion = complete(model, prefilled, hooks=hooks)
         logits[batch.indices] = to_host(completion.number_logits)[: len(batch.indices)]
     return logits
 
 
-def kv_cache(captured: dict[Site, Array], layers: int) -> list[KVCache]:
+def kv_cache(captured: dict[Site, Array], layers: int) -> KVCaches:
     return [KVCache(*(captured[Site(name, layer)] for name in CACHED)) for layer in range(layers)]
 
 
 def _keys_and_values(
-    model: Model, rows: PackedBatch, preamble: KVCaches, projection: Projection | None
+    model: Model, inputs: Inputs, preamble: KVCaches, hooks: SiteHooks | None
 ) -> KVCaches:
-    assert projection is None or len(projection.projectors) == 1
-    rows, hooks = model.shard_batch(rows), _hooks(projection)
-    _, kept = forward(model, rows, CACHED, preamble=preamble, hooks=hooks, needs_stream=False)
+    # What the last layer writes reaches no key or value, so its hooks need not run.
+    hooks = {site: hook for site, hook in (hooks or {}).items() if _reaches_cache(model, site)}
+    _, kept = forward(model, inputs, CACHED, hooks=hooks, preamble=preamble, needs_stream=False)
     return kv_cache(kept, model.config.layers)
+
+
+def _reaches_cache(model: Model, site: Site) -> bool:
+    return site.layer < model.config.layers - 1 or site.name in ("embed", *CACHED)
 
 
 @per_device(SPLIT, WHOLE)
@@ -203,28 +156,5 @@ def _scores(
 
 
 @per_device(STATIC, SPLIT)
-def _repeated(copies: int, rows: Array) -> Array:
-    return jnp.repeat(rows, copies, axis=0)
-
-
-def _hooks(projection: Projection | None) -> HookFunctions:
-    if projection is None:
-        return {}
-    return {
-        Site(name, layer): Partial(_project, projection.projectors, projection.modules[row, layer])
-        for row, name in enumerate(MODULE_SITES.values())
-        for layer in range(projection.modules.shape[1])
-    }
-
-
-def _project(
-    projectors: Float[Array, "copies width width"],
-    applies: Bool[Array, ""],
-    state: Float[Array, "rows width"],
-) -> Float[Array, "rows width"]:
-    def projected() -> Array:
-        by_copy = state.reshape(-1, len(projectors), state.shape[-1]).swapaxes(0, 1)
-        product = jnp.matmul(by_copy, projectors, precision="highest")
-        return product.swapaxes(0, 1).reshape(state.shape)
-
-    return jax.lax.cond(applies, projected, lambda: state)
+def _repeated(copies: int, rows: Any) -> Any:
+    return jax.tree.map(partial(jnp.repeat, repeats=copies, axis=0), rows)

@@ -1,138 +1,262 @@
-"""The forward pass of every analysis: one small program, called for each layer in turn.
+"""The forward pass of every analysis, and of `Subject.run`: one layer loop, with hooks.
 
-So compile time does not grow with depth, no weights are stacked or copied, and a pass can start at
-any layer. Each of the model's devices runs its own rows.
+Each layer is one call of a small compiled program. So compile time does not grow with depth, no
+weights are stacked or copied, and a pass can start at any layer. Each of the model's devices runs
+its own prompts.
+
+Hooks run outside the compiled programs, so they may be any function, and new values compile
+nothing. A layer is run up to a hook's site, and then on from there with the hook's result in
+place. The compiler drops whatever each part does not need.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxfourier.inference.batching import PaddedBatch, microbatch_count
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import LAYER_SITES, BlockContext, Hooks, KVCache, LastTokens, Site
+from jaxfourier.models.precision import EXACT, Precision
+from jaxfourier.models.sites import Hook
 from jaxfourier.models.weights import bind, bind_block, block_weights, outer_weights
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.packing import PackedBatch
-from jaxfourier.tasks.tokenizer import Prompts
 
-Stream = Float[Array, "rows width"]
-KVCaches = Sequence[KVCache]
-"""One for each layer, or none at all."""
-HookFunctions = Mapping[Site, Callable[[Array], Array]]
-"""Give each as a `jax.tree_util.Partial`: new values of its arrays then compile nothing."""
+Inputs = PaddedBatch | PackedBatch | LastTokens
+"""A site's array is (prompts, length, ...) for the first of these, and else (rows, ...)."""
+Stream = Float[Array, "*rows width"]
+KVCaches = Sequence[Any]
+"""A KVCache for each layer, or none at all."""
+
+_EMBEDDING_LAYER = -1
+_MLP_SITES = {"neuron_inputs", "neurons", "mlp_out"}
 
 
 class Start(NamedTuple):
     """A layer, and the residual stream that enters it."""
 
     layer: int
-    stream: Stream
+    stream: Any
 
 
 def start_at(layer: int, unchanged: Mapping[Site, Array]) -> Start | None:
-    """The layers before a change are as in the `unchanged` pass, if that captured the stream."""
+    """Skip the layers before a change, if the `unchanged` pass has captured their result."""
     stream = unchanged.get(Site("resid", layer - 1))
     return None if stream is None else Start(layer, stream)
 
 
 def forward(
     model: Model,
-    rows: PackedBatch | LastTokens,
-    capture: tuple[str, ...] = (),
+    inputs: Inputs,
+    capture: Collection[str | Site] = (),
     *,
+    hooks: Mapping[Site, Hook] | None = None,
     cache: KVCaches = (),
     preamble: KVCaches = (),
-    hooks: HookFunctions | None = None,
-    patches: HookFunctions | None = None,
     start: Start | None = None,
     needs_stream: bool = True,
     answers_only: bool = False,
+    record: Callable[[Site, Array], None] | None = None,
+    offsets: Mapping[Site, Array] | None = None,
 ) -> tuple[Any, dict[Site, Array]]:
-    """The last layer's stream, and the values at the sites in `capture` from `start` on.
+    """Run the model on one batch.
 
-    Every device has the whole arrays of `hooks`, and its own prompts' part of those of `patches`.
-    Rows follow the `preamble`, and their positions count from its end. Without `needs_stream`, the
-    last layer does only what the captures need. With `answers_only`, it runs only where the prompts
-    answer.
+    Args:
+        model: The model, and the devices that hold the batch.
+        inputs: The batch.
+        capture: The sites to keep, after any hook. A name alone stands for every layer.
+        hooks: A function for each site whose value should be replaced.
+        cache: The keys and values of the tokens before `LastTokens`.
+        preamble: The keys and values of tokens that stand before every prompt.
+        start: Where to begin, if not at the embedding.
+        needs_stream: If false, the last layer does only what the captures need.
+        answers_only: Whether the last layer runs only where the prompts answer.
+        record: Gets each captured value at once, so that the devices need not hold them all.
+        offsets: Arrays that are added at their sites. `gradients` differentiates by them.
+
+    Returns:
+        The residual stream after the last layer, and the captured values unless `record` is given.
     """
-    config, mesh, depth = model.config.without_depth, model.mesh, model.config.layers
-    offset = len(preamble[0].keys) // mesh.size if preamble else 0
+    config, hooks, offsets = model.config, hooks or {}, offsets or {}
     captured: dict[Site, Array] = {}
-
-    def functions_at(layer: int, is_embedding: bool = False) -> list[dict[str, Any]]:
-        """The patches and the hooks there, by their site's name."""
-        sites = [Site(name, layer) for name in (["embed"] if is_embedding else LAYER_SITES)]
-        kinds = patches or {}, hooks or {}
-        return [{site.name: kind[site] for site in sites if site in kind} for kind in kinds]
-
-    if start is None:
-        outer, functions = outer_weights(model.weights), functions_at(0, is_embedding=True)
-        read = model.shard_batch(model.looked_up(rows)) if config.fourier_places else rows
-        start = Start(0, _embed(mesh, config, offset, read, outer, *functions))
-        if "embed" in capture:
-            captured[Site("embed")] = start.stream
-    stream, caches = start.stream, {"cache": cache, "preamble": preamble}
-    for layer in range(start.layer, depth):
-        is_last, weights = layer == depth - 1, block_weights(model.config, model.weights, layer)
-        ending = needs_stream or not is_last, answers_only and is_last
-        program = _Block(config, offset, capture, *ending)
-        inputs = stream, rows, {name: own[layer] for name, own in caches.items() if own}
-        stream, kept = _block(mesh, program, inputs, weights, layer, *functions_at(layer))
-        captured |= {Site(name, layer): value for name, value in kept.items()}
+    first_layer, stream = start or (_EMBEDDING_LAYER, None)
+    for layer in range(first_layer, config.layers):
+        is_embedding, is_last = layer == _EMBEDDING_LAYER, layer == config.layers - 1
+        index = max(layer, 0)
+        if is_embedding:
+            sites, weights = [Site("embed")], outer_weights(model.weights)
+        else:
+            sites = [Site(name, layer) for name in LAYER_SITES]
+            weights = block_weights(config, model.weights, layer)
+        kept = [site for site in sites if site in capture or site.name in capture]
+        layer_inputs = _LayerInputs(
+            batch=inputs,
+            stream=stream,
+            cache=cache[layer] if cache and not is_embedding else None,
+            preamble=preamble[index] if preamble else None,
+            offsets={site.name: offsets[site] for site in sites if site in offsets},
+            known={},
+        )
+        program = _Program(config.without_depth, is_embedding, answers_only and is_last, outputs=())
+        values = _run_with_hooks(
+            partial(_layer, model.mesh, weights, index),
+            program,
+            layer_inputs,
+            wanted={site.name for site in [*kept, *sites[-1:] * (needs_stream or not is_last)]},
+            hooks={site.name: hooks[site] for site in sites if site in hooks},
+        )
+        for site in kept:
+            (record or captured.__setitem__)(site, values[site.name])
+        stream = values.get(sites[-1].name)
     return stream, captured
 
 
 def unembed(
-    model: Model, stream: Stream, tokens: Int[np.ndarray, " classes"] | None = None
-) -> Float[Array, "rows classes"]:
-    """The logits of these tokens, or of all."""
+    model: Model, stream: Stream, classes: Int[np.ndarray, " classes"] | None = None
+) -> Float[Array, "*rows classes"]:
+    """Apply the final norm and the output layer, for these of its rows or for all."""
     config, weights = model.config.without_depth, outer_weights(model.weights)
-    return _unembed(model.mesh, config, stream, weights, tokens)
+    return _unembed(model.mesh, config, stream, weights, classes)
 
 
-def padded_rows(model: Model, prompts: Prompts) -> PackedBatch:
-    """A row for each token. Repeats of the last prompt fill the devices."""
-    filled = np.pad(prompts, [(0, -len(prompts) % model.mesh.size), (0, 0)], "edge")
-    by_device = filled.reshape(model.mesh.size, -1, prompts.shape[1])
-    return model.shard_batch(packing.joined(packing.pad(by_device)))
+def logits_of(config: TransformerConfig, stream: Stream, weights: Any, classes: Any) -> Array:
+    rows, chosen = stream.reshape(-1, stream.shape[-1]), slice(None) if classes is None else classes
+    return bind(config, weights).logits(rows, chosen).reshape(*stream.shape[:-1], -1)
 
 
-class _Block(NamedTuple):
-    """What a block's program is specialised to."""
+_unembed = per_device(STATIC, SPLIT, WHOLE, WHOLE)(logits_of)
+
+
+class _Program(NamedTuple):
+    """What one compiled part of a layer is specialised to."""
 
     config: TransformerConfig
-    offset: int
-    capture: tuple[str, ...]
-    needs_stream: bool
+    is_embedding: bool
     answers_only: bool
+    outputs: tuple[str, ...]
 
 
-@per_device(STATIC, STATIC, SPLIT, WHOLE, SPLIT, WHOLE)
-def _embed(
-    config: TransformerConfig, offset: int, rows: Any, weights: Any, patches: Any, hooks: Any
-) -> Stream:
-    rows = rows._replace(positions=rows.positions + offset)
-    return bind(config, weights).embed(BlockContext(rows, hooks=Hooks((), hooks | patches)))
+class _LayerInputs(NamedTuple):
+    batch: Any
+    stream: Any
+    cache: Any
+    preamble: Any
+    offsets: dict[str, Any]
+    known: dict[str, Any]
+    """The values of the sites that earlier parts of the layer have computed, or hooks replaced."""
 
 
-@per_device(STATIC, SPLIT, WHOLE, WHOLE, SPLIT, WHOLE)
-def _block(
-    program: _Block, inputs: Any, weights: Any, layer: Array, patches: Any, common: Any
-) -> tuple[Any, dict[str, Array]]:
-    stream, rows, caches = inputs
-    rows = rows._replace(positions=rows.positions + program.offset)
-    hooks = Hooks(program.capture, common | patches)
-    context = BlockContext(rows, layer, program.answers_only, hooks=hooks, **caches)
-    stream = bind_block(program.config, weights)(stream, context)
-    # The compiler drops the work that no result reads.
-    return stream if program.needs_stream else None, hooks.captured
+def _run_with_hooks(
+    run: Callable[[_Program, _LayerInputs], dict[str, Array]],
+    program: _Program,
+    inputs: _LayerInputs,
+    wanted: set[str],
+    hooks: Mapping[str, Hook],
+) -> dict[str, Array]:
+    """Run a layer in parts that end at the hooks, and return its wanted values by site name."""
+    names = ("embed",) if program.is_embedding else LAYER_SITES
+    needed = wanted | hooks.keys()
+    if hooks.keys() & _MLP_SITES:  # Otherwise the part after such a hook would repeat attention.
+        needed.add("resid_mid")
+    values: dict[str, Array] = {}
+    for end, name in enumerate(names, 1):
+        if name not in hooks and end < len(names):
+            continue
+        if outputs := tuple(each for each in names[:end] if each in needed - values.keys()):
+            values |= run(program._replace(outputs=outputs), inputs._replace(known=dict(values)))
+        if name in hooks:
+            values[name] = hooks[name](values[name])
+    return values
+
+
+def _layer(
+    mesh: Any, weights: Any, layer: int, program: _Program, inputs: _LayerInputs
+) -> dict[str, Array]:
+    return _compiled_layer(mesh, program, inputs, weights, layer)
 
 
 @per_device(STATIC, SPLIT, WHOLE, WHOLE)
-def _unembed(
-    config: TransformerConfig, stream: Stream, weights: Any, tokens: Array | None
-) -> Array:
-    return bind(config, weights).logits(stream, slice(None) if tokens is None else tokens)
+def _compiled_layer(
+    program: _Program, inputs: _LayerInputs, weights: Any, layer: Any
+) -> dict[str, Array]:
+    batch = inputs.batch
+    count = microbatch_count(*batch.tokens.shape) if isinstance(batch, PaddedBatch) else 1
+    if count == 1:
+        return _layer_values(program, inputs, weights, layer)
+
+    def run_microbatch(part: _LayerInputs) -> dict[str, Array]:
+        return _layer_values(program, part._replace(preamble=inputs.preamble), weights, layer)
+
+    parts = jax.tree.map(
+        lambda array: array.reshape(count, -1, *array.shape[1:]), inputs._replace(preamble=None)
+    )
+    values = jax.lax.map(run_microbatch, parts)
+    return {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
+
+
+def _layer_values(
+    program: _Program, inputs: _LayerInputs, weights: Any, layer: Any
+) -> dict[str, Array]:
+    """Run the embedding or one block on one device."""
+
+    def change(name: str, value: Array) -> Array:
+        if name in inputs.known:
+            return inputs.known[name].reshape(value.shape)
+        return value + inputs.offsets[name].reshape(value.shape)
+
+    changed = {name: partial(change, name) for name in inputs.known | inputs.offsets}
+    hooks = Hooks(program.outputs, changed)
+    rows, precision, preamble = inputs.batch, EXACT, None
+    if is_padded := isinstance(batch := inputs.batch, PaddedBatch):
+        rows = packing.pad_one(batch.tokens, batch.features)
+        rows = rows if batch.targets is None else packing.with_queries(rows, batch.targets)
+        precision = EXACT if batch.shared is None else _SharedMatmuls(shared=batch.shared)
+    if inputs.preamble:
+        preamble = KVCache(inputs.preamble.keys[0], inputs.preamble.values[0])
+        rows = rows._replace(positions=rows.positions + len(preamble.keys))
+    context = BlockContext(
+        rows,
+        layer,
+        answers_only=program.answers_only,
+        precision=precision,
+        hooks=hooks,
+        cache=inputs.cache,
+        preamble=preamble,
+    )
+    if program.is_embedding:
+        bind(program.config, weights).embed(context)
+    else:
+        stream = inputs.stream.reshape(-1, program.config.width)
+        bind_block(program.config, weights)(stream, context)
+    return {
+        name: value.reshape(len(batch.tokens), -1, value.shape[-1])
+        if is_padded and name != "attn_pattern"
+        else value
+        for name, value in hooks.captured.items()
+    }
+
+
+@dataclass(frozen=True)
+class _SharedMatmuls(Precision):
+    """Multiplies once for rows with the same prefix, but gives each row its own gradient."""
+
+    shared: Any = None
+
+    def linear(self, state: Array, weight: Array) -> Array:
+        once = super().linear(state[self.shared.distinct], weight)[self.shared.indices]
+        return _with_gradient_of(jax.lax.stop_gradient(once), super().linear(state, weight))
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: Array, _equal: Array) -> Array:
+    """Nothing reads the value of `_equal`, so the compiler drops its matrix multiplication."""
+    return value
+
+
+_with_gradient_of.defjvp(lambda values, tangents: (values[0], tangents[1]))

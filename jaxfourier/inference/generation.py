@@ -22,6 +22,7 @@ from jaxfourier.config.settings import TaskSettings
 from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference import decoding
+from jaxfourier.inference.batching import batches, default_batch_size
 from jaxfourier.inference.decoding import Prefill
 from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
@@ -126,7 +127,8 @@ def _prefilled(
 ) -> Iterator[tuple[Int[np.ndarray, " batch"], Prefill]]:
     each_prompt = 8 * model.config.layers * model.config.key_width * (prompts.shape[1] + room)
     preamble = decoding.read_preamble(model, tokens)
-    for batch in decoding.batches(model, prompts, _CACHE_BYTES // each_prompt):
+    size = min(default_batch_size(model.config, prompts.shape[1]), _CACHE_BYTES // each_prompt)
+    for batch in batches(model, prompts, "prefill", max(1, size)):
         yield batch.indices, decoding.prefill(model, batch, preamble=preamble)
 
 
@@ -145,12 +147,12 @@ def _numbers(
     there the numbers head holds only for the first.
     """
     tokenizer, last = model.tokenizer, prefilled.last_tokens
-    if model.config.fourier_places:
+    if not tokenizer.is_autoregressive:
         stream, _ = forward(model, last, cache=prefilled.cache, preamble=prefilled.preamble)
         logits = to_host(unembed(model, stream))
-        digits = logits.reshape(len(logits), -1, 10).argmax(axis=-1).tolist()
+        digits = logits.reshape(len(logits), -1, len(tokenizer.answer_ids)).argmax(axis=-1).tolist()
         return [(tokenizer.read(own)[0], [], False) for own in digits]
-    before = len(prefilled.preamble[0].keys) // model.mesh.size if prefilled.preamble else 0
+    before = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
     room = model.config.context - before - to_host(last.positions)
     among = tokenizer.answer_ids if head == "numbers" else None
     prefilled, written = _with_room(model.mesh, steps, prefilled), np.zeros((len(room), 0), int)

@@ -9,19 +9,23 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from jaxtyping import Float, Int
 
 from jaxfourier.config.settings import Head, TaskSettings
 from jaxfourier.devices import placed, shard_map, to_host
-from jaxfourier.errors import Unanalysable, require_choice, require_count
+from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.memory import require_room_for_model
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.embedding.initial import fourier_head
-from jaxfourier.models.weights import EMBEDDING, HEAD, Weights, count_parameters
-from jaxfourier.runs.lineage.leaks import Ancestor
-from jaxfourier.tasks.encodings.table import FourierTokenizer
-from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.models.weights import (
+    EMBEDDING,
+    Weights,
+    bind,
+    count_parameters,
+    outer_weights,
+)
+from jaxfourier.tasks.encodings.base import NumberEncoding, TokenTable
+from jaxfourier.tasks.tokenizer import Prompts, Tokenizer
 
 Unembedding = Literal["raw", "folded"]
 
@@ -44,21 +48,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Training:
-    """The run and the step that a model's weights come from."""
+    """What a model was trained on. The fields of a run are None for a user's own model."""
 
-    arm: str
-    seed: int
-    step: int
-    status: str
     task: TaskSettings
     head: Head
-    data_hash: str
-    is_final: bool
-    """Whether the run finished at this step."""
-    stopped_early: bool
-    """Whether that was ahead of its last."""
-    dropout: float = 0.0
+    arm: str | None = None
+    seed: int | None = None
+    step: int | None = None
+    status: str | None = None
+    data_hash: str | None = None
     weights_digest: str | None = None
+    is_final: bool = True
+    """Whether training finished at this step."""
+    stopped_early: bool = False
+    """Whether that was before its planned last step."""
 
 
 def per_device(*kinds: PartitionSpec | None, donate: Sequence[int] = ()) -> Callable[..., Any]:
@@ -86,12 +89,14 @@ class Model:
         config: TransformerConfig,
         weights: Weights | Iterable[tuple[str, np.ndarray]],
         read_tokenizer: Callable[[], Tokenizer],
+        *,
         training: Training | None = None,
         hosts: Sequence[Sequence[Any]] | None = None,
         modulus: int | None = None,
         start: str = "prompted",
         hub_commit: str | None = None,
-        ancestors: Sequence[Ancestor] = (),
+        ancestors: Sequence[Any] = (),
+        dropout: float = 0.0,
         dtype: str = "float32",
     ) -> None:
         """Each device of the `hosts`, by default of this one, takes a share of the prompts.
@@ -106,6 +111,7 @@ class Model:
         self.hub_commit = hub_commit
         self.ancestors = ancestors
         self.config = config
+        self.dropout = dropout
         hosts = hosts or [jax.local_devices()]
         devices = [device for host in hosts for device in host]
         require_room_for_model(name, count_parameters(config), dtype, jax.local_devices()[0])
@@ -118,7 +124,7 @@ class Model:
             for key, weight in (weights.items() if isinstance(weights, dict) else weights)
         }
         self.training = training
-        self._place = 0
+        self.place = 0
         self._has_warned = False
         self._read_tokenizer = read_tokenizer
 
@@ -132,7 +138,7 @@ class Model:
         return self
 
     def warn_unless_finished(self) -> None:
-        if (run := self.training) and run.status != "finished" and not self._has_warned:
+        if (run := self.training) and run.status not in (None, "finished") and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "The status of %s is %r. This is its step %d.", self.name, run.status, run.step
@@ -157,22 +163,54 @@ class Model:
         """Each array's first axis is divided among the devices."""
         return placed(tree, self.mesh, SPLIT)
 
+    def gather(self, array: Any) -> Any:
+        """Bring an array that is divided among the devices to the first. This is differentiable."""
+        if not array.ndim or self.mesh.size == 1:
+            return array
+        if self.mesh.is_multi_process:
+            return jax.device_put(to_host(array), self._first_device)
+        return jax.device_put(array, self._first_device, src=NamedSharding(self.mesh, SPLIT))
+
+    def scatter(self, array: Any) -> Any:
+        """The inverse of `gather`."""
+        if self.mesh.size == 1:
+            return array
+        if self.mesh.is_multi_process:
+            return self.shard_batch(np.asarray(array))
+        return jax.device_put(array, NamedSharding(self.mesh, SPLIT), src=self._first_device)
+
+    @property
+    def _first_device(self) -> SingleDeviceSharding:
+        return SingleDeviceSharding(self.mesh.local_devices[0])
+
     @cached_property
     def weights_on_one_device(self) -> dict[str, jax.Array]:
-        """For work that is not shared out, which every device would otherwise repeat."""
+        """For work that is not divided among the devices, which would otherwise all repeat it."""
         return {name: weight.addressable_data(0) for name, weight in self.weights.items()}
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return self._read_tokenizer()
+    def tokenizer(self) -> NumberEncoding:
+        found = self._read_tokenizer()
+        return found if isinstance(found, NumberEncoding) else NumberEncoding(found)
+
+    def index_prompts(self, prompts: Prompts) -> tuple[Prompts, TokenTable | None]:
+        """As the number encoding's method. Most models run on token ids without a tokenizer."""
+        if not self.config.takes_features:
+            return prompts, None
+        return self.tokenizer.index_prompts(prompts)
+
+    @property
+    def last_token_id(self) -> int:
+        vocabulary = self.config.vocabulary
+        return self.tokenizer.last_id(vocabulary) if self.config.takes_features else vocabulary - 1
 
     def at_place(self, place: int) -> "Model":
-        """FoNE gives all places of an answer at once, so there a place chooses the head's rows."""
-        if not self.config.fourier_places:
+        """Return the model as it is read at one place of an answer of several digits."""
+        if not place:
             return self
-        require_count("place", place, 0, self.config.fourier_places - 1)
-        _, view = self.tokenizer, copy.copy(self)
-        view._place = place
+        self.tokenizer.number_classes(place)  # Refuses a place that the output layer lacks.
+        view = copy.copy(self)
+        view.place = place
         return view
 
     def for_length(self, length: int) -> "Model":
@@ -183,43 +221,31 @@ class Model:
 
     @property
     def number_classes(self) -> Int[np.ndarray, " numbers"]:
-        """The head's row for each number of the number space."""
-        if self.config.fourier_places:
-            return np.arange(10 * self._place, 10 * self._place + 10, dtype=np.int32)
-        return self.tokenizer.number_ids
-
-    def looked_up(self, rows: Any) -> Any:
-        """Rows as the embedding takes them: for FoNE, each number with its features."""
-        if not self.config.fourier_places:
-            return rows
-        tokens, features = self.tokenizer.looked_up(to_host(rows.tokens))
-        return rows._replace(tokens=tokens, features=features)
+        """The output layer's row for each number of the number space."""
+        return self.tokenizer.number_classes(self.place)
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
-        if isinstance(tokenizer := self.tokenizer, FourierTokenizer) and not spaced:
-            numbers = list(map(str, range(10 ** min(3, tokenizer.digits))))
-            ids, features = tokenizer.looked_up(np.ravel([*map(tokenizer.encode_piece, numbers)]))
-            assert features is not None
-            more = (0, 0), (0, self.config.width - features.shape[1])
-            return self._rows(EMBEDDING, ids) + np.pad(features, more)
-        ids = self.tokenizer.spaced_number_ids if spaced else self.tokenizer.number_ids
-        return self._rows(EMBEDDING, ids)
+        ids = self.tokenizer.spaced_number_ids if spaced else self.tokenizer.embedded_number_ids
+        [indices], table = self.index_prompts(ids[None])
+        if table is None:
+            return _rows(self.weights_on_one_device[EMBEDDING], ids)
+        features = table.features[indices]
+        rows = _rows(self.weights_on_one_device[EMBEDDING], table.rows[indices])
+        return rows + np.pad(features, ((0, 0), (0, rows.shape[1] - features.shape[1])))
 
     def unembedding(self, form: str) -> Float[np.ndarray, "numbers width"]:
-        """W_U in float64. "folded" takes in the final norm's centring and gain, not its scale."""
+        """Return W_U in float64. "folded" includes the final norm's centring and gain."""
         require_choice("unembedding", form, get_args(Unembedding))
-        head = EMBEDDING if self.config.tied_head else HEAD
-        if places := self.config.fourier_places:
-            matrix = fourier_head(places, self.config.width)[self.number_classes].astype(np.float64)
-        else:
-            matrix = self._rows(head, self.number_classes).astype(np.float64)
-        if form == "folded":
+        ends = bind(self.config.without_depth, outer_weights(self.weights_on_one_device))
+        matrix = _rows(ends.head_rows, self.number_classes).astype(np.float64)
+        if form == "folded" and self.config.norm != "none":
             gain = np.asarray(self.weights["final_norm.gain"]).astype(np.float64)
             matrix *= gain + self.config.gain_offset
             if self.config.norm == "layer":
                 matrix -= matrix.mean(axis=1, keepdims=True)
         return matrix
 
-    def _rows(self, name: str, ids: Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows width"]:
-        rows = np.asarray(self.weights[name].addressable_data(0))[ids]
-        return rows if rows.itemsize >= 4 else rows.astype(np.float32)
+
+def _rows(matrix: Any, ids: Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows width"]:
+    rows = np.asarray(matrix)[ids]
+    return rows if rows.itemsize >= 4 else rows.astype(np.float32)

@@ -5,19 +5,19 @@ Prompts are padded and not packed, since a shared row could not take a value for
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from jaxfourier.devices import to_host
 from jaxfourier.inference import decoding
-from jaxfourier.inference.forward import forward, padded_rows, start_at
-from jaxfourier.inference.model import SPLIT, STATIC, Model, per_device
+from jaxfourier.inference.batching import Batch, batches
+from jaxfourier.inference.forward import forward, start_at
+from jaxfourier.inference.hooks import replace_at
+from jaxfourier.inference.model import SPLIT, Model, per_device
 from jaxfourier.models.context import Site
-from jaxfourier.tasks.packing import PackedBatch
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 _STREAM = ("embed", "resid")
@@ -39,10 +39,10 @@ class Patcher:
     ) -> dict[Site, np.ndarray]:
         model, parts = self._model, []
         names = tuple(sorted({*_STREAM, *(site.name for site in sites)}))
-        for chosen, rows, places in self._batches(prompts, positions):
-            kept = self._unpatched(prompts[chosen], rows, names)
-            read = (_read(model.mesh, site.name, kept[site], *places) for site in sites)
-            parts.append(list(map(to_host, read)))
+        for batch in self._batches(prompts):
+            kept = self._unpatched(prompts[batch.filled_indices], batch, names)
+            where = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
+            parts.append([to_host(_state_at(model.mesh, kept[site], where)) for site in sites])
         by_site = zip(sites, zip(*parts, strict=True), strict=True)
         return {site: np.concatenate(each)[: len(prompts)] for site, each in by_site}
 
@@ -54,68 +54,50 @@ class Patcher:
         states: np.ndarray | None,
         only_once: bool = False,
     ) -> Float[np.ndarray, "prompts numbers"]:
-        """With `states` in place of the site's values, or with None, as they are.
+        """Return the number logits with `states` in place of the site's values, unless it is None.
 
         Unless these prompts are patched `only_once`, it pays to keep their unpatched streams.
         """
         model, parts = self._model, []
-        for chosen, rows, places in self._batches(prompts, positions):
-            patches, start = {}, None
+        for batch in self._batches(prompts):
+            hooks, start = {}, None
             if states is not None:
-                values = model.shard_batch(states[chosen].astype(np.float32))
-                put = _put_pattern if site.name == "attn_pattern" else _put_row
-                patches = {site: Partial(put, *places, values)}
-            if site.layer and len(prompts) <= len(chosen) and not only_once:
-                start = start_at(site.layer, self._unpatched(prompts[chosen], rows, _STREAM))
+                where = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
+                values = self._for_batch(states.astype(np.float32), batch)
+                hooks = {site: partial(replace_at, where, values)}
+            if site.layer and len(batch.indices) == len(prompts) and not only_once:
+                unpatched = self._unpatched(prompts[batch.filled_indices], batch, _STREAM)
+                start = start_at(site.layer, unpatched)
             stream, _ = forward(
-                model, rows, (), preamble=self._preamble, patches=patches, start=start
+                model, batch.inputs, hooks=hooks, preamble=self._preamble, start=start
             )
-            lengths = model.shard_batch(
-                (prompts[chosen] != PADDING).sum(axis=1, dtype=np.int32) - 1
-            )
-            last = _read(model.mesh, "resid", stream, rows.paths, lengths)
-            parts.append(to_host(decoding.completion_of(model, last).number_logits))
+            ends = self._for_batch((prompts != PADDING).sum(axis=1) - 1, batch)
+            completion = decoding.completion_of(model, _state_at(model.mesh, stream, ends))
+            parts.append(to_host(completion.number_logits))
         return np.concatenate(parts)[: len(prompts)]
 
-    def _batches(
-        self, prompts: Prompts, positions: Positions
-    ) -> Iterator[tuple[Int[np.ndarray, " batch"], PackedBatch, tuple[Any, Any]]]:
-        """Each one's prompts, their rows, and the paths and positions that find a place in them."""
-        (count, length), devices = prompts.shape, self._model.mesh.size
-        most = min(_MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // length, self._usual_count)
-        size = devices * max(1, math.ceil(most / devices))
-        places = np.broadcast_to(positions, count).astype(np.int32)
-        for start in range(0, count, size):
-            chosen = np.minimum(np.arange(start, start + size), count - 1)
-            rows, own = (
-                padded_rows(self._model, prompts[chosen]),
-                self._model.shard_batch(places[chosen]),
-            )
-            yield chosen, rows, (rows.paths, own)
+    def _batches(self, prompts: Prompts) -> Iterator[Batch]:
+        most = min(_MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1], self._usual_count)
+        size = max(1, math.ceil(most / self._model.mesh.size))
+        return batches(self._model, prompts, "padded", size, shrink=False)
+
+    def _for_batch(self, per_prompt: np.ndarray, batch: Batch) -> Array:
+        return self._model.shard_batch(per_prompt[batch.filled_indices])
 
     def _unpatched(
-        self, prompts: Prompts, rows: PackedBatch, names: tuple[str, ...]
+        self, prompts: Prompts, batch: Batch, names: tuple[str, ...]
     ) -> dict[Site, Array]:
-        """The latest batch's values are kept."""
+        """Return the values of a pass without patches. Those of the latest batch are kept."""
         if self._latest:
             known, kept = self._latest
             if np.array_equal(known, prompts) and all(Site(name) in kept for name in names):
                 return kept
         self._latest = None
-        _, kept = forward(self._model, rows, names, preamble=self._preamble)
+        _, kept = forward(self._model, batch.inputs, names, preamble=self._preamble)
         self._latest = prompts, kept
         return kept
 
 
-def _put_row(paths: Array, positions: Array, states: Array, value: Array) -> Array:
-    return value.at[paths[jnp.arange(len(paths)), positions]].set(states)
-
-
-def _put_pattern(paths: Array, positions: Array, states: Array, value: Array) -> Array:
-    return value.at[jnp.arange(len(paths)), :, positions].set(states)
-
-
-@per_device(STATIC, SPLIT, SPLIT, SPLIT)
-def _read(name: str, value: Array, paths: Array, positions: Array) -> Float[Array, "prompts ..."]:
-    own = jnp.arange(len(paths))
-    return value[own, :, positions] if name == "attn_pattern" else value[paths[own, positions]]
+@per_device(SPLIT, SPLIT)
+def _state_at(value: Array, positions: Int[Array, " prompts"]) -> Float[Array, "prompts ..."]:
+    return value[jnp.arange(len(value)), ..., positions, :]

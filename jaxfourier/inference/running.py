@@ -1,7 +1,7 @@
 """What `Subject.run` and `Subject.gradients` return: each site's values for every prompt."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +13,18 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError
-from jaxfourier.inference import aligned
-from jaxfourier.inference.forward import forward
+from jaxfourier.inference.batching import batches, one_batch
+from jaxfourier.inference.forward import forward, logits_of
+from jaxfourier.inference.gradients import logit_gradients
+from jaxfourier.inference.hooks import for_all_prompts, without_padding
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.sites import SiteKey, site_shape, sites_of
 from jaxfourier.models.context import Site
-from jaxfourier.tasks import packing
+from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, site_shape, sites_of
+from jaxfourier.models.weights import outer_weights
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 _BATCH_TOKENS = 2_048
+_GRADIENT_BATCH_TOKENS = 512
 _USABLE_MEMORY = 0.8
 
 
@@ -59,7 +62,10 @@ class Output:
         return self._logits(None)
 
     def _logits(self, tokens: np.ndarray | None) -> Any:
-        logits = aligned.head_logits(self._model, self._stream, tokens)
+        weights = outer_weights(self._model.weights_on_one_device)
+        logits = _logits_on_one_device(
+            self._model.config.without_depth, self._stream, weights, tokens
+        )
         return logits if isinstance(logits, jax.core.Tracer) else np.array(logits)
 
 
@@ -86,10 +92,10 @@ class _Cache:
         ends = slice(-value.shape[-2], None)
         mask = self.mask[chosen, ends]
         if isinstance(value, jax.core.Tracer):
-            self._traced[site] = aligned.without_padding(site.name, value, mask)
+            self._traced[site] = without_padding(site.name, value, mask)
             return
         value = np.asarray(value)
-        value = value if mask.all() else aligned.without_padding(site.name, value, mask)
+        value = value if mask.all() else without_padding(site.name, value, mask)
         place = (slice(None), ends, ends) if site.name == "attn_pattern" else (ends,)
         for view in self.views[site]:
             view[chosen, *place] = value
@@ -100,44 +106,39 @@ class _Cache:
             layers: Any = self._arrays[key]
             if self._traced.keys() & sites:
                 layers = jnp.stack(list(map(self._traced.get, sites, layers)))
-            found[key] = layers[0] if isinstance(key, tuple) or key == "embed" else layers
+            found[key] = layers if has_layer_axis(key) else layers[0]
         return found
 
 
 def run(
-    model: Model,
-    prompts: Prompts,
-    capture: Sequence[SiteKey],
-    hooks: Mapping[SiteKey, Any],
+    model: Model, prompts: Prompts, capture: Sequence[SiteKey], hooks: Mapping[Site, Hook]
 ) -> Output:
-    by_site: dict[Site, list[Callable[[Any], Any]]] = {}
-    for key, hook in hooks.items():
-        if not callable(hook):
-            raise InputError(f"The hook at {key!r:.80} must be a function; got {hook!r:.80}.")
-        for site in sites_of(model.config, key):
-            by_site.setdefault(site, []).append(hook)
-    tokens = aligned.aligned(prompts)
+    tokens = aligned_at_end(prompts)
     cache = _Cache(model, capture, tokens, "The cache")
-    if not by_site and all(site.name != "attn_pattern" for site in cache.views):
-        stream: Any = _shared_prefixes(model, prompts, cache)
+    if hooks or any(site.name == "attn_pattern" for site in cache.views):
+        stream = _run_padded(model, tokens, cache, hooks)
     else:
-        names = {"resid", *(site.name for site in by_site)}
-        held = sum(math.prod(site_shape(model.config, name, *tokens.shape)) for name in names)
-        require_memory("The arrays that hooks get, of all prompts at once,", 3 * held)
-        stream = aligned.hooked_pass(model, tokens, by_site, cache.views, cache.keep)
+        stream = _run_as_trees(model, prompts, cache)
     return Output(model, stream, cache.arrays(), cache.mask)
 
 
 def gradients(
-    model: Model, prompts: Prompts, answers: Int[np.ndarray, " prompts"], keys: Sequence[SiteKey]
+    model: Model, prompts: Prompts, classes: Int[np.ndarray, " prompts"], keys: Sequence[SiteKey]
 ) -> dict[SiteKey, Any]:
-    """`answers` are token ids."""
-    tokens = aligned.aligned(prompts)
+    """Return the gradients of one logit of each prompt. `classes` are rows of the output layer."""
+    tokens = aligned_at_end(prompts)
     cache = _Cache(model, keys, tokens, "The gradients")
-    for chosen, found in aligned.logit_gradients(model, tokens, answers, cache.views):
+    size = math.ceil(_GRADIENT_BATCH_TOKENS / tokens.shape[1])
+    for batch in batches(model, tokens, "by_length", size):
+        found, _ = logit_gradients(model, batch.inputs, classes[batch.filled_indices], cache.views)
         for site, gradient in found.items():
-            cache.keep(site, gradient, chosen)
+            cache.keep(site, to_host(gradient)[: len(batch.indices)], batch.indices)
     return cache.arrays()
+
+
+def aligned_at_end(values: Prompts) -> Prompts:
+    """Move each row's padding, which is negative, from its end to its start."""
+    return np.take_along_axis(values, np.argsort(values >= 0, axis=1, kind="stable"), axis=1)
 
 
 def require_memory(what: str, values: int) -> None:
@@ -149,26 +150,39 @@ def require_memory(what: str, values: int) -> None:
         )
 
 
-def _shared_prefixes(
+def _run_padded(model: Model, tokens: Prompts, cache: _Cache, hooks: Mapping[Site, Hook]) -> Any:
+    """Run all prompts layer by layer, since a hook gets them all. Return their last states."""
+    names = {"resid", *(site.name for site in hooks)}
+    held = sum(math.prod(site_shape(model.config, name, *tokens.shape)) for name in names)
+    require_memory("The arrays that hooks get, of all prompts at once,", 3 * held)
+    stream, _ = forward(
+        model,
+        one_batch(model, tokens),
+        cache.views,
+        hooks=for_all_prompts(model, hooks, cache.mask),
+        record=lambda site, value: cache.keep(site, model.gather(value)[: len(tokens)]),
+    )
+    return model.gather(stream)[: len(tokens), -1]
+
+
+def _run_as_trees(
     model: Model, prompts: Prompts, cache: _Cache
 ) -> Float[np.ndarray, "prompts width"]:
-    """Without hooks, prompts that start alike share those states, and every device takes part."""
-    devices, names = model.mesh.size, tuple(sorted({site.name for site in cache.views}))
-    count = min(len(prompts), math.ceil(prompts.size / _BATCH_TOKENS / devices))
-    share = math.ceil(len(prompts) / count / devices)
-    order = packing.sorted_batches(prompts, devices * share).reshape(-1, devices, share)
-    capacity = max(int(packing.count_nodes(prompts[shares]).max()) for shares in order)
-    capacity += -capacity % packing.BLOCK_ROWS  # Lets similar calls share a compilation.
-    last = np.empty((len(prompts), model.config.width), np.float32)
-    for shares in order:
-        trees = packing.pack(prompts[shares], capacity)
-        stream, kept = forward(model, model.shard_batch(packing.joined(trees)), names)
-        first_rows = np.arange(devices).repeat(share)[:, None] * trees.tokens.shape[1]
-        paths = aligned.aligned(np.concatenate(trees.paths))
-        (prompt, position), chosen = np.nonzero(paths >= 0), shares.ravel()
-        rows = paths + first_rows
+    """Without hooks, prompts that start alike share those states. Return their last states."""
+    last_states = np.empty((len(prompts), model.config.width), np.float32)
+    names = {site.name for site in cache.views}
+    for batch in batches(model, prompts, "tree", math.ceil(_BATCH_TOKENS / prompts.shape[1])):
+        stream, captured = forward(model, batch.inputs, names)
+        # Each device numbers the rows of its own tree from 0.
+        paths, devices = aligned_at_end(to_host(batch.inputs.paths)), model.mesh.size
+        first_rows = np.arange(devices).repeat(len(paths) // devices) * (len(stream) // devices)
+        rows, chosen = paths + first_rows[:, None], batch.filled_indices
+        prompt, position = np.nonzero(paths >= 0)
         for site, views in cache.views.items():
             for view in views:
-                view[chosen[prompt], position] = to_host(kept[site])[rows[prompt, position]]
-        last[chosen] = to_host(stream)[rows[:, -1]]
-    return last
+                view[chosen[prompt], position] = to_host(captured[site])[rows[prompt, position]]
+        last_states[chosen] = to_host(stream)[rows[:, -1]]
+    return last_states
+
+
+_logits_on_one_device = jax.jit(logits_of, static_argnums=0)

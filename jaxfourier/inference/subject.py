@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -10,16 +11,18 @@ from jaxtyping import Float
 
 from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.inference import decoding, generation, running
-from jaxfourier.inference.forward import forward, padded_rows, unembed
+from jaxfourier.inference.batching import one_batch
+from jaxfourier.inference.conversion import from_transformer, to_transformer
+from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher
 from jaxfourier.inference.running import Output
-from jaxfourier.inference.sites import SiteKey, site_at, state_shape
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
-from jaxfourier.tasks.encodings.table import FourierTokenizer
+from jaxfourier.models.sites import SiteKey, hooks_by_site, site_at, site_keys, state_shape
+from jaxfourier.models.transformer import Transformer
 from jaxfourier.tasks.quiz import Question
-from jaxfourier.tasks.tokenizer import PADDING, Prompts
+from jaxfourier.tasks.tokenizer import PADDING, Prompts, padded
 
 MAX_RESULT_VALUES = 2**31
 
@@ -36,6 +39,60 @@ class Subject:
 
     def __repr__(self) -> str:
         return f"<Subject {self.name}: {self._config.layers} layers, width {self._config.width}>"
+
+    @classmethod
+    def from_model(
+        cls,
+        model: object,
+        tokenizer: object,
+        *,
+        task: object = None,
+        head: str = "numbers",
+        name: str = "model",
+    ) -> "Subject":
+        """Open your own `Transformer` to every analysis, and to `export`.
+
+        Args:
+            model: The model. Its weights are copied, so later training does not affect them.
+            tokenizer: The `tokenizer` of a dataset or a `Subject`, or the name or folder of a
+                Hugging Face model.
+            task: What the model was trained on: a dataset's `task`, or a table of task keys. The
+                analyses take their prompts from it. Without it, they ask the paper's addition.
+            head: "numbers" if the model's answer is its likeliest number, or "vocabulary" if it is
+                its likeliest token.
+            name: The model's name in results and figures.
+
+        Returns:
+            A `Subject` with the model's present weights.
+
+        Raises:
+            InputError: If the model is not one `Transformer`, or the tokenizer does not fit it.
+
+        >>> data = dataset("smoke")
+        >>> Subject.from_model(subject.model, data.tokenizer, task=data.task).layers
+        2
+        """
+        return cls(from_transformer(model, tokenizer, task, head, name))
+
+    @cached_property
+    def model(self) -> Transformer:
+        """The model as a `Transformer`, in evaluation mode.
+
+        It has its own copy of the weights. To analyse it after changing it, use `from_model`.
+
+        >>> subject.model([[1, 2, 3]]).shape[:2]
+        (1, 3)
+        """
+        return to_transformer(self._model)
+
+    @property
+    def tokenizer(self) -> object:
+        """The model's tokenizer, to give to `from_model`.
+
+        >>> Subject.from_model(subject.model, subject.tokenizer).tokens("Calculate 2")
+        ['Calculate', ' 2']
+        """
+        return self._model.tokenizer
 
     @property
     def weights(self) -> Mapping[str, Any]:
@@ -61,10 +118,10 @@ class Subject:
         >>> subject.decode(subject.encode("Calculate 2 + 3."))
         'Calculate 2 + 3.'
         """
-        ids = listed(np.asarray(token_ids).tolist())
+        ids = listed(np.asarray(token_ids, object).tolist())
         for token in ids:
-            require_count("A token id", token, 0, self._last_id)
-        return self._model.tokenizer.decode(ids, with_special=True)
+            require_count("A token id", token, 0, self._model.last_token_id)
+        return self._model.tokenizer.decode(list(map(int, ids)), with_special=True)
 
     @explaining_lack_of_memory()
     def generate(self, prompts: Sequence[str], max_tokens: int = 16) -> list[str]:
@@ -88,7 +145,7 @@ class Subject:
         self,
         prompts: Sequence[str],
         capture: Sequence[SiteKey] | SiteKey = (),
-        hooks: Mapping[SiteKey, Any] | None = None,
+        hooks: object = None,
     ) -> Output:
         """Run the model on `prompts` of any lengths, aligned so that index -1 is the answer's.
 
@@ -101,9 +158,8 @@ class Subject:
         >>> out.number_logits.shape, out.cache["neurons"].shape
         ((1, 1000), (2, 1, 5, 128))
         """
-        if not isinstance(hooks := hooks or {}, Mapping):
-            raise InputError('hooks maps sites to functions, as in {("mlp_out", 0): function}.')
-        return running.run(self._model, self._some(prompts), _site_keys(capture), hooks)
+        by_site = hooks_by_site(self._config, hooks)
+        return running.run(self._model, self._some(prompts), site_keys(capture), by_site)
 
     @explaining_lack_of_memory()
     def gradients(
@@ -124,7 +180,7 @@ class Subject:
         tokens, ids = self._some(prompts), [self._answer_token(each) for each in listed(given)]
         if len(ids) != len(tokens):
             raise InputError(f"There are {len(tokens)} prompts, and {len(ids)} answers.")
-        return running.gradients(self._model, tokens, np.array(ids, np.int32), _site_keys(sites))
+        return running.gradients(self._model, tokens, np.array(ids, np.int32), site_keys(sites))
 
     def encode(self, prompt: str) -> list[int]:
         """The tokenizer's ids for one `prompt`.
@@ -144,8 +200,8 @@ class Subject:
         ids = self._checked(token_ids)
         _require_room(ids.size * self._config.vocabulary)
         model = self._model.for_length(ids.shape[1])
-        stream, _ = forward(model, padded_rows(model, ids))
-        return np.array(unembed(model, stream))[: ids.size].reshape(*ids.shape, -1)
+        stream, _ = forward(model, one_batch(model, ids))
+        return np.array(unembed(model, stream))[: len(ids)]
 
     @explaining_lack_of_memory()
     def number_logits(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts numbers"]:
@@ -165,22 +221,17 @@ class Subject:
         >>> subject.activations([[1, 2, 3]], ["mlp_out"])["mlp_out"].shape
         (2, 1, 3, 32)
         """
-        names = tuple(listed(sites))
-        for name in names:
-            site_at(self._config, name)
-        ids = self._checked(token_ids)
         config = self._config
-        sizes = (math.prod(state_shape(config, name, ids.shape[1])) for name in names)
+        names = {key: site_at(config, key).name for key in listed(sites)}
+        ids = self._checked(token_ids)
+        sizes = (math.prod(state_shape(config, name, ids.shape[1])) for name in names.values())
         _require_room(ids.size * config.layers * sum(sizes))
         model = self._model.for_length(ids.shape[1])
-        captured = forward(model, padded_rows(model, ids), names, needs_stream=False)[1]
+        _, captured = forward(model, one_batch(model, ids), {*names.values()}, needs_stream=False)
         values = {}
-        for name in names:
+        for key, name in names.items():
             layers = np.stack([value for site, value in captured.items() if site.name == name])
-            if name != "attn_pattern":
-                layers = layers.reshape(len(layers), -1, ids.shape[1], layers.shape[-1])
-            layers = layers[:, : len(ids)]
-            values[name] = layers[0] if name == "embed" else layers
+            values[key] = layers[0, : len(ids)] if name == "embed" else layers[:, : len(ids)]
         return values
 
     @explaining_lack_of_memory()
@@ -212,7 +263,7 @@ class Subject:
         (1, 1000)
         """
         tokens, place, positions = self._located(prompts, site, layer, position)
-        shape = len(tokens), *state_shape(self._config, site, tokens.shape[1])
+        shape = len(tokens), *state_shape(self._config, place.name, tokens.shape[1])
         try:
             values = np.broadcast_to(np.asarray(states, np.float32), shape)
         except (TypeError, ValueError) as error:
@@ -251,7 +302,7 @@ class Subject:
 
     def _answer_token(self, answer: Any) -> int:
         tokenizer = self._model.tokenizer
-        if not isinstance(answer, str) or self._config.fourier_places:
+        if not isinstance(answer, str) or not tokenizer.is_autoregressive:
             last, run = len(tokenizer.number_ids) - 1, self._model.training
             if (
                 run
@@ -259,7 +310,7 @@ class Subject:
                 and isinstance(answer, int)
                 and not 0 <= answer <= last
             ):
-                wanted = "its last digit" if self._config.fourier_places else "its next token"
+                wanted = "its next token" if tokenizer.is_autoregressive else "its last digit"
                 raise InputError(
                     f"The answer {answer} has several logits, and a gradient is that of one. "
                     f"Give {wanted}, from 0 to {last}."
@@ -291,22 +342,22 @@ class Subject:
             ids = np.asarray(token_ids)
         except ValueError as error:
             raise InputError(f"{wanted}, with rows of equal length.") from error
-        if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+        if ids.ndim == 2 and ids.dtype.kind != "i":  # A number's id may not fit any NumPy integer.
+            exact = np.asarray(token_ids, object)
+            ids = padded(exact.tolist()) if all(type(each) is int for each in exact.flat) else ids
+        is_integer = ids.dtype.kind in "iu" or all(type(each) is int for each in ids.flat)
+        if ids.ndim != 2 or not ids.size or not is_integer:
             raise InputError(f"{wanted}; got shape {ids.shape} of {ids.dtype}.")
         if ids.shape[1] > (context := self._config.for_length(ids.shape[1]).context):
             raise InputError(
                 f"The input has {ids.shape[1]} tokens, and the model's context takes 1 to "
                 f"{context}."
             )
-        if ids.min() < 0 or ids.max() > self._last_id:
-            raise InputError(f"Token ids lie in 0..{self._last_id}; got {ids.min()}..{ids.max()}.")
-        return ids.astype(np.int32)
-
-    @property
-    def _last_id(self) -> int:
-        tokenizer = self._model.tokenizer if self._config.fourier_places else None
-        seen = tokenizer.last_id if isinstance(tokenizer, FourierTokenizer) else 0
-        return max(self._config.vocabulary - 1, seen)
+        if ids.min() < 0 or ids.max() > self._model.last_token_id:
+            raise InputError(
+                f"Token ids lie in 0..{self._model.last_token_id}; got {ids.min()}..{ids.max()}."
+            )
+        return ids.astype(np.int32) if ids.max() < 2**31 else ids
 
 
 def encode_prompts(model: Model, prompts: Sequence[str], preamble: int = 0) -> Prompts:
@@ -323,14 +374,6 @@ def model_of(subject: object) -> Model:
     if not isinstance(subject, Subject):
         raise InputError(f"Expected a Subject from jaxfourier.load; got {subject!r:.80}.")
     return subject._model
-
-
-def _site_keys(given: Any) -> list[SiteKey]:
-    is_one = isinstance(given, tuple) and len(given) == 2 and not isinstance(given[1], str | tuple)
-    return [
-        tuple(key) if isinstance(key, list) else key
-        for key in ([given] if is_one else listed(given))
-    ]
 
 
 def _require_room(values: int) -> None:

@@ -1,4 +1,4 @@
-"""The decoder's small parts. Their parameters start as placeholders: see weights.py."""
+"""The transformer's small parts. `Transformer` gives their parameters the initial values."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,6 @@
 """A decoder's weights as one flat table by name: the form that is converted, trained and saved."""
 
 import math
-import zlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -14,6 +13,12 @@ from jaxtyping import Array
 
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.embedding.initial import random_embedding
+from jaxfourier.models.initialisation import (
+    initial_constant,
+    initial_std,
+    key_for_weight,
+    weight_name,
+)
 from jaxfourier.models.transformer import Block, Transformer
 
 EMBEDDING = "embedding"
@@ -31,7 +36,7 @@ def count_parameters(config: TransformerConfig) -> int:
     return sum(math.prod(shape) for shape in weight_shapes(config).values())
 
 
-def bind(config: TransformerConfig, weights: Mapping[str, Array]) -> Transformer:
+def bind(config: TransformerConfig, weights: Mapping[str, Any]) -> Transformer:
     """The decoder with these weights. Call it inside jit, so that the weights stay arguments."""
     return _bind(Transformer, config, weights)
 
@@ -53,31 +58,29 @@ def outer_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: weight for name, weight in weights.items() if not name.startswith("blocks.")}
 
 
-def _bind(module: type, config: TransformerConfig, weights: Mapping[str, Array]) -> Any:
+def _bind(module: type, config: TransformerConfig, weights: Mapping[str, Any]) -> Any:
     graph, state = _abstract(module, config)
     slots = nnx.to_flat_state(state)
-    filled = [(path, slot.replace(jnp.asarray(weights[_name(path)]))) for path, slot in slots]
+    filled = [(path, slot.replace(jnp.asarray(weights[weight_name(path)]))) for path, slot in slots]
     return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
-def random_weights(config: TransformerConfig, seed: int, std: float) -> Weights:
-    """Everything but the token embedding: as in GPT-2, or without norms as in Nanda et al."""
-    weights = {} if config.norm == "none" else random_head(config, seed, std)
+def random_weights(
+    config: TransformerConfig, seed: int, std: float, is_modular: bool = False
+) -> Weights:
+    """Draw every weight but the token embedding: as in GPT-2, or if modular as in Nanda et al."""
+    weights = {} if is_modular else random_head(config, seed, std)
     for name, shape in weight_shapes(config).items():
         if name == EMBEDDING or name in weights:
             continue
-        if name.endswith((".bias", ".gain")):
-            weights[name] = np.full(
-                shape, name.endswith(".gain") * (1 - config.gain_offset), np.float32
-            )
+        if (constant := initial_constant(config, name)) is not None:
+            weights[name] = np.full(shape, constant, np.float32)
             continue
-        scale = std
-        if name == HEAD:
-            scale *= math.sqrt(config.width / config.vocabulary)
-        elif name.endswith("output.weight") and config.norm != "none":
-            # Matrices that write to the residual stream start smaller in a deeper model.
-            scale /= math.sqrt(2 * config.layers)
-        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        if not is_modular:
+            scale = initial_std(config, name, std)
+        else:
+            scale = std * math.sqrt(config.width / config.vocabulary) if name == HEAD else std
+        key = key_for_weight(jax.random.key(seed), name)
         weights[name] = np.asarray(jax.random.normal(key, shape, np.float32)) * np.float32(scale)
     return weights
 
@@ -92,14 +95,13 @@ def random_head(config: TransformerConfig, seed: int, std: float) -> Weights:
 
 @cache
 def _abstract(module: type, config: TransformerConfig) -> tuple[nnx.GraphDef, nnx.State]:
-    return nnx.split(nnx.eval_shape(lambda: module(config)))
+    def build() -> nnx.Module:
+        return Block(config) if module is Block else Transformer(config, rngs=nnx.Rngs(0))
+
+    return nnx.split(nnx.eval_shape(build))
 
 
 @cache
 def _shapes(module: type, config: TransformerConfig) -> dict[str, tuple[int, ...]]:
     weights = nnx.to_flat_state(_abstract(module, config)[1])
-    return {_name(path): weight.shape for path, weight in weights}
-
-
-def _name(path: tuple[object, ...]) -> str:
-    return ".".join(map(str, path))
+    return {weight_name(path): weight.shape for path, weight in weights}

@@ -14,11 +14,12 @@ from pydantic import TypeAdapter
 from jaxfourier.errors import InputError
 from jaxfourier.models.embedding.edits import EditEffect
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
-from jaxfourier.runs import integrity
+from jaxfourier.runs import integrity, migrations
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.integrity import EDITS, EMBEDDING_FILE, TOKENIZER
 from jaxfourier.storage import write_file
-from jaxfourier.tasks.encodings.table import tokenizer_for
+from jaxfourier.tasks.encodings.base import NumberEncoding
+from jaxfourier.tasks.encodings.table import encoding_for
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 # The weights with a row for each token, and the keys of their initial values in that file.
@@ -80,17 +81,14 @@ def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
     record = folder.arm_record(arm)
     parse = partial(Tokenizer.from_json, f"arm {arm}", source=record.source)
     tokenizer: Tokenizer = _read(folder, arm, TOKENIZER, parse)
-    tokenizer.doubles_start = bool(record.doubles_start)
-    if record.doubles_start is None and tokenizer.start_ids:
-        start = tokenizer.decode(tokenizer.start_ids, with_special=True)
-        templates = folder.arm(arm).task.templates or ()
-        tokenizer.doubles_start = any(template.startswith(start) for template in templates)
+    task = folder.arm(arm).task
+    tokenizer.doubles_start = migrations.doubles_start_token(record.doubles_start, tokenizer, task)
     return tokenizer
 
 
-def task_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
+def task_tokenizer(folder: RunFolder, arm: str) -> NumberEncoding:
     """It writes numbers as the arm's task does."""
-    return tokenizer_for(folder.arm(arm).task, read_tokenizer(folder, arm))
+    return encoding_for(folder.arm(arm).task, read_tokenizer(folder, arm))
 
 
 def read_arm_tensors(folder: RunFolder, arm: str) -> dict[str, np.ndarray]:

@@ -6,9 +6,10 @@ import textwrap
 from pathlib import Path
 
 from jaxfourier import storage
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER, SIBLING, Arm
+from jaxfourier.config.settings import SIBLING, Arm
 from jaxfourier.config.study import Study, flat_settings
 
+_USER_CODE = {"optimizer": ("optimiser", "optimizer=factory"), "loss": ("loss", "loss=function")}
 _FREE_KEYS = "checkpoints.every_minutes", "layout."
 
 
@@ -48,13 +49,11 @@ def changed_keys(held: Arm, given: Arm) -> dict[str, tuple[str, str]]:
 
 def way_out(path: Path, held: Study, given: Study) -> str:
     both = {name: (arm, given.arms[name]) for name, arm in held.arms.items() if name in given.arms}
-    if any(
-        old.train.optimizer == CUSTOM_OPTIMIZER != new.train.optimizer for old, new in both.values()
-    ):
-        return (
-            "It was begun with your own optimiser. Give that again: sweep(..., optimizer=factory)."
-        )
-    usual = "Choose another folder with --out, or run the study that it holds."
+    for old, new in both.values():
+        for key in (key for key in old.custom_keys if key not in new.custom_keys):
+            kind, argument = _USER_CODE[key]
+            return f"It was begun with your own {kind}. Give that again: sweep(..., {argument})."
+    usual = "Choose another folder with --out, or run the study that it holds, its study.toml."
     for old, new in both.values():
         if (old.task.order, new.task.order) == ("ascending", "either"):
             return (
@@ -77,8 +76,9 @@ def way_out(path: Path, held: Study, given: Study) -> str:
     if not keys or not all(line.startswith("train.epochs") for line in found):
         return usual
     study, out = f"{path}/study.toml", f"{path}-continued"
-    if any(arm.train.optimizer == CUSTOM_OPTIMIZER for arm in held.arms.values()):
-        options = f"arms={list(reasons)}, overrides={keys}, optimizer=factory"
+    if custom := dict.fromkeys(key for arm in held.arms.values() for key in arm.custom_keys):
+        functions = ", ".join(_USER_CODE[key][1] for key in custom)
+        options = f"arms={list(reasons)}, overrides={keys}, {functions}"
         call = f"jaxfourier.sweep({study!r}, {out!r}, {options})"
     else:
         words = ["jaxfourier", "sweep", study, "--out", out]
@@ -120,7 +120,11 @@ def _is_inside(source: str, folder: Path) -> bool:
 def _continuing(arm: Arm, base: str, epochs: int) -> dict[str, object]:
     """What made the arm's first weights must not be done to its last."""
     old, train = flat_settings(arm), arm.train
-    first = "model.revision", "model.step", "embedding.source", "embedding.step", "embedding.edits"
+    first = (
+        "model.revision",
+        "model.step",
+        *(f"embedding.{key}" for key in ("base", "source", "step", "edits")),
+    )
     keys: dict[str, object] = {"model.base": base, "model.weights": "pretrained"}
     keys["train.epochs"] = epochs
     if train.warmup_steps and epochs < train.epochs:  # It must stay below the run's length.

@@ -1,6 +1,5 @@
 """A study's folder: which study it holds, and the files that its runs share."""
 
-import math
 import platform
 import re
 import time
@@ -12,6 +11,7 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from jaxfourier import storage
@@ -37,7 +37,7 @@ _REPORT_RECORD = "report.provenance.json"
 _REPORT_FILE = re.compile(r"report\.html|(figures|results)/[\w-]+\.\w+")
 # A network disk may take this long to show a new file to another host.
 SHARING_SECONDS = 60
-_SAME_OPTIMIZER = 1e-4
+_SAME_FINGERPRINT = 1e-4
 _LIBRARIES = (
     "jax",
     "jaxlib",
@@ -66,7 +66,8 @@ class ArmRecord:
     """Those of model.base and embedding.source that name a run."""
     ancestors: list[Ancestor] = field(default_factory=list, compare=False)
     optimizer_fingerprint: float | None = field(default=None, compare=False)
-    """Of the user's own."""
+    loss_fingerprint: list[float] | None = field(default=None, compare=False)
+    """These two tell the user's own optimiser and loss from others."""
     source: SourceSettings | None = field(default=None, compare=False)
     """Of the Hugging Face model whose tokenizer it has."""
     parent_arms: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
@@ -276,17 +277,21 @@ class RunFolder:
         return [name for name in records if name not in manifest["arms"]]
 
     def require_same_start(self, records: dict[str, ArmRecord]) -> None:
-        """Refuse an arm that was begun with another optimiser, base model or array of edits."""
+        """Refuse an arm that was begun with another optimiser, loss, base or array of edits."""
         manifest = self.manifest()
         started = manifest["arms"]
         for name, record in records.items():
             held = self.arm_record(name, manifest) if name in started else record
-            prints = held.optimizer_fingerprint or 0, record.optimizer_fingerprint or 0
-            if not math.isclose(*prints, rel_tol=_SAME_OPTIMIZER):
-                raise InputError(
-                    f"Arm {name} of {self.path} was begun with another optimiser than the one "
-                    "given. Give that one, or choose another folder."
-                )
+            prints = {
+                "optimiser": (held.optimizer_fingerprint, record.optimizer_fingerprint),
+                "loss": (held.loss_fingerprint, record.loss_fingerprint),
+            }
+            for kind, (before, now) in prints.items():
+                if not np.allclose(before or 0, now or 0, rtol=_SAME_FINGERPRINT, atol=0):
+                    raise InputError(
+                        f"Arm {name} of {self.path} was begun with another {kind} than the one "
+                        "given. Give that one, or choose another folder."
+                    )
             if replace(held, total_steps=record.total_steps) != record:
                 raise InputError(
                     f"Arm {name} of {self.path} was started from another tokenizer, config or "

@@ -31,13 +31,31 @@ def load_model(
     weights = whole_weights(folder, run, step)
     record, arm = folder.arm_record(run.arm), folder.arm(run.arm)
     is_final = summary.status == "finished" and step == summary.step
-    ending = is_final, is_final and step < record.total_steps
-    trained_on = arm.task, arm.train.head, record.data_hash
-    place = run.arm, run.seed, step, summary.status
-    training = Training(*place, *trained_on, *ending, arm.train.dropout, _digest(weights))
-    tokenizer = partial(task_tokenizer, folder, run.arm)
-    origin = arm.task.modulus, record.start(arm), folder.hub_commit(run.arm), record.ancestors
-    return Model(run.name, record.decoder, weights, tokenizer, training, hosts, *origin)
+    training = Training(
+        task=arm.task,
+        head=arm.train.head,
+        arm=run.arm,
+        seed=run.seed,
+        step=step,
+        status=summary.status,
+        data_hash=record.data_hash,
+        weights_digest=_digest(weights),
+        is_final=is_final,
+        stopped_early=is_final and step < record.total_steps,
+    )
+    return Model(
+        run.name,
+        record.decoder,
+        weights,
+        partial(task_tokenizer, folder, run.arm),
+        training=training,
+        hosts=hosts,
+        modulus=arm.task.modulus,
+        start=record.start(arm),
+        hub_commit=folder.hub_commit(run.arm),
+        ancestors=record.ancestors,
+        dropout=arm.train.dropout,
+    )
 
 
 def _digest(weights: Weights) -> str:

@@ -1,11 +1,10 @@
-"""Reads the checkpoints that several processes wrote in formats 2 to 5.
+"""The only code that knows how earlier formats of the run folder differ from the current one.
 
-Such a checkpoint is a set of safetensors files named TABLE-PROCESS-N.safetensors, and an index.
-Each file holds blocks of weights. A block's key is JSON: the weight's name, and the position of the
-block's first entry in that weight.
+Beyond what is here, a key that a later format added has a default in its record.
 """
 
 import json
+import logging
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,67 @@ import numpy as np
 import safetensors.numpy
 
 from jaxfourier import storage
+from jaxfourier.config.settings import TaskSettings
+from jaxfourier.fourier.basis import basis_for
+from jaxfourier.models.embedding.edit_scope import number_forms
+from jaxfourier.models.embedding.edits import EditScope
+from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 SHARD_INDEX = "shards.json"
+PARTIAL_EDITS = (
+    "edits leave out an untied head, and the numbers from the last multiple of 10 on. In a new "
+    "folder they reach every row that the task uses."
+)
+
+logger = logging.getLogger(__name__)
+
+
+def doubles_start_token(recorded: bool | None, tokenizer: Tokenizer, task: TaskSettings) -> bool:
+    """Return whether an arm's prompts have two start tokens.
+
+    Before format 7 that was not recorded, and held if a template began with the start token.
+    """
+    if recorded is not None or not tokenizer.start_ids:
+        return bool(recorded)
+    start = tokenizer.decode(tokenizer.start_ids, with_special=True)
+    return any(template.startswith(start) for template in task.templates or ())
+
+
+def has_current_tokenizer(source: SourceSettings | None, doubles_start: bool | None) -> bool:
+    """Return whether an arm's record shows that its base's tokenizer is read as it is today."""
+    return source is not None and doubles_start is False
+
+
+def must_keep_tokenizer(arm: str, stored: Tokenizer) -> bool:
+    """Return whether an arm must go on with its stored tokenizer, and warn of that one's faults.
+
+    Before format 5, the base's tokenizer.json was read without transformers, so it has no source.
+    """
+    if stored.doubles_start:
+        logger.warning("Arm %s goes on as it was begun, with two start tokens.", arm)
+    if not stored.source and stored.alters_prompts:
+        logger.warning(
+            "Arm %s goes on as it was begun, but its tokenizer puts a space before each "
+            "number or a token after each prompt. A new arm would not.",
+            arm,
+        )
+    return stored.doubles_start or not stored.source
+
+
+def partial_edit_scope(task: TaskSettings, tokenizer: Tokenizer) -> EditScope:
+    """Return the rows that edits changed before records had `edits_reach_all`."""
+    forms = number_forms(tokenizer, task.max_operand + 1)
+    tokens = {form: ids[: basis_for(len(ids)).size] for form, ids in forms.items()}
+    return EditScope(tokens, reaches_all=False)
 
 
 def read_sharded_items(path: Path, names: list[str]) -> dict[str, Any]:
-    """Return the position, the weights and, if it is named, the optimiser's state."""
+    """Return the position, the weights and, if it is named, the optimiser's state.
+
+    In formats 2 to 5, several processes wrote a checkpoint as safetensors files named
+    TABLE-PROCESS-N.safetensors, with an index. Each file holds blocks of weights. A block's key is
+    JSON: the weight's name, and the position of the block's first entry in that weight.
+    """
     index = storage.read_json(path / SHARD_INDEX)
     if not isinstance(index, dict) or index.pop("checksum", None) != _checksum(index):
         raise storage.damaged(path, f"the checksum of its {SHARD_INDEX} differs")

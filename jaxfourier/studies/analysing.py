@@ -62,8 +62,9 @@ def analyse_each(
 
 
 def history_of(folder: RunFolder, with_checkpoints: bool, model: Model) -> History:
-    assert model.training is not None
-    run, last = folder.run(model.training.arm, model.training.seed), model.training.step
+    trained = model.training
+    assert trained and trained.arm and trained.seed is not None and trained.step is not None
+    run, last = folder.run(trained.arm, trained.seed), trained.step
 
     def loaders() -> Iterator[Loader]:
         steps = [step for step in run.checkpoints.steps() if step <= last]

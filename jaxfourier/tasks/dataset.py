@@ -1,7 +1,7 @@
 """A task's problems: drawn, worded, split and encoded."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +9,11 @@ from jaxtyping import Int, Shaped
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError
-from jaxfourier.tasks.encodings.table import FourierTokenizer
+from jaxfourier.tasks.encodings.base import NumberEncoding, TokenTable
+from jaxfourier.tasks.encodings.table import encoding_for
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.table import TASKS, Pairs, Solved, task_of
-from jaxfourier.tasks.tokenizer import PADDING, Tokenizer, followed_by, padded
+from jaxfourier.tasks.tokenizer import PADDING, Tokenizer, padded
 
 MAX_TASK_CHARACTERS = 500_000_000
 
@@ -20,7 +21,7 @@ MAX_TASK_CHARACTERS = 500_000_000
 @dataclass(frozen=True)
 class Examples:
     operands: Pairs
-    prompts: Int[np.ndarray, "pairs length"]
+    prompts: Shaped[np.ndarray, "pairs length"]
     answers: Shaped[np.ndarray, " pairs"]
     templates: Int[np.ndarray, " pairs"]
     targets: Int[np.ndarray, "pairs targets"] | None = None
@@ -32,6 +33,20 @@ class Examples:
     def take(self, rows: slice | Int[np.ndarray, " _chosen"]) -> "Examples":
         return Examples(*(column[rows] for column in self._columns))
 
+    def teacher_forced(self, encoding: NumberEncoding) -> Shaped[np.ndarray, "pairs _length"]:
+        """Return what a model reads to give each whole answer."""
+        if self.targets is None:
+            return self.prompts
+        return encoding.teacher_forced(self.prompts, self.targets)
+
+    def at_place(self, encoding: NumberEncoding, place: int, reverse: bool) -> "Examples":
+        """Ask for one place of each answer. Problems whose answer lacks it are left out."""
+        if self.targets is None:
+            return self
+        prompts, answers = encoding.at_place(self.prompts, self.targets, place, reverse)
+        asked = replace(self, prompts=prompts, answers=answers, targets=None)
+        return asked.take(np.flatnonzero(answers != PADDING))
+
     @property
     def _columns(self) -> list[np.ndarray]:
         return [column for column in vars(self).values() if column is not None]
@@ -42,7 +57,9 @@ class Dataset:
     train: Examples
     validation: Examples
     test: Examples
-    tokenizer: Tokenizer
+    tokenizer: NumberEncoding
+    table: TokenTable | None = None
+    """What the ids of the prompts stand for, unless they are rows of the embedding."""
 
     @property
     def splits(self) -> tuple[Examples, Examples, Examples]:
@@ -56,8 +73,16 @@ class Dataset:
     @cached_property
     def token_ids(self) -> Int[np.ndarray, " tokens"]:
         """Every token that the model reads, in rising order."""
-        ids = np.unique(teacher_forced(self.joined(), self.tokenizer))
-        return np.unique(self.tokenizer.looked_up(ids[ids != PADDING])[0])
+        ids = np.unique(self.joined().teacher_forced(self.tokenizer))
+        ids = ids[ids != PADDING]
+        return ids if self.table is None else np.unique(self.table.rows[ids])
+
+    @cached_property
+    def used_tokens(self) -> Int[np.ndarray, " tokens"]:
+        """The tokens of the prompts and of the answers, in rising order."""
+        if (examples := self.joined()).targets is not None:
+            return self.token_ids
+        return np.union1d(self.token_ids, self.tokenizer.number_ids[examples.answers])
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -82,22 +107,25 @@ class Problems:
         return prompt_texts(self.task, self.templates[rows], self.operands[rows])
 
     def encoded(
-        self, rows: slice | np.ndarray, tokenizer: Tokenizer, context: int, preamble: int = 0
+        self, rows: slice | np.ndarray, tokenizer: NumberEncoding, context: int, preamble: int = 0
     ) -> Examples:
         solved = self.operands[rows], self.answers[rows]
         return encode_pairs(self.task, *solved, self.templates[rows], tokenizer, context, preamble)
 
 
 def build_dataset(settings: TaskSettings, tokenizer: Tokenizer, context: int) -> Dataset:
-    return encode_dataset(draw_problems(settings, tokenizer), tokenizer, context)
+    encoding = encoding_for(settings, tokenizer)
+    return encode_dataset(draw_problems(settings, encoding), encoding, context)
 
 
 def encode_dataset(
-    problems: Problems, tokenizer: Tokenizer, context: int, preamble: int = 0
+    problems: Problems, tokenizer: NumberEncoding, context: int, preamble: int = 0
 ) -> Dataset:
     examples = problems.encoded(slice(None), tokenizer, context, preamble)
+    prompts, table = tokenizer.index_prompts(examples.prompts)
+    examples = replace(examples, prompts=prompts)
     splits = {name: examples.take(rows) for name, rows in problems.splits.items()}
-    return Dataset(**splits, tokenizer=tokenizer)
+    return Dataset(**splits, tokenizer=tokenizer, table=table)
 
 
 def encode_pairs(
@@ -105,7 +133,7 @@ def encode_pairs(
     pairs: Pairs,
     answers: Shaped[np.ndarray, " pairs"],
     templates: Int[np.ndarray, " pairs"],
-    tokenizer: Tokenizer,
+    tokenizer: NumberEncoding,
     context: int,
     preamble: int = 0,
 ) -> Examples:
@@ -114,7 +142,7 @@ def encode_pairs(
         return Examples(pairs, prompts, answers, templates)
     targets = padded([tokenizer.spell(answer, task.reverse_answer) for answer in answers.tolist()])
     examples = Examples(pairs, prompts, answers, templates, targets)
-    lengths = preamble + (teacher_forced(examples, tokenizer) != PADDING).sum(axis=1)
+    lengths = preamble + (examples.teacher_forced(tokenizer) != PADDING).sum(axis=1)
     if lengths.max(initial=0) > context:
         [text] = prompt_texts(task, *(it[[lengths.argmax()]] for it in (templates, pairs)))
         raise InputError(
@@ -122,14 +150,6 @@ def encode_pairs(
             f"model's context has {context}. Raise model.context, or lower task.digits."
         )
     return examples
-
-
-def teacher_forced(examples: Examples, tokenizer: Tokenizer) -> Int[np.ndarray, "pairs _length"]:
-    """What a model reads to give the whole answer: each prompt, and its answer but the end mark."""
-    if examples.targets is None or isinstance(tokenizer, FourierTokenizer):
-        return examples.prompts
-    is_read = examples.targets != tokenizer.end_id
-    return followed_by(examples.prompts, np.where(is_read, examples.targets, PADDING))
 
 
 def one_token(settings: TaskSettings, tokenizer: Tokenizer | None) -> Tokenizer | None:

@@ -39,7 +39,7 @@ class PackedBatch(NamedTuple):
     queries: Int[AnyArray, "*batches prompts queries"] | None = None
     """The rows at which each prompt answers. Without it, that is its last."""
     features: Float[AnyArray, "*batches rows features"] | None = None
-    """What FoNE adds to the leading entries of each row's embedding."""
+    """What the number encoding adds to the leading entries of each row's embedding."""
 
 
 class Origins(NamedTuple):
@@ -53,16 +53,30 @@ class Origins(NamedTuple):
 
 
 def pad(batches: Batches) -> PackedBatch:
-    """The plain layout, which is the reference: one block for each prompt, and nothing shared."""
+    """Lay out batches in the plain way, which is the reference: one block for each prompt.
+
+    The padding may be on either side. It attends only to itself, and no token attends to it.
+    """
     xp, (count, prompts, length) = namespace(batches), batches.shape
-    rows = xp.tile(xp.arange(prompts * length, dtype=np.int32), (count, 1))
+    rows = xp.arange(prompts * length, dtype=np.int32).reshape(prompts, length)
+    is_token = batches != PADDING
+    positions = xp.maximum(xp.cumsum(is_token, axis=-1, dtype=np.int32) - 1, 0)
     return PackedBatch(
         tokens=xp.maximum(batches, 0).reshape(count, -1).astype(np.int32),
-        positions=rows % length,
-        subtree_ends=(rows // length + 1) * length,
+        positions=positions.reshape(count, -1),
+        subtree_ends=xp.where(is_token, rows[:, :1] + length, rows + 1).reshape(count, -1),
         block_ancestors=xp.zeros((count, prompts, 0), np.int32),
-        paths=xp.where(batches == PADDING, NO_ROW, rows.reshape(batches.shape)),
+        paths=xp.where(is_token, rows, NO_ROW),
     )
+
+
+def pad_one(
+    tokens: Int[AnyArray, "prompts length"],
+    features: Float[AnyArray, "prompts length features"] | None = None,
+) -> PackedBatch:
+    """Lay out a single batch as `pad` does."""
+    rows = jax.tree.map(lambda field: field[0], pad(tokens[None]))
+    return rows if features is None else rows._replace(features=features.reshape(tokens.size, -1))
 
 
 def pack(

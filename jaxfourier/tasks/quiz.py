@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jaxfourier.config.settings import Order, TaskSettings
 from jaxfourier.tasks.dataset import Problems
-from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.tasks.encodings.base import NumberEncoding
 
 ANSWER_CUE = " Answer: "
 MAX_SHOTS = 256
@@ -51,7 +51,7 @@ def questions_at(problems: Problems, places: Int[np.ndarray, " chosen"]) -> list
 
 
 def encode_shots(
-    tokenizer: Tokenizer, shots: Sequence[Question], context: int, reverse: bool = False
+    tokenizer: NumberEncoding, shots: Sequence[Question], context: int, reverse: bool = False
 ) -> list[int]:
     """One line for each. Prompt and answer are encoded apart, or the answer would be spaced."""
     tokens: list[int] = []

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from jaxtyping import Float, Int
+from jaxtyping import Int, Shaped
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxfourier.errors import InputError, listed
@@ -20,14 +20,16 @@ _ENCODE_BATCH = 8_192
 # A piece may merge with the end of the first, as a line break does.
 _ANCHORS = "a\n", "a"
 
-Prompts = Int[np.ndarray, "prompts length"]
-"""Token ids, padded on the right with PADDING."""
+Prompts = Shaped[np.ndarray, "prompts length"]
+"""Token ids, padded on the right with PADDING. They are int32 unless an id is too large for it."""
 
 
 def padded(encoded: Sequence[Sequence[int]]) -> Prompts:
-    lengths = np.array(list(map(len, encoded)), int)
-    prompts = np.full((len(encoded), lengths.max(initial=1)), PADDING, np.int32)
-    prompts[np.arange(prompts.shape[1]) < lengths[:, None]] = list(itertools.chain(*encoded))
+    lengths, ids = np.array(list(map(len, encoded)), int), list(itertools.chain(*encoded))
+    highest = max(ids, default=0)
+    kind = np.int32 if highest < 2**31 else np.int64 if highest < 2**63 else object
+    prompts = np.full((len(encoded), lengths.max(initial=1)), PADDING, kind)
+    prompts[np.arange(prompts.shape[1]) < lengths[:, None]] = np.array(ids, kind)
     return prompts
 
 
@@ -40,7 +42,7 @@ def places_in(tokens: Int[np.ndarray, " _tokens"], ids: np.ndarray) -> np.ndarra
 
 def followed_by(
     prompts: Prompts, more: Int[np.ndarray, "prompts _more"]
-) -> Int[np.ndarray, "prompts _"]:
+) -> Shaped[np.ndarray, "prompts _"]:
     """Both are padded on the right, and so is the result."""
     both = np.hstack([prompts, more])
     both = np.take_along_axis(both, np.argsort(both == PADDING, axis=1, kind="stable"), axis=1)
@@ -170,17 +172,16 @@ class Tokenizer:
         if self._is_modular:
             return False
         [alone] = self._encode_batch(["7"], False)
-        # Arms that were begun before format 5 have no source, and took a spaced number as bare.
+        # A tokenizer that did not come from transformers has no source, and is taken as it is.
         return len(alone) > 1 or (self.source is not None and alone != self._after_an_anchor("7"))
 
     @property
-    def is_misread(self) -> bool:
-        """Whether it is of such an arm and spaces its numbers, or closes each prompt."""
-        if self.source or self._is_modular:
+    def alters_prompts(self) -> bool:
+        """Whether it encodes a bare number as a spaced one, or adds a token after each prompt."""
+        if self._is_modular:
             return False
-        encoding = self._backend.encode("7")
         is_spaced = self.encode_piece("7") != self._after_an_anchor("7")
-        return is_spaced or bool(encoding.special_tokens_mask[-1])
+        return is_spaced or bool(self._backend.encode("7").special_tokens_mask[-1])
 
     def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not with_special)
@@ -209,11 +210,6 @@ class Tokenizer:
         """Whether numbers of several digits are tokens."""
         return len(self._bare_run) > 10
 
-    @property
-    def group_digits(self) -> int | None:
-        """How many digits each token of a long number stands for, where that is fixed."""
-        return 1 if len(self._bare_run) == 10 and not self._is_modular else None
-
     @cached_property
     def _bare_run(self) -> Int[np.ndarray, " run"]:
         return self._unbroken_run("")
@@ -230,51 +226,14 @@ class Tokenizer:
         return self._bare_run
 
     @cached_property
-    def end_id(self) -> int:
-        """The end mark of an answer of several tokens: a new line."""
-        return self.encode_piece("\n")[-1]
-
-    @cached_property
-    def minus_id(self) -> int:
-        return self.encode_piece("-")[-1]
-
-    @cached_property
-    def answer_ids(self) -> Int[np.ndarray, " classes"]:
-        """All that such an answer may hold. The number space comes first."""
-        others = sorted(self._digits_of.keys() - {*self.number_ids.tolist()})
-        return np.array([*self.number_ids, *others, self.minus_id, self.end_id], np.int32)
-
-    @cached_property
-    def _digits_of(self) -> dict[int, str]:
-        pieces = self._backend.get_vocab().items()
-        return {token: piece for piece, token in pieces if piece.isascii() and piece.isdigit()}
-
-    def spell(self, answer: int, reverse: bool = False) -> list[int]:
-        """An answer's tokens, with its sign and its end mark."""
-        pieces = self.encode_piece(str(abs(answer)))
-        return [
-            *[self.minus_id] * (answer < 0),
-            *(pieces[::-1] if reverse else pieces),
-            self.end_id,
-        ]
-
-    def read(self, ids: Sequence[int], reverse: bool = False) -> tuple[int | None, int | None]:
-        """The number that these tokens start with, and the token after it. Either may be None."""
-        sign = int(bool(ids) and ids[0] == self.minus_id)
-        pieces = list(itertools.takewhile(self._digits_of.__contains__, ids[sign:]))
-        text = "".join(self._digits_of[token] for token in (pieces[::-1] if reverse else pieces))
-        after = next(iter(ids[sign + len(pieces) :]), None)
-        is_number = text.strip("0") if sign else text  # -0 is none.
-        return (-1) ** sign * int(text) if is_number else None, after
-
-    def looked_up(self, ids: Any) -> tuple[Any, Float[np.ndarray, "*ids features"] | None]:
-        """The embedding row of each token, and any features that are added to that."""
-        return ids, None
-
-    @cached_property
     def spaced_number_ids(self) -> Int[np.ndarray, " spaced"]:
         """Entry n is the token of n after a space, as in " 108"."""
         return self._unbroken_run(" ")
+
+    @property
+    def modulus(self) -> int | None:
+        """P, if this is the tokenizer of a task modulo P."""
+        return self.size - 1 if self._is_modular else None
 
     @property
     def _is_modular(self) -> bool:

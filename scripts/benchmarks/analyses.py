@@ -42,7 +42,7 @@ def spectra_work(
     """The rows that read the Fourier coefficients from a state, and the cost of a pass."""
     matrix = model.unembedding(READING[0])
     basis = basis_for(len(matrix))
-    reader = basis.rows() @ matrix[: basis.points]
+    reader = basis.coefficients(matrix)
     products = _one_pass(config, prompts) + len(prompts) * 2 * config.layers * reader.size
     return reader, Cost(2.0 * products)
 

@@ -1,5 +1,6 @@
 """One side of a case in `overheads.py`. It prints seconds, and also runs on the first release."""
 
+import importlib.util
 import sys
 import tempfile
 import time
@@ -12,10 +13,17 @@ import jaxfourier
 from jaxfourier.config.study_file import read_study
 from jaxfourier.devices import usable_cores
 from jaxfourier.runs.run import Run
-from jaxfourier.training.loop.run import TrainingRun
-from jaxfourier.training.planning.hardware import named_hardware
-from jaxfourier.training.planning.layout import choose_layout
-from jaxfourier.training.setup.arm_spec import arm_specs
+
+if importlib.util.find_spec("jaxfourier.training.setup"):
+    from jaxfourier.training.loop.run import TrainingRun
+    from jaxfourier.training.planning.hardware import named_hardware
+    from jaxfourier.training.planning.layout import choose_layout
+    from jaxfourier.training.setup.arm_spec import arm_specs
+else:  # The release that the benchmark compares with.
+    from jaxfourier.training.arm_spec import arm_specs
+    from jaxfourier.training.hardware import named_hardware
+    from jaxfourier.training.layout import choose_layout
+    from jaxfourier.training.run import TrainingRun
 
 
 def host(count: int) -> float:

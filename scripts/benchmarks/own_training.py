@@ -12,7 +12,7 @@ from jaxfourier.config.settings import Arm
 from jaxfourier.devices import use_every_core
 from jaxfourier.runs.run import Run
 from jaxfourier.training.loop.run import TrainingRun
-from jaxfourier.training.parallel.ensemble import Call, Ensemble
+from jaxfourier.training.parallel.ensemble import Ensemble, Pending
 from jaxfourier.training.planning.hardware import present_hardware
 from jaxfourier.training.planning.layout import choose_layout
 from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs
@@ -44,25 +44,24 @@ def trainer_with_optax(*arguments: Any) -> Callable[[], Turn]:
 class _Group:
     def __init__(self, arm: ArmSpec, runs: int, steps: int) -> None:
         layout = choose_layout(arm, present_hardware(), [steps] * runs)
-        self._ensemble, self._steps, self._sent = Ensemble(arm, layout), steps, 0
+        self._ensemble = Ensemble(arm, layout, submit=ThreadPoolExecutor(1).submit)
+        self._steps, self._sent = steps, 0
         self._runs = [TrainingRun(arm, Run(Path(), arm.name, seed)) for seed in range(layout.slots)]
         self._ensemble.assign_slots(self._runs, lambda run: run.initial_state)
-        self._next = self._send()
 
     def advance(self) -> list[list[float]]:
+        """As in a sweep, the next steps are sent before the running ones are read."""
         losses: dict[TrainingRun, list[float]] = {run: [] for run in self._runs}
-        with ThreadPoolExecutor(1) as caller:
-            while len(losses[self._runs[0]]) < self._steps:
-                running = caller.submit(self._next)
-                self._next = self._send()
-                for run, new in running.result()().items():
-                    losses[run] += new.tolist()
+        end, running = self._sent + self._steps, self._send()
+        while running:
+            following = self._send() if self._sent < end else None
+            for run, new in running.result().items():
+                losses[run] += new.tolist()
+            running = following
         return list(losses.values())
 
-    def _send(self) -> Call[np.ndarray]:
+    def _send(self) -> Pending[np.ndarray]:
         chunks = {run: run.next_chunk(self._ensemble.layout, self._sent) for run in self._runs}
         length = np.minimum(chunks[self._runs[0]].length, self._steps - self._sent % self._steps)
         self._sent += int(length)
-        return self._ensemble.training(
-            {run: at._replace(length=length) for run, at in chunks.items()}
-        )
+        return self._ensemble.train({run: at._replace(length=length) for run, at in chunks.items()})

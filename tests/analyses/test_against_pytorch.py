@@ -10,7 +10,7 @@ import jaxfourier
 from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.fourier.bands import off_peak_components, parse_band
 from jaxfourier.fourier.projection import random_directions
-from jaxfourier.inference import decoding
+from jaxfourier.inference import batching
 from jaxfourier.inference.subject import model_of
 from tests.support import NUMBER_IDS, fourier_rows, save_tiny_gpt2
 
@@ -35,7 +35,7 @@ def pair(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def several_batches(monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_BATCH_PROMPTS", 12)
+    monkeypatch.setattr(batching, "MAX_BATCH_PROMPTS", 12)
 
 
 def hooked(model, prompts, projector=None, modules=(), position="answer"):

@@ -464,8 +464,9 @@ def test_a_file_without_fingerprints_resumes_with_a_warning(ask_locally, tiny_gp
     ask_locally(subject)
     weights = subject._model.weights
     vectors = b"".join(weights[key].tobytes() for key in sorted(weights) if weights[key].ndim == 1)
-    assert records(out)[0]["weights"] == hashlib.sha256(vectors).hexdigest()[:12]  # As released.
-    assert "no fingerprint" not in caplog.text
+    assert "no fingerprint" not in caplog.text and "weights" not in records(out)[0]
+    as_released = {"weights": hashlib.sha256(vectors).hexdigest()[:12]}
+    out.write_text("".join(json.dumps(line | as_released) + "\n" for line in records(out)))
     drop_key(out, "fingerprint")
     gain, weights["final_norm.gain"] = weights["final_norm.gain"], weights["final_norm.bias"]
     with pytest.raises(jaxfourier.InputError, match="other weights"):

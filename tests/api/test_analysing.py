@@ -12,7 +12,7 @@ from jaxfourier.analyses.causal import ablation
 from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.analyses.spectral import module_spectra
 from jaxfourier.api import loading
-from jaxfourier.inference import decoding, forward
+from jaxfourier.inference import batching, decoding, forward
 from jaxfourier.inference.subject import model_of
 from jaxfourier.report.data.documents import claims_document
 from jaxfourier.studies.claims import addition
@@ -206,24 +206,20 @@ def test_logits_that_overflow_are_refused(tiny_gpt2):
 
 
 @pytest.mark.parametrize("position", ["answer", "all"])
-def test_the_whole_table_compiles_once(tiny_gpt2, monkeypatch, position):
-    monkeypatch.setattr(decoding, "MAX_BATCH_PROMPTS", 20)
-    programs = (forward._embed, forward._block, decoding._scores)
-    for program in programs:
-        program.clear_cache()
+def test_further_bands_and_layers_compile_nothing(tiny_gpt2, monkeypatch, position):
+    monkeypatch.setattr(batching, "MAX_BATCH_PROMPTS", 20)
+    programs = forward._compiled_layer, decoding._scores
     subject = jaxfourier.load(tiny_gpt2)
+    jaxfourier.ablate(subject, bands="low", position=position)
+    compiled = [program._cache_size() for program in programs]
     rows = jaxfourier.ablate(subject, position=position)["rows"]
     assert len({row["rank"] for row in rows if not row["degenerate"]}) == 3
     jaxfourier.ablate(subject, bands=["5"], by_layer=True, unembedding="folded", position=position)
-    # Each for the unfiltered pass and for the filters, which share a context or need their own.
-    # The context's last layer stops at its values, and so is a program of its own.
-    # One more block serves the pass with the operands swapped.
-    expected = {"answer": [3, 5, 2], "all": [2, 7, 1]}
-    assert [program._cache_size() for program in programs] == expected[position]
+    assert [program._cache_size() for program in programs] == compiled
 
 
 def test_device_memory_does_not_grow_with_the_prompts(tiny_gpt2, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_BATCH_PROMPTS", 20)
+    monkeypatch.setattr(batching, "MAX_BATCH_PROMPTS", 20)
     subject, held, reply = jaxfourier.load(tiny_gpt2), [], decoding.complete
 
     def measured(*arguments):
@@ -247,7 +243,7 @@ def test_every_product_asks_for_the_highest_precision(tiny_gpt2, monkeypatch):
 
         def traced(*arguments):
             products = dot_products(program.trace(*arguments).jaxpr.jaxpr)
-            precisions[name] = {product.params["precision"] for product in products}
+            precisions.setdefault(name, set()).update(each.params["precision"] for each in products)
             return program(*arguments)
 
         monkeypatch.setattr(module, name, traced)
@@ -256,11 +252,11 @@ def test_every_product_asks_for_the_highest_precision(tiny_gpt2, monkeypatch):
         for name, value in vars(module).copy().items():
             if hasattr(value, "trace") and hasattr(value, "lower"):
                 watch(module, name)
-    watch(forward, "_block")
+    watch(forward, "_compiled_layer")
     watch(forward, "_unembed")
     jaxfourier.analyze(tiny_gpt2, only=["lens", "spectra", "heads"])
     jaxfourier.ablate(tiny_gpt2, bands="5", position="all")
-    assert len(precisions) == 6
+    assert len(precisions) == 7
     assert set.union(*precisions.values()) == {(jax.lax.Precision.HIGHEST,) * 2}
 
 

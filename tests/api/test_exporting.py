@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 import jaxfourier
 from jaxfourier import InputError, StorageError, storage
 from jaxfourier.cli.commands import app
-from jaxfourier.inference import exporting
 from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.runs import exporting
 from tests.support import snapshot
 
 

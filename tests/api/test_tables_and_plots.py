@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 import re
 import shutil
 from unittest import mock
@@ -80,6 +82,14 @@ def test_every_result_has_a_table_and_a_figure(finished, call):
 def test_documents_have_a_table_and_a_figure_and_stay_dictionaries(finished):
     lens = jaxfourier.analyze(finished[1], only=["lens"])["lens"]
     assert json.loads(json.dumps(lens)) == yaml.safe_load(yaml.safe_dump(lens)) == lens
+    for twin in (
+        lens.copy(),
+        copy.copy(lens),
+        copy.deepcopy(lens),
+        pickle.loads(pickle.dumps(lens)),
+    ):
+        assert twin == lens and twin.to_frame().equals(lens.to_frame())
+    assert jaxfourier.plot(copy.deepcopy(lens)).axes
     assert len(lens.to_frame()) == 4 * 3
     colours = [axes.lines[0].get_color() for axes in jaxfourier.plot(lens).axes]
     assert colours == [style.colour(0), style.colour(1)]

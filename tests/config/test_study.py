@@ -163,3 +163,17 @@ def test_set_unsets_a_key(word):
     assert not changed("desk", "arms.frozen.embedding").arms["frozen"].embedding.frozen
     with pytest.raises(InputError, match=r"train\.lrr: unknown key"):
         changed("desk", "train.lrr")
+
+
+@pytest.mark.parametrize(
+    ("keys", "start"),
+    [
+        ({"embedding.frozen": True}, "frozen"),
+        ({"train.freeze": ["embedding"]}, "frozen"),
+        ({"train.freeze": ["embed*"], "embedding.frozen": True}, "frozen"),
+        ({"train.freeze": ["embedding", "positions"]}, "other"),
+    ],
+)
+def test_both_ways_to_freeze_the_embedding_are_one_arm_to_the_claims(keys, start):
+    table = {"arms": {"a": {}}, "embedding.source": "pca"}
+    assert read_study("desk", table | keys).arms["a"].start == start

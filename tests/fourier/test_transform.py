@@ -30,7 +30,10 @@ def test_the_papers_basis_has_521_points(seed):
 
 
 def test_the_papers_basis_has_rank_520():
-    assert np.linalg.matrix_rank(basis_for(521, "paper").rows().reshape(-1, 521)) == 520
+    assert (
+        np.linalg.matrix_rank(basis_for(521, "paper").coefficients(np.eye(521)).reshape(-1, 521))
+        == 520
+    )
 
 
 @pytest.mark.parametrize("period", [2, 2.5, 10 / 3, 5, 10])
@@ -45,8 +48,8 @@ def test_takes_integers_and_keeps_float64(float64):
 
 
 def test_asks_for_the_highest_precision():
-    [product] = dot_products(jax.make_jaxpr(spectrum)(np.ones(20, np.float32)).jaxpr)
-    assert set(product.params["precision"]) == {jax.lax.Precision.HIGHEST}
+    products = dot_products(jax.make_jaxpr(spectrum)(np.ones(20, np.float32)).jaxpr)
+    assert {each.params["precision"] for each in products} == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
 def test_the_bands_keep_their_period():
@@ -55,7 +58,7 @@ def test_the_bands_keep_their_period():
 
 @pytest.mark.parametrize(
     ("shape", "axis", "message"),
-    [((9,), -1, "at least 10"), ((20,), 1, "axis 1"), ((30_000,), 0, "at most 20,000")],
+    [((9,), -1, "at least 10"), ((20,), 1, "axis 1")],
 )
 def test_refuses(shape, axis, message):
     with pytest.raises(InputError, match=message):

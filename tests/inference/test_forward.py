@@ -28,7 +28,7 @@ def test_a_deeper_model_compiles_no_more(tmp_path):
             :, NUMBER_IDS
         ]
         np.testing.assert_allclose(subject.number_logits(PROMPTS), whole, atol=1e-5)
-        programs.append(forward._block._cache_size())
+        programs.append(forward._compiled_layer._cache_size())
     assert programs[0] == programs[1]
 
 

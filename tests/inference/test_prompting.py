@@ -10,7 +10,7 @@ import torch
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.inference import decoding, generation
+from jaxfourier.inference import batching, decoding, generation
 from jaxfourier.inference.generation import generate
 from jaxfourier.inference.subject import model_of
 from jaxfourier.tasks.quiz import Question, shots_as_text
@@ -68,7 +68,7 @@ def test_few_shot_analyses_match_pytorch(tmp_path, monkeypatch, family, config, 
 
     readings, read = [], decoding.read_preamble
     monkeypatch.setattr(decoding, "read_preamble", lambda *at: readings.append(at) or read(*at))
-    monkeypatch.setattr(decoding, "_MAX_BATCH_TOKENS", 60)  # Several batches.
+    monkeypatch.setattr(batching, "_MAX_BATCH_TOKENS", 60)  # Several batches.
     only = ["errors", "lens", "spectra", "heads"]
     found = jaxfourier.analyze(subject, only=only, **ASKED)
     [errors], [lens], [spectra], _ = (found[name]["arms"][0]["seeds"] for name in only)

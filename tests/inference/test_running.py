@@ -11,7 +11,7 @@ import torch
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference import aligned, running
+from jaxfourier.inference import batching, running
 from jaxfourier.inference.subject import encode_prompts, model_of
 from jaxfourier.models.context import SITES
 from tests.support import NUMBER_IDS, save_tiny
@@ -88,7 +88,7 @@ def test_hooks_cache_and_gradients_match_pytorch(tmp_path, family):
 
 
 def test_every_site_is_that_of_each_prompt_alone_in_any_batches(subject, monkeypatch):
-    monkeypatch.setattr(aligned, "_BATCH_TOKENS", 20)
+    monkeypatch.setattr(batching, "_MAX_MICROBATCH_TOKENS", 20)
     monkeypatch.setattr(running, "_BATCH_TOKENS", 10)
     rows = [name for name in SITES if name != "attn_pattern"]
     shared, padded = subject.run(PROMPTS, rows), subject.run(PROMPTS, SITES)
@@ -120,7 +120,8 @@ def test_every_site_is_that_of_each_prompt_alone_in_any_batches(subject, monkeyp
 
 
 def test_run_is_differentiable_and_agrees_with_gradients(subject, monkeypatch):
-    monkeypatch.setattr(aligned, "_BATCH_TOKENS", 20)
+    monkeypatch.setattr(batching, "_MAX_MICROBATCH_TOKENS", 20)
+    monkeypatch.setattr(running, "_GRADIENT_BATCH_TOKENS", 10)
     sites = ["embed", ("query", 0), ("attn_pattern", -1), ("resid_mid", 0)]
     gradients = subject.gradients(PROMPTS, list(map(str, ANSWERS)), sites)
 

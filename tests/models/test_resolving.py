@@ -9,10 +9,12 @@ import transformers
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference import exporting, generation
+from jaxfourier.inference import generation
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.resolving import chat_prompts
+from jaxfourier.runs import exporting
+from jaxfourier.tasks.encodings.base import NumberEncoding
 from jaxfourier.tasks.quiz import Question, as_chat, encode_shots
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import save_tiny
@@ -59,19 +61,19 @@ def test_a_prefix_space_is_before_the_prompt_alone(tmp_path):
     assert ours.number_ids.tolist() == theirs.convert_tokens_to_ids(list(map(str, range(30))))
     assert len(ours.spaced_number_ids) == 20
     assert ours.encode(["12+3"], 9).tolist() == [theirs.encode("12+3")]
-    assert ours.decode(encode_shots(ours, SHOTS, 99)) == " 1+2: 3\n4+8: 12\n"
+    assert ours.decode(encode_shots(NumberEncoding(ours), SHOTS, 99)) == " 1+2: 3\n4+8: 12\n"
 
     # An arm that was begun before format 5 keeps the tokens that it was trained on.
     kept = Tokenizer.from_json("", ours.to_json().encode())
     assert kept.number_ids.tolist() == ours.spaced_number_ids.tolist()
-    assert kept.is_misread and not ours.is_misread
+    assert kept.alters_prompts and not ours.alters_prompts
 
 
 @pytest.mark.parametrize("legacy", [True, False])
 def test_sentencepiece_gets_no_spaces_between_pieces_and_no_end_token(tmp_path, legacy):
     saved(tmp_path, theirs := like_llama(add_eos_token=True, legacy=legacy), "llama")
     ours = Pretrained(str(tmp_path)).tokenizer
-    preamble = encode_shots(ours, SHOTS, 64)
+    preamble = encode_shots(NumberEncoding(ours), SHOTS, 64)
     [question] = ours.encode(["5+6: "], 64, len(preamble)).tolist()
     assert [*preamble, *question, 2] == theirs.encode("1+2: 3\n4+8: 12\n5+6: ")
     assert preamble[0] == 1

@@ -140,9 +140,7 @@ def test_the_folder_outlives_its_base_model_but_does_not_resume_on_another(tiny_
     assert (out / "report.html").exists()
 
 
-def test_a_folder_of_an_earlier_preset_resumes_under_its_stored_settings(
-    tiny_gpt2, tmp_path, caplog
-):
+def test_a_folder_of_an_earlier_preset_resumes_from_its_own_study_file(tiny_gpt2, tmp_path):
     small = {"model.base": str(tiny_gpt2), "task.max_operand": 8, "task.suffix": "", "seeds": [0]}
     small |= {"train.epochs": 1, "arms": {"scratch": {}}}
     literal = {"train.precision": "float32", "train.pack": False}
@@ -153,14 +151,9 @@ def test_a_folder_of_an_earlier_preset_resumes_under_its_stored_settings(
         )
 
     finished = sweep(literal)
-    assert "earlier version" not in caplog.text
     run = RunFolder(tmp_path).run("scratch", 0)
     (run.path / "outcome.json").unlink()
     run.checkpoints.keep_only({0})
-    assert sweep({}) == finished
-    assert 'stored settings (train.precision = "float32", train.pack = false)' in caplog.text
-
-    # What the user asks for is never overruled, and no other difference passes.
-    for key, value in {"train.precision": "mixed", "train.lr": 0.5}.items():
-        with pytest.raises(InputError, match=f"{key}: .* in the folder"):
-            sweep({key: value})
+    with pytest.raises(InputError, match=r"train.precision: .* in the folder(.|\n)*study\.toml"):
+        sweep({})
+    assert jaxfourier.sweep(tmp_path / "study.toml", tmp_path, report=False) == finished

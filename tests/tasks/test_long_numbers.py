@@ -3,19 +3,22 @@
 import numpy as np
 import pytest
 import tokenizers
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfourier
 from jaxfourier.config.study import parse_study
 from jaxfourier.tasks.dataset import draw_problems
-from jaxfourier.tasks.encodings.table import FourierTokenizer, GroupedTokenizer
+from jaxfourier.tasks.encodings.base import NumberEncoding
+from jaxfourier.tasks.encodings.digit_groups import DigitGroups
+from jaxfourier.tasks.encodings.fone import FourierEncoding
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import prepare, tiny_tokenizer
 
-BUILTIN, TINY = Tokenizer.builtin("builtin"), Tokenizer("tiny", tiny_tokenizer())
-GROUPED = [GroupedTokenizer(plain, size) for plain in (BUILTIN, TINY) for size in (1, 2, 3)]
+BUILTIN, TINY = Tokenizer.builtin("builtin"), NumberEncoding(Tokenizer("tiny", tiny_tokenizer()))
+GROUPED = [DigitGroups(plain, size) for plain in (BUILTIN, TINY) for size in (1, 2, 3)]
 FIRST_PAIR = [82883, 63200586787]
 NUMBERS = st.integers(-(10**31) + 1, 10**31 - 1)
 
@@ -26,7 +29,7 @@ def problems(**task):
 
 @given(NUMBERS, st.booleans())
 def test_every_notation_reads_what_it_spells(number, reverse):
-    for tokenizer in (TINY, *GROUPED, FourierTokenizer(TINY, 31, is_signed=True)):
+    for tokenizer in (TINY, *GROUPED, FourierEncoding(TINY, 31, is_signed=True)):
         assert tokenizer.read(tokenizer.spell(number, reverse), reverse) == (
             number,
             tokenizer.end_id,
@@ -44,8 +47,9 @@ def test_groups_count_from_the_last_digit_and_missing_ones_get_new_tokens():
 
 @given(st.integers(0, 10**30 - 1))
 def test_fones_features_are_exact_for_thirty_digits(number):
-    tokenizer = FourierTokenizer(TINY, 30, is_signed=False)
-    rows, features = tokenizer.looked_up(np.array(tokenizer.encode_piece(f"{number}+")))
+    tokenizer = FourierEncoding(TINY, 30, is_signed=False)
+    [ids], table = tokenizer.index_prompts(tokenizer.encode([f"{number}+"], 8))
+    rows, features = table.rows[ids], table.features[ids]
     turns = np.array([number % 10**place / 10**place for place in range(1, 31)])
     np.testing.assert_allclose(
         features[0].view(np.complex64), np.exp(2j * np.pi * turns), atol=1e-6
@@ -53,11 +57,24 @@ def test_fones_features_are_exact_for_thirty_digits(number):
     assert rows[0] == TINY.number_ids[0] and not features[1].any()
 
 
+def test_a_numbers_id_is_the_same_for_every_subject():
+    task = {"digits": 25, "examples": 50, "number_tokens": "fourier", "max_operand": None}
+    data = jaxfourier.dataset("smoke", overrides={"task": task, "model.width": 64})
+    model = jaxfourier.Transformer(data.config, rngs=nnx.Rngs(0))
+    one, other = (
+        jaxfourier.Subject.from_model(model, data.tokenizer, task=data.task) for _ in "12"
+    )
+    for prompt in (f"Calculate {10**24 + 7} + 3.", f"Calculate {2**63} + 3.", "Calculate 2 + 3."):
+        ids = one.encode(prompt)
+        assert other.decode(ids) == prompt
+        np.testing.assert_allclose(other.logits([ids])[:, -1], one.run([prompt]).logits, atol=1e-5)
+
+
 def test_sentencepiece_digits_get_no_space_of_their_own():
     pieces = ["▁", "a", "\n", "-", *"0123456789"]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer = Tokenizer("digits", backend)
+    tokenizer = NumberEncoding(Tokenizer("digits", backend))
     assert tokenizer.number_ids.tolist() == list(range(4, 14))
     assert tokenizer.spell(-20) == [3, 6, 4, 2]
 
@@ -99,7 +116,7 @@ def test_carries_and_borrows():
         ({"digits": 8, "number_tokens": "fourier"}, {}, "model.width must be 18 or more"),
         ({"digits": 4, "number_tokens": 2}, {"weights": "pretrained"}, "stops at 80"),
         ({"digits": 31}, {}, "less than or equal to 30"),
-        ({"digits": 4, "number_tokens": 4}, {}, 'should be "tokenizer", 1, 2, 3'),
+        ({"digits": 4, "number_tokens": 4}, {}, 'should be one of "tokenizer", 1, 2, 3'),
         ({"digits": 4, "max_operand": 9}, {}, "max_operand does not apply with digits"),
         ({"digits": 4, "split": {"by": "range"}}, {}, 'is "random" or "length"'),
         ({"reverse_answer": True, "examples": None}, {}, "set number_tokens"),

@@ -8,7 +8,7 @@ from tokenizers import processors
 
 import jaxfourier
 from jaxfourier.config.settings import TaskSettings
-from jaxfourier.tasks.encodings.table import tokenizer_for
+from jaxfourier.tasks.encodings.table import encoding_for
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import save_tiny, tiny_tokenizer, write_study
 
@@ -25,7 +25,7 @@ def with_start_token():
 @pytest.mark.parametrize("preamble", [0, 5])
 def test_it_gives_the_same_prompt_as_without(number_tokens, preamble):
     plain = Tokenizer("tiny", with_start_token())
-    tokenizer = tokenizer_for(TaskSettings(number_tokens=number_tokens), plain)
+    tokenizer = encoding_for(TaskSettings(number_tokens=number_tokens), plain)
     written, bare = tokenizer.encode(["<s>1 + 2", "1 + 2"], 32, preamble)
     np.testing.assert_array_equal(written, bare)
     assert np.isin(bare, plain.start_ids).sum() == (preamble == 0)

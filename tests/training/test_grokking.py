@@ -58,8 +58,8 @@ def test_a_divided_run_has_the_same_losses(float64, tmp_path):
         ensemble = Ensemble(arm, Layout(1, sharding, 1, 1, STEPS))
         run = TrainingRun(arm, Run(tmp_path, "arm", 0))
         ensemble.assign_slots([run], lambda _: lambda: fresh_state(arm.step_config, weights))
-        losses = ensemble.training({run: run.next_chunk(ensemble.layout)})()()[run]
-        scores = ensemble.evaluation(arm.loader.evaluation_batches(sharding.data)["test"])()()
+        losses = ensemble.train({run: run.next_chunk(ensemble.layout)}).result()[run]
+        scores = ensemble.evaluate(arm.loader.evaluation_batches(sharding.data)["test"]).result()
         results.append([*losses, scores[run].loss])
     assert len(results[0]) == STEPS + 1
     np.testing.assert_allclose(*results, rtol=0, atol=1e-9)

@@ -67,7 +67,7 @@ def test_a_divided_run_with_dropout_equals_the_whole(tiny_gpt2, tmp_path, float6
     arm, losses = prepare(tiny_gpt2, task=task, train={"dropout": 0.2, "epochs": 1}), []
     for sharding in (ShardingSpec(), ShardingSpec(2)):
         ensemble, run = seated(arm, sharding, tmp_path)
-        losses.append(ensemble.training({run: run.next_chunk(ensemble.layout)})()()[run])
+        losses.append(ensemble.train({run: run.next_chunk(ensemble.layout)}).result()[run])
     np.testing.assert_allclose(*losses, atol=1e-10)
 
 

@@ -287,8 +287,8 @@ def test_runs_at_different_steps_keep_in_lockstep(study, unbroken, tmp_path, mon
 def test_the_next_call_is_queued_before_the_last_one_is_read(
     study, unbroken, tmp_path, monkeypatch
 ):
-    events, training = [], Ensemble.training
-    monkeypatch.setattr(Ensemble, "training", lambda *a: events.append("sent") or training(*a))
+    events, training = [], Ensemble.train
+    monkeypatch.setattr(Ensemble, "train", lambda *a: events.append("sent") or training(*a))
     monkeypatch.setattr(ProgressDisplay, "after_steps", lambda *_: events.append("read"))
     sweep(study, tmp_path, seeds=[0, 1], checkpoints__keep_every_steps=10)
     # Validations do not hold it up. The checkpoint after six calls does, and so does the end.

@@ -139,7 +139,7 @@ def test_running_out_of_memory_all_the_same_is_explained(tmp_path, monkeypatch):
     def exhaust(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(Ensemble, "seat", exhaust)
+    monkeypatch.setattr(Ensemble, "assign_slots", exhaust)
     with pytest.raises(InputError, match=r"ran out of memory.*layout\.runs_per_device"):
         jaxfourier.sweep("smoke", tmp_path)
 

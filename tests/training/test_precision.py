@@ -32,8 +32,8 @@ def trained(arm, tmp_path, sharding=WHOLE, steps=None):
     ensemble.assign_slots([run], lambda _: run.initial_state)
     chunk = run.next_chunk(ensemble.layout)
     chunk = chunk._replace(length=np.array(steps or chunk.length, np.int32))
-    losses = ensemble.training({run: chunk})()()[run]
-    scores = ensemble.evaluation(arm.loader.evaluation_batches(sharding.data)["validation"])()()
+    losses = ensemble.train({run: chunk}).result()[run]
+    scores = ensemble.evaluate(arm.loader.evaluation_batches(sharding.data)["validation"]).result()
     return losses, scores[run].loss, ensemble.state_of(run)
 
 

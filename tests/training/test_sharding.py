@@ -31,9 +31,9 @@ def seated(arm, sharding, tmp_path, dtype=np.float64):
 
 def outcome(arm, sharding, tmp_path):
     ensemble, run = seated(arm, sharding, tmp_path)
-    losses = ensemble.training({run: run.next_chunk(ensemble.layout)})()()[run]
+    losses = ensemble.train({run: run.next_chunk(ensemble.layout)}).result()[run]
     batches = arm.loader.evaluation_batches(sharding.data)["validation"]
-    loss, accuracy, samples, *_ = ensemble.evaluation(batches)()()[run]
+    loss, accuracy, samples, *_ = ensemble.evaluate(batches).result()[run]
     record = vars(RunLogs()._dynamics(arm, 0, samples))
     return losses, loss, accuracy, record, ensemble.state_of(run)
 

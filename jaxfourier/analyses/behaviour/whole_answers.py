@@ -1,5 +1,6 @@
 """Is the whole greedy answer right? And by digit, by the number of carries and by length."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -17,14 +18,14 @@ from jaxfourier.analyses.core.result import Result
 from jaxfourier.devices import to_host
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference import decoding
+from jaxfourier.inference.batching import batches
 from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.generation import whole_numbers
 from jaxfourier.inference.model import Model
-from jaxfourier.tasks import packing
-from jaxfourier.tasks.dataset import Examples, teacher_forced
+from jaxfourier.tasks.dataset import Examples
 from jaxfourier.tasks.sampling import lengths_of
 from jaxfourier.tasks.table import TASKS
-from jaxfourier.tasks.tokenizer import PADDING, places_in
+from jaxfourier.tasks.tokenizer import PADDING
 
 _LOSS_BATCH = 128
 
@@ -99,21 +100,23 @@ def place_accuracy(answered: Answered, eval_set: EvalSet) -> PlaceAccuracy:
 
 def _loss(model: Model, eval_set: EvalSet) -> float:
     """As in training: the mean over the answers' tokens, each given the right ones before it."""
-    tokenizer, is_fourier, total = model.tokenizer, bool(model.config.fourier_places), 0.0
-    inputs, targets = teacher_forced(eval_set.whole, tokenizer), eval_set.whole.targets
+    encoding, targets, total = model.tokenizer, eval_set.whole.targets, 0.0
     assert targets is not None
-    among = tokenizer.answer_ids if eval_set.head == "numbers" and not is_fourier else None
-    classes = targets if among is None else places_in(among, targets)
-    preamble, devices = decoding.read_preamble(model, eval_set.preamble), model.mesh.size
-    size = devices * -(-min(_LOSS_BATCH, len(inputs)) // devices)
-    for number, batch in enumerate(packing.sorted_batches(inputs, size)):
-        rows = packing.pad(inputs[shares := batch.reshape(devices, -1)])
-        rows = packing.joined(rows if is_fourier else packing.with_queries(rows, targets[shares]))
-        stream, _ = forward(model, model.shard_batch(rows), preamble=preamble, answers_only=True)
-        logits = to_host(unembed(model, stream, among)).reshape(*targets[batch].shape, -1)
-        right = np.take_along_axis(logits, classes[batch, :, None], axis=-1)[..., 0]
-        losses = (special.logsumexp(logits, axis=-1) - right) * (targets[batch] != PADDING)
-        total += losses[: len(inputs) - number * size].sum(dtype=float)
+    is_whole = encoding.uses_whole_vocabulary(eval_set.head) or not encoding.is_autoregressive
+    among = None if is_whole else encoding.answer_ids
+    classes = targets if among is None else encoding.target_classes(targets, among)
+    preamble = decoding.read_preamble(model, eval_set.preamble)
+    size = math.ceil(_LOSS_BATCH / model.mesh.size)
+    for batch in batches(model, eval_set.whole.teacher_forced(encoding), "padded", size):
+        inputs, chosen = batch.inputs, batch.indices
+        if encoding.is_autoregressive:
+            inputs = inputs._replace(targets=model.shard_batch(targets[batch.filled_indices]))
+        stream, _ = forward(model, inputs, preamble=preamble, answers_only=True)
+        logits = to_host(unembed(model, stream, among))[: len(chosen)]
+        logits = logits.reshape(*targets[chosen].shape, -1)
+        right = np.take_along_axis(logits, classes[chosen, :, None], axis=-1)[..., 0]
+        losses = (special.logsumexp(logits, axis=-1) - right) * (targets[chosen] != PADDING)
+        total += losses.sum(dtype=float)
     if not np.isfinite(total):
         raise Unanalysable(f"{model.name} gives logits that are not finite.")
     return float(total / (targets != PADDING).sum())

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import jax
@@ -22,8 +22,10 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result, frame_of
 from jaxfourier.analyses.core.seed_statistics import Spread, spread
 from jaxfourier.devices import to_host
+from jaxfourier.fourier.projection import ProjectionFilter
 from jaxfourier.inference import decoding
-from jaxfourier.inference.decoding import Completion, Prefill, Projection
+from jaxfourier.inference.batching import batches, default_batch_size
+from jaxfourier.inference.decoding import Completion, Prefill, SiteHooks
 from jaxfourier.inference.forward import Start, start_at
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import MODULE_SITES
@@ -109,9 +111,9 @@ def _pooled(name: str, rows: Sequence[AblationRow]) -> ArmRow:
 class _Trial:
     """Projectors that are tried in one pass, each by itself, on one set of modules."""
 
-    def __init__(self, projectors: Array, modules: Bool[np.ndarray, "sites layers"]) -> None:
-        self.projection = Projection(projectors, modules)
-        self.first_layer = int(modules.any(axis=0).argmax())
+    def __init__(self, projectors: Float[Array, "copies width width"], modules: Place) -> None:
+        self.projectors, self.first_layer = projectors, modules.layers[0]
+        self.hooks = modules.hooks(partial(_filter_each_copy, ProjectionFilter(projectors)))
         self.errors = [ErrorObserver() for _ in range(len(projectors))]
 
     def add(self, completion: Completion, labels: Labels) -> None:
@@ -134,7 +136,7 @@ def ablation_table(
             made = np.stack(list(map(subspace.projector, kinds)))
             stacks = model.replicate(np.array_split(made, passes))
             for place in places:
-                trials[subspace, place] = [_Trial(stack, place.modules(depth)) for stack in stacks]
+                trials[subspace, place] = [_Trial(stack, place) for stack in stacks]
 
     filtered = [trial for row in trials.values() for trial in row]
     unfiltered, covariance = _run(model, eval_set, filtered, everywhere)
@@ -196,19 +198,26 @@ def _run(
     passes = 1 + sum(len(trial.errors) for trial in trials)
     progress = Progress(f"Ablating {model.name}", len(eval_set.examples) * passes)
     prompts = eval_set.examples.prompts
-    most = decoding.batch_prompts(model.config, prompts.shape[1])
+    most = default_batch_size(model.config, prompts.shape[1])
     if eval_set.head == "vocabulary":  # Its logits are most of a pass's memory.
         most = math.ceil(most / max((len(trial.errors) for trial in trials), default=1))
-    batches = list(decoding.batches(model, prompts, most))
+    all_batches = list(batches(model, prompts, "prefill", most))
 
-    def read(projection: Projection | None) -> Iterator[tuple[Prefill, Labels]]:
-        preamble = decoding.read_preamble(model, eval_set.preamble, projection)
-        for batch in batches:
-            prefilled = decoding.prefill(model, batch, projection, preamble)
+    def read(hooks: SiteHooks | None) -> Iterator[tuple[Prefill, Labels]]:
+        preamble = decoding.read_preamble(model, eval_set.preamble, hooks)
+        for batch in all_batches:
+            prefilled = decoding.prefill(model, batch, hooks, preamble)
             yield prefilled, labels_of(batch, eval_set)
 
     def score(trial: _Trial, prefilled: Prefill, labels: Labels, start: Start | None) -> None:
-        found = decoding.complete(model, prefilled, eval_set.head, (), trial.projection, start)
+        found = decoding.complete(
+            model,
+            prefilled,
+            eval_set.head,
+            hooks=trial.hooks,
+            start=start,
+            copies=len(trial.errors),
+        )
         trial.add(found, labels)
         progress.advance(len(labels.indices) * len(trial.errors))
 
@@ -222,7 +231,7 @@ def _run(
         for trial in () if everywhere else trials:
             score(trial, prefilled, labels, start_at(trial.first_layer, completion.states))
     for trial in trials if everywhere else ():
-        for prefilled, labels in read(trial.projection):
+        for prefilled, labels in read(trial.hooks):
             score(trial, prefilled, labels, None)
     return unfiltered.result(), covariance
 
@@ -244,12 +253,20 @@ def _measured(
     )
     if (variance := np.trace(covariance)) <= 0:
         return row
-    projectors = (each for trial in trials for each in np.asarray(trial.projection.projectors))
+    projectors = (each for trial in trials for each in np.asarray(trial.projectors))
     left = [np.vdot(projector, covariance) / variance for projector in projectors]
     removed, *by_controls = (1 - np.clip(left, 0, 1)).tolist()
     return replace(
         row, variance_removed=removed, control_variance_removed=statistics.fmean(by_controls)
     )
+
+
+@jax.jit
+def _filter_each_copy(filters: ProjectionFilter, states: Array) -> Array:
+    """Each prompt has a row for each filter, side by side."""
+    by_copy = states.reshape(-1, len(filters.projector), states.shape[-1])
+    filtered = jax.vmap(ProjectionFilter.__call__, in_axes=(0, 1), out_axes=1)(filters, by_copy)
+    return filtered.reshape(states.shape)
 
 
 @jax.jit

@@ -10,8 +10,8 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher, Positions
-from jaxfourier.inference.sites import stream_sites
 from jaxfourier.models.context import Site
+from jaxfourier.models.sites import stream_sites
 from jaxfourier.tasks.dataset import possible_problems, prompt_text
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 

@@ -12,9 +12,11 @@ from jaxfourier.fourier.bands import NAMED_BANDS, Band, off_peak_components, par
 from jaxfourier.fourier.basis import Basis, basis_for, high_band_start
 from jaxfourier.fourier.projection import directions, projector_without, random_directions
 from jaxfourier.inference.model import Model
-from jaxfourier.models.context import MODULE_SITES
+from jaxfourier.models.context import MODULE_SITES, Site
+from jaxfourier.models.sites import Hook
 
 FILTER_SITES = (*MODULE_SITES, "both")
+_SHORT_NAMES = {site: name for name, site in MODULE_SITES.items()}
 POSITIONS = ("answer", "all")
 CONTROLS = 5
 MAX_BANDS = 64
@@ -36,7 +38,8 @@ class FilterSettings:
 
     def __post_init__(self) -> None:
         for site in self.sites:
-            require_choice("site", site, FILTER_SITES)
+            require_choice("site", site, [*FILTER_SITES, *_SHORT_NAMES])
+        object.__setattr__(self, "sites", [_SHORT_NAMES.get(site, site) for site in self.sites])
         require_choice("position", self.position, POSITIONS)
         require_count("The number of sites", len(self.sites), 1)
         require_count("The number of bands", len(self.bands), 1, MAX_BANDS)
@@ -79,12 +82,19 @@ class Subspace:
 
 @dataclass(frozen=True)
 class Place:
+    """The modules that a filter acts on."""
+
     site: str
     layers: range
 
     def modules(self, depth: int) -> Bool[np.ndarray, "sites layers"]:
         sites = [self.site in (name, "both") for name in MODULE_SITES]
         return np.outer(sites, np.isin(np.arange(depth), self.layers))
+
+    def hooks(self, hook: Hook) -> dict[Site, Hook]:
+        """Return the hook at each of these modules."""
+        names = [site for name, site in MODULE_SITES.items() if self.site in (name, "both")]
+        return {Site(name, layer): hook for name in names for layer in self.layers}
 
 
 def choose_subspaces(
@@ -122,7 +132,7 @@ def _off_peak_spans(
     """
     if not draws:
         return []
-    magnitudes = np.linalg.norm(basis.rows() @ unembedding[: basis.points], axis=(0, 2))
+    magnitudes = np.linalg.norm(basis.coefficients(unembedding), axis=(0, 2))
     spans = []
     for seed in range(draws):
         components = off_peak_components(band, magnitudes, tau, seed)

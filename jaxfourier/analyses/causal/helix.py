@@ -9,7 +9,7 @@ from jaxfourier.analyses.causal.counterfactuals import MIN_OPERANDS, Counterfact
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
-from jaxfourier.inference.sites import stream_sites
+from jaxfourier.models.sites import stream_sites
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 PERIODS = (2, 5, 10, 100)

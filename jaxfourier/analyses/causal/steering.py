@@ -9,8 +9,8 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.patching import Positions
-from jaxfourier.inference.sites import stream_sites
 from jaxfourier.models.context import Site
+from jaxfourier.models.sites import stream_sites
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import PADDING
 

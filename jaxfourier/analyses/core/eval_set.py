@@ -9,19 +9,18 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxfourier.analyses.core.places import at_place
 from jaxfourier.config.settings import PAPER_MAX_OPERAND, Head, TaskSettings
 from jaxfourier.config.study import merged, parse_study
 from jaxfourier.config.study_file import preset_names, read_study
 from jaxfourier.errors import InputError, Unanalysable, require_choice, require_count
 from jaxfourier.inference.model import Model
-from jaxfourier.runs.lineage.leaks import ancestor_of, leaked
+from jaxfourier.runs.lineage.leaks import warn_of_leak
 from jaxfourier.storage import PathLike
 from jaxfourier.tasks import dataset
 from jaxfourier.tasks.dataset import Examples, Problems, draw_problems
+from jaxfourier.tasks.encodings.table import encoding_named
 from jaxfourier.tasks.quiz import ANSWER_CUE, MAX_SHOTS, Question, Quiz, encode_shots, questions_at
-from jaxfourier.tasks.table import Pairs, Solved, task_named, worded_tasks
-from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.tasks.table import Pairs, task_named, worded_tasks
 from jaxfourier.tasks.wording import misleading_template
 
 SPLITS = ("train", "validation", "test")
@@ -29,7 +28,7 @@ FEW_PROMPTS = 30
 # What a model is asked if it has no task of its own.
 _PAPER_TASK: dict[str, Any] = {"name": "addition", "order": "ascending"}
 
-TaskChoice = PathLike | Mapping[str, Any] | None
+TaskChoice = PathLike | Mapping[str, Any] | TaskSettings | None
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ class EvalSet:
         """Other problems, all in one template, asked as the `examples` are."""
         where = np.full(len(pairs), template), model.tokenizer, model.config.context
         whole = dataset.encode_pairs(self.task, pairs, answers, *where, len(self.preamble))
-        return at_place(whole, self.task, model.tokenizer, self.place or 0)
+        return whole.at_place(model.tokenizer, self.place or 0, self.task.reverse_answer)
 
     @property
     def example(self) -> str:
@@ -94,16 +93,14 @@ class PromptRequest:
         if self._changes.get("modulus"):
             raise InputError("A task with a modulus is for `jaxfourier circuit` alone.")
         self._split, self._limit, self._head, self._shots = split, limit, head, int(shots)
-        self._latest: tuple[Tokenizer | str | None, EvalSet] | None = None
+        self._latest: tuple[str | None, EvalSet] | None = None
 
     def eval_set_for(self, model: Model) -> EvalSet:
         """For an analysis, which is warned if they are few."""
-        # The seeds of an arm come in a row, and share their prompts. With FoNE they cannot, since
-        # a number's id holds only for the tokenizer that encoded it.
+        # The seeds of an arm come one after another, and share their prompts.
         arm = model.training.arm if model.training else None
-        shared_by = model.tokenizer if model.config.fourier_places else arm
-        if self._latest is None or not arm or self._latest[0] != shared_by:
-            self._latest = shared_by, self.build(model)
+        if self._latest is None or not arm or self._latest[0] != arm:
+            self._latest = arm, self.build(model)
             if (count := len(self._latest[1].examples)) < FEW_PROMPTS:
                 logger.warning("With %d prompts, much of what follows is chance.", count)
         return self._latest[1]
@@ -120,7 +117,7 @@ class PromptRequest:
         asked = problems.splits[self._split][self._asked()]
         if model:
             solved = problems.operands[asked], problems.answers[asked]
-            _warn_of_leak(model, settings, self._split, solved)
+            warn_of_leak(model, settings, self._split, solved)
         return Quiz(settings, self._shots_of(problems), questions_at(problems, asked))
 
     def build(self, model: Model) -> EvalSet:
@@ -148,8 +145,8 @@ class PromptRequest:
             whole = getattr(_checked(model, problems, len(preamble)), self._split).take(
                 self._asked()
             )
-        seen = _warn_of_leak(model, settings, self._split, (whole.operands, whole.answers))
-        examples = at_place(whole, settings, tokenizer, self.place)
+        seen = warn_of_leak(model, settings, self._split, (whole.operands, whole.answers))
+        examples = whole.at_place(tokenizer, self.place, settings.reverse_answer)
         if not len(examples) or (self.place and not settings.number_tokens):
             raise Unanalysable(
                 f"No answer of {model.name} has a number token at place {self.place}. Places "
@@ -157,8 +154,17 @@ class PromptRequest:
             )
         head = self._head or (training.head if training else "numbers")
         place = self.place if settings.number_tokens else None
-        asked = examples, self._shots, preamble, whole
-        return EvalSet(settings, self._split, head, *asked, place, seen)
+        return EvalSet(
+            task=settings,
+            split=self._split,
+            head=head,
+            examples=examples,
+            shots=self._shots,
+            preamble=preamble,
+            whole=whole,
+            place=place,
+            leaked=seen,
+        )
 
     def _cued(self, settings: TaskSettings) -> TaskSettings:
         """Without a cue, an example's answer would run on from its prompt: "2 + 3.5"."""
@@ -188,6 +194,8 @@ class PromptRequest:
         if self._changes.get("answers"):
             own["order"] = own["symmetric"] = None  # A table of answers has its own pairs.
         [arm] = parse_study({"task": merged(own, self._changes)}).arms.values()
+        if arm.task.number_tokens is not None:
+            encoding_named(arm.task.number_tokens)
         is_reworded = arm.task.templates != base.get("templates")
         if is_reworded and (fault := misleading_template(arm.task)):
             raise InputError(fault)
@@ -207,7 +215,8 @@ def _checked(model: Model, problems: Problems, preamble: int) -> dataset.Dataset
     """A run's own must be those that it was trained on."""
     training, encoding = model.training, (model.tokenizer, model.config.context)
     encoded = dataset.encode_dataset(problems, *encoding)
-    if training and problems.task == training.task and encoded.digest() != training.data_hash:
+    is_run = training and training.data_hash and problems.task == training.task
+    if training and is_run and encoded.digest() != training.data_hash:
         raise InputError(
             f"The tokenizer.json of arm {training.arm} does not give the prompts that the arm "
             "was trained on. Restore it from a copy."
@@ -215,24 +224,10 @@ def _checked(model: Model, problems: Problems, preamble: int) -> dataset.Dataset
     return dataset.encode_dataset(problems, *encoding, preamble) if preamble else encoded
 
 
-def _warn_of_leak(model: Model, asked: TaskSettings, split: str, problems: Solved) -> int:
-    """Returns how many of them the model, or what it started from, was trained on."""
-    ancestors, run = list(model.ancestors), model.training
-    if run and asked != run.task:
-        ancestors.append(ancestor_of(model.name, run.task, model.tokenizer))
-    if split == "train" or not ancestors:
-        return 0
-    if count := int(leaked(ancestors, asked, problems)[0].sum()):
-        who = model.name + " or what it started from" * bool(model.ancestors)
-        logger.warning(
-            "%s was trained on %d of these %d pairs, in one order or the other.",
-            *(who, count, len(problems[1])),
-        )
-    return count
-
-
 def _task_keys(task: TaskChoice) -> tuple[Mapping[str, Any], bool]:
     """Return the keys that the choice sets, and whether the user wrote a suffix, even ""."""
+    if isinstance(task, TaskSettings):
+        return task.model_dump(), True
     if task is None or isinstance(task, Mapping):
         return task or {}, (task or {}).get("suffix") is not None
     if isinstance(task, str) and task in worded_tasks():

@@ -12,7 +12,8 @@ from jaxfourier.analyses.core.result import Result
 from jaxfourier.devices import to_host
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference import decoding
-from jaxfourier.inference.decoding import Batch, Completion
+from jaxfourier.inference.batching import Batch, batches
+from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
 
 # Always the same, so that every choice of analyses shares one compilation.
@@ -41,7 +42,7 @@ class Observer(Protocol[Found]):
 def observe(model: Model, eval_set: EvalSet, observers: Iterable[Observer]) -> None:
     progress = Progress(model.name, len(eval_set.examples))
     preamble = decoding.read_preamble(model, eval_set.preamble)
-    for batch in decoding.batches(model, eval_set.examples.prompts):
+    for batch in batches(model, eval_set.examples.prompts, "prefill"):
         prefilled = decoding.prefill(model, batch, preamble=preamble)
         completion = decoding.complete(model, prefilled, eval_set.head, _CAPTURED)
         require_finite(model, completion)
@@ -52,7 +53,7 @@ def observe(model: Model, eval_set: EvalSet, observers: Iterable[Observer]) -> N
 
 
 def labels_of(batch: Batch, eval_set: EvalSet) -> Labels:
-    size, counted = len(batch.tokens), len(batch.indices)
+    size, counted = len(batch.filled_indices), len(batch.indices)
     answers = np.pad(eval_set.examples.answers[batch.indices], (0, size - counted))
     return Labels(answers, np.arange(size) < counted, batch.indices)
 

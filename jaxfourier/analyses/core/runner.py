@@ -86,10 +86,26 @@ def examine(model: Model, request: Request) -> RunAnalysis:
         scores = task_scores(model, inputs.eval_set, accuracy)
     results = {name: result for name, result in results.items() if name in request.names}
     model.warn_unless_finished()
-    of_run = (run.arm, run.seed, run.step, run.status, run.stopped_early) if run else ()
-    found = RunAnalysis(model.name, method, results, model.start, is_fair, *of_run)
-    digest = run.weights_digest if run else None
-    return replace(found, scores=scores, hub_commit=model.hub_commit, weights_digest=digest)
+    found = RunAnalysis(
+        name=model.name,
+        method=method,
+        results=results,
+        start=model.start,
+        is_fair_test=is_fair,
+        scores=scores,
+        hub_commit=model.hub_commit,
+    )
+    if run is None:
+        return found
+    return replace(
+        found,
+        arm=run.arm,
+        seed=run.seed,
+        step=run.step,
+        status=run.status,
+        stopped_early=run.stopped_early,
+        weights_digest=run.weights_digest,
+    )
 
 
 def _accuracy(results: Mapping[str, Result]) -> float:

@@ -84,7 +84,7 @@ class Inputs:
             ids = (first := eval_set.examples.prompts[0])[first != PADDING]
             prompt, tokens = model.tokenizer.decode(ids.tolist()), ids[None]
         else:
-            if eval_set.place and prompt is not None and not model.config.fourier_places:
+            if eval_set.place and prompt is not None and model.tokenizer.is_autoregressive:
                 logger.warning(
                     "--place does not apply to --prompt, whose next token is analysed. To reach a "
                     "later one, end the prompt with the answer's tokens before that."

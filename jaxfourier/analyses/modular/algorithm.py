@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from jaxfourier.analyses.modular.passes import CircleModel, Maps, sums
 from jaxfourier.fourier.circle import circle_waves
 from jaxfourier.fourier.moments import share
-from jaxfourier.inference.forward import forward, padded_rows, unembed
+from jaxfourier.inference.batching import one_batch
+from jaxfourier.inference.gradients import logit_gradients
 from jaxfourier.models.context import Site
 
 PIZZA_IRRELEVANCE = 0.4
@@ -69,18 +67,10 @@ def distance_irrelevance(correct: Float[np.ndarray, "size size"]) -> float:
 
 
 def gradient_symmetricity(model: CircleModel, classes: Int[np.ndarray, " pairs"]) -> float:
-    decoder, rows = model.model, padded_rows(model.model, model.prompts)
-
-    def chosen_logits(nudge: Array) -> Array:
-        patches = {Site("embed"): Partial(jnp.add, nudge)}
-        stream, _ = forward(decoder, rows, patches=patches, answers_only=True)
-        return jnp.take_along_axis(
-            unembed(decoder, stream)[: len(classes)], classes[:, None], 1
-        ).sum()
-
-    zeros = decoder.shard_batch(np.zeros((len(rows.tokens), decoder.config.width), np.float32))
-    by_row = np.asarray(jax.grad(chosen_logits)(zeros))[: model.prompts.size]
-    by_position = by_row.reshape(len(classes), len(model.form), -1)
+    batch, site = one_batch(model.model, model.prompts), Site("embed")
+    filled = np.resize(classes, len(batch.tokens))
+    gradients, _ = logit_gradients(model.model, batch, filled, [site], answers_only=True)
+    by_position = np.asarray(gradients[site])[: len(classes)]
     a, b = (by_position[:, model.form.index(word)].astype(np.float64) for word in ("{a}", "{b}"))
     norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
     return float(share(share((a * b).sum(axis=1), norms).sum(), np.count_nonzero(norms)))

@@ -20,6 +20,7 @@ from jaxfourier.analyses.modular.verdict import Answer, answer_questions
 from jaxfourier.errors import Unanalysable
 from jaxfourier.fourier.circle import circle_waves
 from jaxfourier.inference.model import Model
+from jaxfourier.models.grokking.tabled import has_tabled_shape
 from jaxfourier.tasks import modular
 from jaxfourier.tasks.dataset import Dataset, build_dataset
 from jaxfourier.tasks.modular import Form
@@ -134,6 +135,11 @@ def _require_analysable(model: Model) -> int:
     if config.layers > 1:
         raise Unanalysable(
             f"{model.name} has {config.layers} layers, and the circuit analysis takes one."
+        )
+    if not has_tabled_shape(config):
+        raise Unanalysable(
+            f"The circuit analysis takes the model of Nanda et al., which has learned positions, "
+            f"no norms, no gating and an untied output layer. {model.name} differs."
         )
     widest = max(modulus, config.mlp_width, config.context * config.width)
     if (values := modulus**2 * widest) > MAX_VALUES:

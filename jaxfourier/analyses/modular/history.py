@@ -88,7 +88,7 @@ def _moment(
     train: Bool[np.ndarray, "size size"],
     test: Bool[np.ndarray, "size size"],
 ) -> Moment:
-    assert model.model.training is not None
+    assert model.model.training and model.model.training.step is not None
     waves = LogitWaves(model.logits())
     on_train, on_test = (
         score(waves.logits, part) if part.any() else None for part in (train, test)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import logsumexp
 
 from jaxfourier.analyses.modular.passes import Logits, Maps, Score, score_answers, score_of, sums
+from jaxfourier.fourier import dft
 from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.circle import keep_frequencies
 from jaxfourier.fourier.moments import share
@@ -69,7 +70,7 @@ class LogitWaves:
         one matrix product, and each logit is exponentiated once instead of once for each.
         """
         size, numbers = self.size, np.arange(self.size)
-        rows = Basis(size, size).rows()
+        rows = np.stack(dft(np.eye(size), axis=0))  # The basis, as (2, frequencies, numbers).
         rows[:, 0] = 0
         coefficients, found = rows @ self._by_sum, []
         for total in range(size):

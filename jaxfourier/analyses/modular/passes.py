@@ -1,17 +1,17 @@
 """Runs a modular model on every pair, and scores logits."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.errors import Unanalysable
-from jaxfourier.inference.forward import forward, padded_rows, unembed
+from jaxfourier.inference.batching import one_batch
+from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.models.grokking.tabled import compiled_logits
@@ -79,10 +79,10 @@ class CircleModel:
 
     def states(self, pattern: Float[np.ndarray, "heads length"] | None = None) -> States:
         """With `pattern`, every pair attends by that one."""
-        hooks = {} if pattern is None else {Site("attn_pattern"): Partial(_replace, pattern)}
+        hooks = {} if pattern is None else {Site("attn_pattern"): partial(_replace, pattern)}
         model, pairs = self.model, self.size**2
-        rows = padded_rows(model, self.prompts)
-        stream, captured = forward(model, rows, _CAPTURED, hooks=hooks, answers_only=True)
+        batch = one_batch(model, self.prompts)
+        stream, captured = forward(model, batch, _CAPTURED, hooks=hooks, answers_only=True)
         logits, embedded, attention, attended, inputs, neurons = (
             np.asarray(value).reshape(len(stream), -1)[:pairs].reshape(self.size, self.size, -1)
             for value in (unembed(model, stream), *(captured[Site(name)] for name in _CAPTURED))
@@ -147,5 +147,5 @@ def _odds_and_hits(logits: Array, answers: Array) -> tuple[Array, Array]:
     return log_odds_against(logits, answers), logits.argmax(axis=-1) == answers
 
 
-def _replace(mean: Float[Array, "heads length"], pattern: Array) -> Array:
-    return jnp.broadcast_to(mean[:, None], pattern.shape).astype(pattern.dtype)
+def _replace(mean: Float[np.ndarray, "heads length"], pattern: Array) -> Array:
+    return jnp.zeros_like(pattern) + mean[:, None].astype(pattern.dtype)

@@ -12,7 +12,7 @@ from jaxfourier.analyses.probing.probes import MAX_PROMPTS
 from jaxfourier.devices import to_host
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.sites import stream_sites
+from jaxfourier.models.sites import stream_sites
 
 NUMBERS = ("a", "b", "answer")
 _RIDGE = 0.01

@@ -9,7 +9,7 @@ from jaxfourier.devices import to_host
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.forward import unembed
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.sites import stream_sites
+from jaxfourier.models.sites import stream_sites
 
 _TOLERANCES = np.array([0, 2, 10])
 

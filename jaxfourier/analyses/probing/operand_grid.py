@@ -11,6 +11,7 @@ from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.devices import to_host
 from jaxfourier.inference import decoding
+from jaxfourier.inference.batching import batches
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.dataset import Examples, possible_problems
@@ -57,7 +58,7 @@ def values_at(
     progress, read = Progress(model.name, len(prompts)), decoding.read_preamble(model, preamble)
     names = tuple(sorted({site.name for site in units}))
     values: Any = None
-    for batch in decoding.batches(model, prompts):
+    for batch in batches(model, prompts, "prefill"):
         prefilled = decoding.prefill(model, batch, preamble=read)
         states = decoding.complete(model, prefilled, capture=names).states
         own = np.hstack([to_host(states[site])[:, index] for site, index in units.items()])

@@ -53,7 +53,7 @@ class ProbeObserver:
         matrix, config = model.unembedding(unembedding), model.config
         self._basis = basis_for(len(matrix), basis)
         self._high = self._basis.components[high_band_start(self._basis.size) :]
-        self._reader = self._basis.rows(self._high) @ matrix[: self._basis.points]
+        self._reader = self._basis.coefficients(matrix)[:, self._high]
         self._answers = np.zeros(min(prompts, MAX_PROMPTS), int)
         shape = len(PROBED_SITES), config.layers, len(self._answers), config.width
         self._states = np.zeros(shape, np.float32)

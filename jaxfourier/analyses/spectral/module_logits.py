@@ -12,10 +12,11 @@ from jaxfourier.devices import to_host
 from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.inference import decoding
+from jaxfourier.inference.batching import batches
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import MODULE_SITES
-from jaxfourier.tasks.tokenizer import Prompts
+from jaxfourier.tasks.tokenizer import Prompts, padded
 
 
 class ModuleLogits(Result[None]):
@@ -44,7 +45,7 @@ def module_logits(
 
 def complete_tokens(model: Model, tokens: Prompts, preamble: Sequence[int] = ()) -> Completion:
     """Of one prompt."""
-    [batch] = decoding.batches(model, np.insert(tokens, [0] * len(preamble), preamble, axis=1))
+    [batch] = batches(model, padded([[*preamble, *tokens[0].tolist()]]), "prefill")
     context = decoding.prefill(model, batch)
     completion = decoding.complete(model, context, capture=tuple(MODULE_SITES.values()))
     require_finite(model, completion)

@@ -116,7 +116,7 @@ class _SpectraObserver:
     def __init__(self, model: Model, unembedding: str, basis: str) -> None:
         matrix = model.unembedding(unembedding)
         self._basis = basis_for(len(matrix), basis)
-        rows = self._basis.rows() @ matrix[: self._basis.points]
+        rows = self._basis.coefficients(matrix)
         self._gram = np.einsum("ckd,skd->kcs", rows, rows)
         self._reader = model.replicate(rows.reshape(-1, matrix.shape[1]).T.astype(np.float32))
         self._layers = range(model.config.layers)

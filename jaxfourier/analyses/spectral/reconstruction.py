@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfourier.analyses.core.result import Result
+from jaxfourier.fourier import dft, keep
 from jaxfourier.fourier.basis import basis_for, high_band_start
 from jaxfourier.inference.decoding import Completion
 
@@ -31,18 +32,16 @@ def reconstruct(prompt: str, completion: Completion, largest: int = LARGEST) -> 
     """In the default basis, since only an orthonormal one adds up to the logits again."""
     logits = np.asarray(completion.number_logits, np.float64)[0]
     basis = basis_for(len(logits))
-    rows = basis.rows()
-    coefficients = rows @ logits[: basis.size]
-    waves = np.einsum("ck,ckn->kn", coefficients, rows)
-    magnitude = np.linalg.norm(coefficients, axis=0)
+    signal = logits[: basis.size]
+    magnitude = np.hypot(*dft(signal))
     chosen = 1 + np.argsort(-magnitude[1:], kind="stable")[:largest]
     return Reconstruction(
         prompt=prompt,
         answer=int(logits.argmax()),
-        logits=logits[: basis.size],
+        logits=signal,
         periods=basis.periods[chosen],
         magnitude=magnitude[chosen],
         is_high=chosen >= high_band_start(basis.size),
-        waves=waves[chosen],
-        slowest_wave=waves[1],
+        waves=np.array([keep(signal, [k]) for k in chosen]),
+        slowest_wave=np.asarray(keep(signal, [1])),
     )

@@ -10,22 +10,17 @@ from jaxfourier.models.embedding.edits import UNTIED_HEAD, EditScope
 from jaxfourier.tasks.dataset import Dataset, Examples, prompt_text
 from jaxfourier.tasks.tokenizer import Tokenizer
 
-PARTIAL_EDITS = (
-    "edits leave out an untied head, and the numbers from the last multiple of 10 on. In a new "
-    "folder they reach every row that the task uses."
-)
-
 
 def edit_scope(
     task: TaskSettings, dataset: Dataset, tokenizer: Tokenizer, tied_head: bool
 ) -> EditScope:
     """The first N of each form, as in a transform, and on to the last that the task uses."""
     if task.number_tokens:  # Any of them may be a piece of a longer number.
-        forms = _forms(tokenizer, len(tokenizer.spaced_number_ids))
+        forms = number_forms(tokenizer, len(tokenizer.spaced_number_ids))
         forms |= {} if tied_head else {UNTIED_HEAD: forms["bare"]}
         is_read = np.isin(forms.get("spaced", []), dataset.token_ids).any()
         return EditScope(forms, [] if is_read else ["spaced"])
-    forms = _forms(tokenizer, max(task.max_operand + 1, MIN_COUNT))
+    forms = number_forms(tokenizer, max(task.max_operand + 1, MIN_COUNT))
     examples, read = dataset.joined(), dataset.token_ids
     _require_whole_operands(task, examples, forms)
     used = {form: np.flatnonzero(np.isin(ids, read)) for form, ids in forms.items()}
@@ -40,14 +35,7 @@ def edit_scope(
     return EditScope(tokens, [form for form in forms if not len(used[form])])
 
 
-def first_n_scope(task: TaskSettings, tokenizer: Tokenizer) -> EditScope:
-    """For an arm whose record lacks `edits_reach_all`."""
-    forms = _forms(tokenizer, task.max_operand + 1)
-    tokens = {form: ids[: basis_for(len(ids)).size] for form, ids in forms.items()}
-    return EditScope(tokens, reaches_all=False)
-
-
-def _forms(tokenizer: Tokenizer, most_spaced: int) -> dict[str, Int[np.ndarray, " _numbers"]]:
+def number_forms(tokenizer: Tokenizer, most_spaced: int) -> dict[str, Int[np.ndarray, " _numbers"]]:
     bare, spaced = tokenizer.number_ids, tokenizer.spaced_number_ids[:most_spaced]
     has_spaced = len(spaced) >= MIN_COUNT and spaced[0] != bare[0]
     return {"bare": bare, "spaced": spaced} if has_spaced else {"bare": bare}

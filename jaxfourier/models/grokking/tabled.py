@@ -5,6 +5,7 @@ once and looked up. With no norm between them, matrices that follow each other a
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,26 @@ from jaxfourier.models.precision import EXACT, Precision
 from jaxfourier.models.transformer import ACTIVATIONS
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS
 from jaxfourier.tasks.modular import Form
+
+_FREE_FIELDS = (
+    *("activation", "attention_rate", "attention_bias", "output_bias", "head_bias", "head_rows"),
+    *("inner_width", "norm_epsilon", "scale_by_head_width"),
+)
+
+
+def has_tabled_shape(config: TransformerConfig) -> bool:
+    """Return whether `tabled_logits` computes a model with this config."""
+    plain = TransformerConfig(
+        vocabulary=config.vocabulary,
+        context=config.context,
+        width=config.width,
+        layers=1,
+        heads=config.heads,
+        mlp_width=config.mlp_width,
+        norm="none",
+        tied_head=False,
+    )
+    return config == replace(plain, **{name: getattr(config, name) for name in _FREE_FIELDS})
 
 
 def tabled_logits(

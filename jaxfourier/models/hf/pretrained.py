@@ -8,29 +8,25 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from jaxtyping import Float
-from pydantic import TypeAdapter
 
-from jaxfourier.config.settings import TaskSettings
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.families.family import HEAD_MODULE, Stored
-from jaxfourier.models.hf.families.table import family_named, transformer_config, unsupported
+from jaxfourier.models.hf.families.table import family_named, transformer_config
 from jaxfourier.models.hf.repository import MERGE_ADAPTER, Repository
 from jaxfourier.models.hf.resolving import TOKEN_IDS, resolved_content, resolved_tokenizer
 from jaxfourier.models.hf.tensors import UNQUANTISED, Tensors, weight_files
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
-from jaxfourier.runs.lineage.leaks import Ancestor
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 # A key of config.json. The claims about pre-trained models do not apply to an exported run.
 FROM_A_RUN = "trained_by_jaxfourier"
-# Another: what that run and its parents were trained on, so that a child can tell a leak.
-ANCESTORS = "jaxfourier_ancestors"
 _LOG_EVERY_BYTES = 2**31
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|base_layer)\.")
 _OF_QUANTISATION = re.compile(
@@ -56,12 +52,13 @@ class Pretrained:
         kept = "model_type", *TOKEN_IDS, *self._family.dropouts
         self._passed_on = {key: resolved.get(key) for key in kept}
         self.start = "other" if content.get(FROM_A_RUN) else "prompted"
-        try:
-            self.ancestors = TypeAdapter(list[Ancestor]).validate_python(content.get(ANCESTORS, []))
-            for ancestor in self.ancestors:
-                TaskSettings.model_validate(ancestor["task"])
-        except ValueError as error:
-            raise unsupported(name, error) from error
+        self.content: dict[str, Any] = content
+        """Its config.json."""
+
+    @property
+    def dropout(self) -> float:
+        """Its rate for the modules' outputs, or for attention if it has only that."""
+        return float(self._passed_on[self._family.dropouts[-1]] or 0)
 
     @property
     def hub_commit(self) -> str | None:

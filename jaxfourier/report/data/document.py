@@ -1,9 +1,12 @@
 """What a command's function returns: its JSON, which can also give a table and a figure."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import yaml
+
+from jaxfourier.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,11 +25,27 @@ class Document(dict[str, Any]):
         super().__init__(content)
         self.to_frame, self.draw = table, figure
 
+    def copy(self) -> "Document":
+        return Document(self, self.to_frame, self.draw)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Document":
+        return Document(deepcopy(dict(self), memo), self.to_frame, self.draw)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a plain dictionary, without the results behind it."""
-        return dict, (dict(self),)
+        """A pickle holds the table. It leaves out the arrays behind the figure, which are large."""
+        return _unpickled, (dict(self), self.to_frame())
 
 
-# JSON and pickle take it for a dictionary by themselves.
+def _unpickled(content: dict[str, Any], table: "pd.DataFrame") -> Document:
+    return Document(content, table.copy, _no_figure)
+
+
+def _no_figure() -> NoReturn:
+    raise InputError("A pickled result keeps its table, but not its figure. Plot it beforehand.")
+
+
+# JSON takes it for a dictionary by itself.
 for _dumper in (yaml.SafeDumper, yaml.Dumper):
     yaml.add_representer(Document, _dumper.represent_dict, _dumper)

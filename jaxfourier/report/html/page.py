@@ -24,7 +24,6 @@ from jaxfourier.analyses.modular.neurons import WELL_FITTED
 from jaxfourier.analyses.neurons.survey import ENOUGH, PATCHED
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.fourier.significance import LEVEL
-from jaxfourier.models.embedding.edit_scope import PARTIAL_EDITS
 from jaxfourier.report import views
 from jaxfourier.report.data.documents import claims_document, study_documents
 from jaxfourier.report.data.tables import as_csv, study_tables
@@ -35,6 +34,7 @@ from jaxfourier.report.figures.style import save_figure
 from jaxfourier.report.html import provenance
 from jaxfourier.report.revisions import CAPTION, REVISIONS, revisions_document
 from jaxfourier.report.views import ARMS_IN_DETAIL, VIEWS, Arms, documents_of, view_of
+from jaxfourier.runs.migrations import PARTIAL_EDITS
 from jaxfourier.storage import write_file, write_json
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.arm_results import ArmResults

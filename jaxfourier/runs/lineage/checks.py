@@ -1,19 +1,22 @@
 """Parents that exist, but would not give their child the start that its author means."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxfourier.config.settings import Arm, TaskSettings
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.runs.differences import changed_keys
 from jaxfourier.runs.folder import ArmRecord
-from jaxfourier.runs.lineage.leaks import Ancestor
-from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent
+from jaxfourier.runs.lineage.leaks import Ancestor, leaked
+from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, matching_numbers
 from jaxfourier.tasks.dataset import Dataset, build_dataset
-from jaxfourier.training.setup.initial_weights import matching_numbers, used_tokens
+
+logger = logging.getLogger(__name__)
 
 
 def check_kept_step(parent: Parent, total_steps: int) -> None:
@@ -63,7 +66,18 @@ def check_donor(donor: Parent, config: TransformerConfig, dataset: Dataset) -> N
     matching_numbers(donor, dataset)
 
 
-def leak_warning(ancestors: Sequence[Ancestor], validation: np.ndarray, test: np.ndarray) -> str:
+def leaked_test_prompts(
+    arm: str, task: TaskSettings, ancestors: Sequence[Ancestor], dataset: Dataset
+) -> Bool[np.ndarray, " test_prompts"]:
+    """Return which test prompts an ancestor was trained on, and warn if there is a leak."""
+    splits = ((split.operands, split.answers) for split in (dataset.validation, dataset.test))
+    validation, test = leaked(ancestors, task, *splits)
+    if validation.any() or test.any():
+        logger.warning("Arm %s: %s", arm, _leak_warning(ancestors, validation, test))
+    return test
+
+
+def _leak_warning(ancestors: Sequence[Ancestor], validation: np.ndarray, test: np.ndarray) -> str:
     names = ", ".join(dict.fromkeys(ancestor["name"] for ancestor in ancestors))
     outcome = (
         "No test prompt is clean."
@@ -116,5 +130,5 @@ def _unused_rows(donor: Parent, dataset: Dataset) -> int:
     if settings.embedding_source != "random" or settings.embedding.edits:
         return 0
     own, theirs = matching_numbers(donor, dataset)
-    learned = used_tokens(build_dataset(settings.task, donor.tokenizer, donor.config.context))
-    return int((np.isin(own, used_tokens(dataset)) & ~np.isin(theirs, learned)).sum())
+    learned = build_dataset(settings.task, donor.tokenizer, donor.config.context).used_tokens
+    return int((np.isin(own, dataset.used_tokens) & ~np.isin(theirs, learned)).sum())

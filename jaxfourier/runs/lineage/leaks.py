@@ -1,19 +1,28 @@
 """Which of a task's problems has an earlier model been trained on?"""
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
 from jaxtyping import Bool
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from jaxfourier.config.settings import TaskSettings
+from jaxfourier.inference.model import Model
+from jaxfourier.models.hf.families.table import unsupported
+from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.tasks.dataset import draw_problems
-from jaxfourier.tasks.table import task_named
+from jaxfourier.tasks.table import Solved, task_named
 from jaxfourier.tasks.tokenizer import Tokenizer
+
+ANCESTORS = "jaxfourier_ancestors"
+"""The key of an exported config.json under which they stand, so that a child can tell a leak."""
+
+logger = logging.getLogger(__name__)
 
 
 class Ancestor(TypedDict):
@@ -28,6 +37,41 @@ class Ancestor(TypedDict):
 def ancestor_of(name: str, task: TaskSettings, tokenizer: Tokenizer) -> Ancestor:
     table = task.model_dump(exclude_none=True)
     return Ancestor(name=name, task=table, numbers=len(tokenizer.number_ids))
+
+
+def ancestors_of_model(model: Model) -> list[Ancestor]:
+    """Return what a model and all that it started from were trained on."""
+    run = model.training
+    own = [ancestor_of(model.name, run.task, model.tokenizer)] if run and run.step != 0 else []
+    return [*own, *model.ancestors]
+
+
+def ancestors_of_export(stored: Pretrained) -> list[Ancestor]:
+    """Return those that `export` wrote into a model's config.json. Other models have none."""
+    try:
+        ancestors = TypeAdapter(list[Ancestor]).validate_python(stored.content.get(ANCESTORS, []))
+        for ancestor in ancestors:
+            TaskSettings.model_validate(ancestor["task"])
+    except ValueError as error:
+        raise unsupported(stored.name, error) from error
+    return ancestors
+
+
+def warn_of_leak(model: Model, asked: TaskSettings, split: str, problems: Solved) -> int:
+    """Return how many of the problems the model, or what it started from, was trained on."""
+    ancestors, run = list(model.ancestors), model.training
+    if run and asked != run.task:
+        ancestors.append(ancestor_of(model.name, run.task, model.tokenizer))
+    if split == "train" or not ancestors:
+        return 0
+    if count := int(leaked(ancestors, asked, problems)[0].sum()):
+        logger.warning(
+            "%s was trained on %d of these %d pairs, in one order or the other.",
+            f"{model.name} or what it started from" if model.ancestors else model.name,
+            count,
+            len(problems[1]),
+        )
+    return count
 
 
 def leaked(

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
+from jaxtyping import Int
 
 from jaxfourier import storage
 from jaxfourier.config.settings import DEFAULT_BASE, OWN_BASES, SIBLING, Arm, ModelSettings
@@ -21,10 +23,13 @@ from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.lineage.leaks import Ancestor, ancestor_of, distinct
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import Selection, find_runs
-from jaxfourier.tasks.tokenizer import Tokenizer
+from jaxfourier.tasks.dataset import Dataset
+from jaxfourier.tasks.encodings.base import NumberEncoding
 
 BASE, SOURCE = "model.base", "embedding.source"
 """The keys that may name a parent."""
+
+Tokens = Int[np.ndarray, " tokens"]
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,12 @@ class Parent:
     arm: str
     settings: Arm
     config: TransformerConfig
-    tokenizer: Tokenizer
+    tokenizer: NumberEncoding
     earlier: list[Ancestor]
     step: int | None
     only_seed: int | None = None
     """Without it, seed N starts from seed N."""
-    _last_steps: dict[int, int] = field(default_factory=dict, compare=False)
+    _last_steps: dict[int, int] = field(default_factory=dict, compare=False, init=False)
     """By seed. Each is looked up once, since the parent may grow while its child waits."""
 
     @property
@@ -92,8 +97,35 @@ def find_parent(key: str, source: str, step: int | None, child: str) -> Parent |
     arm = arms[0] if len(arms) == 1 else child
     record, tokenizer = folder.arm_record(arm), task_tokenizer(folder, arm)
     only_seed = runs[0].seed if storage.locate(source) == runs[0].path else None
-    parts = folder.arm(arm), record.decoder, tokenizer, record.ancestors
-    return Parent(key, folder, arm, *parts, step, only_seed)
+    return Parent(
+        key=key,
+        folder=folder,
+        arm=arm,
+        settings=folder.arm(arm),
+        config=record.decoder,
+        tokenizer=tokenizer,
+        earlier=record.ancestors,
+        step=step,
+        only_seed=only_seed,
+    )
+
+
+def matching_numbers(donor: Parent, dataset: Dataset) -> tuple[Tokens, Tokens]:
+    """The tokens of the numbers that both have, bare and spaced: the arm's, and the donor's."""
+    if not donor.tokenizer.has_number_rows:
+        raise InputError(f"embedding.source: {donor.name} has no number rows in its embedding.")
+    tokenizer, used = dataset.tokenizer, dataset.used_tokens
+    own, theirs = [], []
+    for form in ("number_ids", "spaced_number_ids"):
+        wanted, given = getattr(tokenizer, form), getattr(donor.tokenizer, form)
+        if (is_used := np.isin(wanted[len(given) :], used)).any():
+            raise InputError(
+                f"embedding.source: {donor.name} has no token for {len(given) + is_used.argmax()}, "
+                "which the task uses. Narrow the operands."
+            )
+        own.append(wanted[: len(given)])
+        theirs.append(given[: len(wanted)])
+    return np.concatenate(own), np.concatenate(theirs)
 
 
 def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:

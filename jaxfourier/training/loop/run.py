@@ -192,9 +192,16 @@ class TrainingRun:
         _require_finite(math.isfinite(test.loss), "the test loss", self.step)
         recovery.read_back(self.files, self.step)
         recovery.prune(self.files, self._keep_every, newest=1)
-        scores = self.files.metrics()[-1].val_accuracy, test.accuracy, test.loss
-        clean = int(self.arm.loader.leaked.sum()), test.clean_accuracy
-        return self._end(RunSummary("finished", self.step, *scores, None, *clean))
+        summary = RunSummary(
+            status="finished",
+            step=self.step,
+            val_accuracy=self.files.metrics()[-1].val_accuracy,
+            test_accuracy=test.accuracy,
+            test_loss=test.loss,
+            leaked_test_prompts=int(self.arm.loader.leaked.sum()),
+            clean_test_accuracy=test.clean_accuracy,
+        )
+        return self._end(summary)
 
     def fail(self, reason: str) -> RunSummary:
         return self._end(RunSummary("failed", self._written_step, error=reason))

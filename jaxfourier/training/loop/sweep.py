@@ -9,7 +9,7 @@ from functools import cache
 import jax
 
 from jaxfourier import distributed
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER, OWN_BASES, Arm
+from jaxfourier.config.settings import OWN_BASES, Arm
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
 from jaxfourier.memory import is_out_of_memory
@@ -20,14 +20,19 @@ from jaxfourier.runs.lineage.parents import BASE, write_start
 from jaxfourier.runs.run import have_ended
 from jaxfourier.signals import stop_requests
 from jaxfourier.tasks.dataset import example_problem, wordings
-from jaxfourier.training.loop import train_loop as loop
+from jaxfourier.training.loop import train_loop
 from jaxfourier.training.loop.callbacks import Callback, RunLogs
 from jaxfourier.training.loop.progress import ProgressDisplay
 from jaxfourier.training.loop.run import TrainingRun
 from jaxfourier.training.loop.trackers import Tracker
 from jaxfourier.training.planning.hardware import Hardware
-from jaxfourier.training.setup.arm_spec import ArmSpec, arm_specs, groups_of, with_arm_name
-from jaxfourier.training.step.optimizers import Factory
+from jaxfourier.training.setup.arm_spec import (
+    ArmSpec,
+    UserCode,
+    arm_specs,
+    groups_of,
+    with_arm_name,
+)
 
 _ARMS_SHOWN = 20
 
@@ -61,25 +66,31 @@ def train_arms(
         if distributed.shows_output():
             callbacks.append(stack.enter_context(ProgressDisplay(runs)))
         with _explaining_lack_of_memory():
-            surroundings = loop.TrainContext(hardware, callbacks, should_stop, deterministic)
-            loop.train(runs, group_sizes, surroundings)
+            context = train_loop.TrainContext(
+                hardware=hardware,
+                callbacks=callbacks,
+                should_stop=should_stop,
+                deterministic=deterministic,
+            )
+            train_loop.train(runs, group_sizes, context)
 
 
-def check_finished_arms(folder: RunFolder, arms: dict[str, Arm], factory: Factory | None) -> None:
+def check_finished_arms(folder: RunFolder, arms: dict[str, Arm], code: UserCode) -> None:
     """Refuse what resuming would, so that old results do not pass for those of a new request."""
     begun, checked = folder.arm_records(), dict(arms)
     why_unreadable = cache(_why_unreadable)
     for name, arm in arms.items():
-        # Without its base, nothing new was given for an arm, unless that is an optimiser.
-        if BASE in begun[name].parents or arm.train.optimizer == CUSTOM_OPTIMIZER:
+        # Without its base, nothing new was given for an arm, unless that is a function.
+        if BASE in begun[name].parents or arm.custom_keys:
             continue
-        if reason := why_unreadable(arm.model.base, arm.model.revision):
+        of_embedding = arm.embedding.base and why_unreadable(arm.embedding.base, None)
+        if reason := why_unreadable(arm.model.base, arm.model.revision) or of_embedding:
             logger.warning(
                 "Arm %s is finished, and is not checked against its base: %s", name, reason
             )
             del checked[name]
     if checked:
-        specs = arm_specs(checked, begun, folder, factory)
+        specs = arm_specs(checked, begun, folder, code)
         folder.require_same_start({spec.name: spec.record for spec in specs})
 
 
@@ -123,6 +134,9 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic:
     origins = {
         arm.name: {
             "hub_commit": arm.base.model.hub_commit if arm.base.model else None,
+            "embedding_hub_commit": arm.base.embedding_model.hub_commit
+            if arm.base.embedding_model
+            else None,
             "templates": wordings(arm.settings.task),
         }
         for arm in arms

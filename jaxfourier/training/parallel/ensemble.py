@@ -1,13 +1,14 @@
 """Runs as an array axis: one compiled program that trains whichever runs sit in its slots."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from jaxfourier import distributed
 from jaxfourier.devices import addressable, placed
@@ -31,11 +32,24 @@ Opener = Callable[[Any], Callable[[], TrainState]]
 """Every process calls it for a new run. Those that hold a part of the run call its result."""
 
 Result = TypeVar("Result")
-Call = Callable[[], Callable[[], dict[Any, Result]]]
-"""Calling it starts the devices, and may take as long as they do. Calling that reads the results.
 
-Calls may be started by another thread, in order. Until they end, no run is seated or fetched.
-"""
+
+@dataclass(frozen=True)
+class Pending(Generic[Result]):
+    """Work that was sent to the devices. Until it ends, no run may be moved or fetched."""
+
+    arrays: Future[Any]
+    read: Callable[[Any], dict[Any, Result]]
+
+    def result(self) -> dict[Any, Result]:
+        """Wait for the devices, and return each run's result."""
+        return self.read(self.arrays.result())
+
+
+def _run_at_once(task: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(task())
+    return future
 
 
 class Scores(NamedTuple):
@@ -47,8 +61,15 @@ class Scores(NamedTuple):
 
 
 class Ensemble:
-    def __init__(self, arm: ArmSpec, layout: Layout) -> None:
-        """It can train the runs of every arm in the group of `arm`."""
+    def __init__(
+        self, arm: ArmSpec, layout: Layout, submit: Callable[[Any], Future[Any]] = _run_at_once
+    ) -> None:
+        """Prepare to train the runs of every arm in the group of `arm`.
+
+        `submit` runs the tasks that start the devices, in order. A task may take as long as the
+        devices do.
+        """
+        self._submit = submit
         self.layout, step_config = layout, arm.step_config
         self._mesh = make_mesh(layout.run, layout.sharding.data, jax.devices())
         self._programs = compiled_programs(step_config, layout, self._mesh)
@@ -94,8 +115,8 @@ class Ensemble:
             return self._waiting[run]
         return self._placement.fetch(self._state, self._seated.index(run))
 
-    def training(self, chunks: dict[Any, Chunk]) -> Call[Float[np.ndarray, " _steps"]]:
-        """Sends the chunks. The call advances these seated runs, and gives each one's losses."""
+    def train(self, chunks: dict[Any, Chunk]) -> Pending[np.ndarray]:
+        """Advance these runs, which have slots, by their chunks. The results are their losses."""
         idle = next(iter(chunks.values()))._replace(length=np.zeros((), np.int32))
         slots = {run: self._seated.index(run) for run in chunks}
         by_slot = [chunks.get(run, idle) for run in self._seated]
@@ -104,20 +125,20 @@ class Ensemble:
         inputs = placed(stacked, self._mesh, BY_RUN)
         lengths = stacked.length
 
-        def start() -> Callable[[], dict[Any, np.ndarray]]:
+        def start() -> Any:
             batches = self._call(self._pack, self._training_set, inputs.order)
             self._state, losses = self._call(
                 self._programs.train, self._state, inputs, batches, lengths.max()
             )
-            losses = addressable(losses)
-            return lambda: {
-                run: np.asarray(losses)[slot, : lengths[slot]] for run, slot in slots.items()
-            }
+            return addressable(losses)
 
-        return start
+        def read(losses: Any) -> dict[Any, np.ndarray]:
+            return {run: np.asarray(losses)[slot, : lengths[slot]] for run, slot in slots.items()}
 
-    def evaluation(self, batches: Sequence[Batch]) -> Call[Scores]:
-        """The call gives the scores of each run that is seated now."""
+        return Pending(self._submit(start), read)
+
+    def evaluate(self, batches: Sequence[Batch]) -> Pending[Scores]:
+        """Score each run that has a slot now."""
         seated, inputs = self._seated, [placed(one, self._mesh, BATCH_SPEC) for one in batches]
         # The loss is a mean over the answers' tokens, and the accuracy over the prompts.
         count = np.sum([[it.counted.sum(), it.counted[..., 0].sum()] for it in batches], 0, float)
@@ -133,18 +154,16 @@ class Ensemble:
             slots = enumerate(zip(seated, means.tolist(), strict=False))
             return {run: Scores(own[0], own[1], samples_of(slot)) for slot, (run, own) in slots}
 
-        def start() -> Callable[[], dict[Any, Scores]]:
-            evaluate, results = (
-                partial(self._call, self._programs.evaluate, self._state.weights),
-                [],
-            )
+        def start() -> list[Any]:
+            results = []
             for batch in inputs:
-                results.append(jax.tree.map(addressable, evaluate(batch)))
+                found = self._call(self._programs.evaluate, self._state.weights, batch)
+                results.append(jax.tree.map(addressable, found))
                 if distributed.process_count() > 1 and jax.default_backend() == "cpu":
                     jax.block_until_ready(results[-1])  # Many queued collectives deadlock there.
-            return partial(read, results)
+            return results
 
-        return start
+        return Pending(self._submit(start), read)
 
     def _call(self, program: Any, *arguments: Any) -> Any:
         if distributed.process_count() == 1:

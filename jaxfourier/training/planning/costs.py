@@ -2,7 +2,7 @@
 
 import math
 
-from jaxfourier.inference.decoding import batch_prompts
+from jaxfourier.inference.batching import default_batch_size
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.grokking.tabled import tabled_products
 from jaxfourier.models.weights import EMBEDDING, count_parameters, weight_shapes
@@ -76,7 +76,7 @@ def state_bytes(step_config: StepConfig) -> int:
 
 def analysis_bytes(config: TransformerConfig, loader: DataLoader) -> int:
     """Of each device, with the whole model, a batch's results and the ablation's matrices."""
-    prompts = batch_prompts(config, loader.prompt_length)
+    prompts = default_batch_size(config, loader.prompt_length)
     states = prompts * config.layers * config.width * (2 * loader.prompt_length + 4)
     matrices = (2 * config.layers + _PROJECTORS) * config.width**2
     return _FLOAT * (count_parameters(config) + states + prompts * config.vocabulary + matrices)

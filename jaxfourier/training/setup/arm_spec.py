@@ -1,49 +1,40 @@
-"""What an arm's settings come to. It refuses what cannot work."""
+"""Turns an arm's settings into all that training needs, and refuses settings that cannot work.
+
+`plan` and `sweep` both build their arms here, so they run the same checks.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER, OWN_BASES, SIBLING, Arm
+from jaxfourier.config.settings import CUSTOM, Arm
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.embedding.edit_scope import PARTIAL_EDITS, edit_scope, first_n_scope
+from jaxfourier.models.embedding.edit_scope import edit_scope
 from jaxfourier.models.embedding.edits import EditScope, check_edits
-from jaxfourier.models.embedding.initial import require_pca_width
+from jaxfourier.models.grokking.tabled import has_tabled_shape
 from jaxfourier.models.precision import Precision
-from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, weight_shapes
-from jaxfourier.runs.arm_files import are_readable, read_tokenizer
+from jaxfourier.models.weights import weight_shapes
+from jaxfourier.runs import migrations
 from jaxfourier.runs.folder import ArmRecord, RunFolder
-from jaxfourier.runs.lineage.checks import (
-    check_donor,
-    check_kept_step,
-    check_same_parents,
-    leak_warning,
-    parent_warnings,
-)
-from jaxfourier.runs.lineage.leaks import Ancestor, distinct, leaked
-from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, find_parent
-from jaxfourier.tasks.dataset import Dataset, build_dataset
-from jaxfourier.tasks.encodings.table import tokenizer_for
+from jaxfourier.runs.lineage.checks import check_donor, leaked_test_prompts, parent_warnings
+from jaxfourier.runs.lineage.parents import SOURCE
+from jaxfourier.runs.lineage.resolving import Lineage
 from jaxfourier.tasks.modular import form_of
-from jaxfourier.tasks.table import task_of
-from jaxfourier.tasks.tokenizer import Tokenizer
-from jaxfourier.training.setup.arm_checks import (
-    check_steps,
-    config_warnings,
-    frozen_weights,
-    task_fault,
-)
-from jaxfourier.training.setup.bases import Base, base_of, find_base, for_notation, resized
+from jaxfourier.training.setup.arm_checks import check_steps, config_warnings, frozen_weights
+from jaxfourier.training.setup.bases import Base
 from jaxfourier.training.setup.data_loader import DataLoader
-from jaxfourier.training.setup.initial_weights import InitialWeights, Shared, pca_tokens
+from jaxfourier.training.setup.initial_weights import InitialWeights, Shared, check_embedding
+from jaxfourier.training.setup.task_setup import TaskBuilder, TaskSetup
+from jaxfourier.training.setup.token_rows import TokenRows, choose_token_rows
+from jaxfourier.training.step.custom_loss import CustomLoss, LossFunction, checked_fingerprint
 from jaxfourier.training.step.optimizers import (
     Factory,
+    Optimizer,
     check_custom,
     custom_transformation,
     fingerprint,
@@ -55,13 +46,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lineage:
-    keys: list[str]
-    """Those that name a run."""
-    ancestors: list[Ancestor]
-    parents: Callable[[], dict[str, Parent]]
-    """They are looked for only when needed, since a run that has begun goes on without them."""
-    parent_arms: dict[str, dict[str, Any]]
+class UserCode:
+    """The functions that the user has given for the arms whose key is "custom"."""
+
+    optimizer: Factory | None = None
+    loss: LossFunction | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key, function in vars(self).items() if function is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,27 +65,35 @@ class ArmSpec:
     settings: Arm
     base: Base
     config: TransformerConfig
-    """With the whole vocabulary. The step's own has only the rows that train."""
+    """With the whole vocabulary. The config of the step has only the rows that train."""
     step_config: StepConfig
     loader: DataLoader
     total_steps: int
     edit_scope: EditScope
     shared: Shared
     lineage: Lineage
-    factory: Factory | None
+    optimizer_factory: Factory | None
+    loss_fingerprint: list[float] | None
 
     @cached_property
     def initial(self) -> InitialWeights:
         with with_arm_name(self.name):
-            parts = self.config, self.loader, self.edit_scope, self.shared, self.lineage.parents
-            initial = InitialWeights(self.settings, self.base, *parts)
+            initial = InitialWeights(
+                settings=self.settings,
+                base=self.base,
+                config=self.config,
+                loader=self.loader,
+                scope=self.edit_scope,
+                shared=self.shared,
+                parents=self.lineage.parents,
+            )
             if not self.lineage.keys:  # An edit that cannot work is refused before any writing.
                 _ = initial.edit_effects
             return initial
 
     @cached_property
     def record(self) -> ArmRecord:
-        shapes, tokenizer = self.step_config.trained_shapes, self.base.tokenizer
+        shapes, factory = self.step_config.trained_shapes, self.optimizer_factory
         return ArmRecord(
             decoder=self.config,
             data_hash=self.loader.dataset.digest(),
@@ -102,15 +103,16 @@ class ArmSpec:
             edits_reach_all=bool(self.settings.embedding.edits) and self.edit_scope.reaches_all,
             parents=self.lineage.keys,
             ancestors=self.lineage.ancestors,
-            optimizer_fingerprint=fingerprint(self.factory, shapes) if self.factory else None,
-            source=tokenizer.source,
+            optimizer_fingerprint=fingerprint(factory, shapes) if factory else None,
+            loss_fingerprint=self.loss_fingerprint,
+            source=self.base.tokenizer.source,
             parent_arms=self.lineage.parent_arms,
-            doubles_start=tokenizer.doubles_start,
+            doubles_start=self.base.tokenizer.doubles_start,
         )
 
 
 def groups_of(arms: Iterable[ArmSpec]) -> list[list[ArmSpec]]:
-    """The arms of a group share one compiled program."""
+    """Return the arms in groups that each share one compiled program."""
     groups: dict[object, list[ArmSpec]] = {}
     for arm in arms:
         groups.setdefault((arm.step_config, arm.loader, arm.settings.layout), []).append(arm)
@@ -129,228 +131,156 @@ def arm_specs(
     arms: dict[str, Arm],
     begun: Mapping[str, ArmRecord] | None = None,
     out: RunFolder | None = None,
-    factory: Factory | None = None,
+    code: UserCode | None = None,
 ) -> list[ArmSpec]:
-    """The arms that the folder `out` has `begun` go on as they were, even if a new one would be
-    refused. A parent in the same study is in `out`, or comes before its child in `arms`."""
-    builder = _Builder(begun or {}, out, factory)
+    """Build the arms.
+
+    Args:
+        arms: Their settings by name. A parent in the same study is in `out`, or comes first.
+        begun: The records of the arms that `out` already has. They go on as they were, even if a
+            new arm would be refused.
+        out: The run folder, unless the study is only planned.
+        code: The user's optimiser and loss.
+    """
+    shared, specs = Shared(), []
+    tasks = TaskBuilder(begun or {}, out, shared)
     for name, settings in arms.items():
         with with_arm_name(name):
-            builder.specs[name] = spec = builder.spec(name, settings)
-        parents = {} if name in builder.begun else spec.lineage.parents()
-        for doubt in (
+            spec = _build(name, settings, tasks.build(name, settings), code or UserCode(), shared)
+        parents = {} if name in (begun or {}) else spec.lineage.parents()
+        for text in (
             *config_warnings(settings),
             *parent_warnings(settings, parents, spec.loader.dataset),
         ):
-            warn = partial(logger.warning, "Arm %s: %s", name, doubt)
-            builder.shared.once(("doubt", doubt), warn)
-    return list(builder.specs.values())
+            shared.once(("warning", text), partial(logger.warning, "Arm %s: %s", name, text))
+        specs.append(spec)
+    return specs
 
 
-@dataclass
-class _Builder:
-    begun: Mapping[str, ArmRecord]
-    out: RunFolder | None
-    factory: Factory | None
-    shared: Shared = field(default_factory=Shared)
-    specs: dict[str, ArmSpec] = field(default_factory=dict)
+def task_setups(arms: dict[str, Arm]) -> dict[str, TaskSetup]:
+    """Build only the model's config and the data of each arm."""
+    tasks, setups = TaskBuilder({}, None, Shared()), {}
+    for name, settings in arms.items():
+        with with_arm_name(name):
+            setups[name] = tasks.build(name, settings)
+    return setups
 
-    def spec(self, name: str, settings: Arm) -> ArmSpec:
-        task_of(settings.task)
-        shared, begun, train = self.shared, self.begun.get(name), settings.train
-        optimizer, modulus = optimizer_of(train), settings.task.modulus
-        base, lineage = self._origin(name, settings)
-        config = resized(base.config, settings)
-        task_key = base.tokenizer, settings.task.model_dump_json(), config.context
-        tokenizer = shared.once(task_key[:2], lambda: tokenizer_for(settings.task, base.tokenizer))
-        config = for_notation(config, tokenizer, base, settings)
-        dataset = shared.once(
-            task_key, lambda: build_dataset(settings.task, tokenizer, config.context)
+
+def _build(name: str, arm: Arm, task: TaskSetup, code: UserCode, shared: Shared) -> ArmSpec:
+    train, config, dataset = arm.train, task.config, task.dataset
+    scope = _edit_scope(name, arm, task)
+    check_embedding(arm, task.base, config, dataset, scope)
+    if SOURCE in task.lineage.keys and not task.begun:
+        check_donor(task.lineage.parents()[SOURCE], config, dataset)
+    check_steps(task.total_steps, train.warmup_steps)
+
+    optimizer, frozen = _optimizer(arm, task.total_steps, code, shared), frozen_weights(arm, config)
+    rows = choose_token_rows(arm, config, dataset, scope, optimizer, frozen)
+    is_tabled = _is_tabled(arm, config)
+    loader = _loader(name, arm, task, rows, train.pack and not is_tabled, shared)
+    custom_loss, loss_fingerprint = _custom_loss(arm, config, loader, rows, code, shared)
+    has_dynamics = not arm.task.modulus and not arm.task.number_tokens
+    step_config = StepConfig(
+        config=replace(config, vocabulary=len(rows.embedding), head_rows=len(rows.head)),
+        classes=rows.classes,
+        read_rows=rows.read_rows,
+        dynamics_numbers=len(dataset.tokenizer.number_ids) if has_dynamics else 0,
+        frozen=frozen,
+        optimizer=optimizer,
+        loss=custom_loss or train.loss,
+        loss_on=train.loss_on,
+        dropout=train.dropout,
+        precision=Precision(train.precision),
+        form=form_of(arm.task) if is_tabled else None,
+    )
+    if optimizer.custom:
+        shared.once(
+            (step_config,), partial(check_custom, optimizer.custom, step_config.trained_shapes)
         )
-        if fault := shared.once((*task_key, "fault"), lambda: task_fault(settings.task, dataset)):
-            if not begun:
-                raise InputError(fault)
-            logger.warning("Arm %s goes on as it was begun, but %s", name, fault)
-        seen = self._leaks(name, settings, lineage.ancestors, dataset)
-        is_spelt = bool(settings.task.number_tokens) and not config.fourier_places
-        numbers = tokenizer.answer_ids if is_spelt else tokenizer.number_ids
-        by_numbers = train.head == "numbers" or bool(config.fourier_places)
-        is_plain = not train.dropout and train.precision in ("float32", "tensorfloat32")
-        is_tabled = modulus and train.pack and config.layers == 1 and is_plain
-        is_tabled = is_tabled and train.loss_on == "answer"
-        pack = train.pack and not is_tabled  # Tables share all that a prefix tree would.
+    return ArmSpec(
+        name=name,
+        settings=arm,
+        base=task.base,
+        config=config,
+        step_config=step_config,
+        loader=loader,
+        total_steps=task.total_steps,
+        edit_scope=scope,
+        shared=shared,
+        lineage=task.lineage,
+        optimizer_factory=code.optimizer if optimizer.custom else None,
+        loss_fingerprint=loss_fingerprint,
+    )
 
-        if not settings.embedding.edits:
-            scope = EditScope({})
-        elif begun and not begun.edits_reach_all:
-            scope = first_n_scope(settings.task, tokenizer)
-            logger.warning("Arm %s goes on as it was begun, but its %s", name, PARTIAL_EDITS)
-        else:
-            scope = edit_scope(settings.task, dataset, tokenizer, config.tied_head)
-        check_edits(settings.embedding.edits, scope)
-        reached = dataset.token_ids
-        if settings.embedding_source == "pca":
-            require_pca_width(config.width, len(pca_tokens(dataset)), base.config.width)
-        # An edited or a copied row must be in the checkpoints, even if no prompt has it.
-        copied = [tokenizer.spaced_number_ids] if SOURCE in lineage.keys else []
-        reached = np.union1d(reached, np.concatenate([numbers, *scope.tokens.values(), *copied]))
-        if copied and not begun:
-            check_donor(lineage.parents()[SOURCE], config, dataset)
 
-        frozen, is_mixed = frozen_weights(settings, config), train.precision == "mixed"
-        # Where it is known what becomes of a row without a gradient, it stays out of training.
-        by_token = weight_shapes(config).keys() & {EMBEDDING, HEAD, HEAD_BIAS}
-        is_compact = not modulus and (optimizer.only_decays_idle_rows or by_token <= frozen)
+def _edit_scope(name: str, arm: Arm, task: TaskSetup) -> EditScope:
+    if not arm.embedding.edits:
+        return EditScope({})
+    if task.begun and not task.begun.edits_reach_all:
+        logger.warning("Arm %s goes on as it was begun, but its %s", name, migrations.PARTIAL_EDITS)
+        scope = migrations.partial_edit_scope(arm.task, task.dataset.tokenizer)
+    else:
+        scope = edit_scope(arm.task, task.dataset, task.dataset.tokenizer, task.config.tied_head)
+    check_edits(arm.embedding.edits, scope)
+    return scope
 
-        def build_loader() -> DataLoader:
-            # Only the prompts' tokens and the head's classes have a gradient.
-            in_task, every = (
-                np.concatenate([numbers, np.setdiff1d(tokens, numbers)]).astype(np.int32)
-                for tokens in (reached, np.arange(config.vocabulary))
-            )
-            if is_mixed:  # The task's rows come first. Format 1 has the other precisions' by id.
-                every = np.concatenate([in_task, np.setdiff1d(every, in_task)])
-            if not is_compact:
-                trained = head = every
-            elif config.tied_head:
-                trained = head = in_task if by_numbers else every
-            else:
-                trained, head = in_task, numbers if by_numbers else every
-            return DataLoader(dataset, trained, head, train.batch_size, pack, seen, train.loss_on)
 
-        choices = train.head, train.loss_on, train.batch_size, pack, is_mixed, is_compact
-        loader = shared.once((*task_key, reached.tobytes(), seen.tobytes(), *choices), build_loader)
-        total_steps = loader.steps_per_epoch * train.epochs
-        check_steps(total_steps, train.warmup_steps)
-        factory = self.factory if train.optimizer == CUSTOM_OPTIMIZER else None
-        if train.optimizer == CUSTOM_OPTIMIZER:
-            key = train.lr, train.schedule, train.warmup_steps, total_steps
-            custom = shared.once(key, lambda: custom_transformation(factory, train, total_steps))
-            optimizer = replace(optimizer, custom=custom)
-        step_config = StepConfig(
-            config=replace(
-                config, vocabulary=len(loader.trained_tokens), head_rows=len(loader.head_tokens)
-            ),
-            classes=10 * config.fourier_places
-            or len(numbers if by_numbers else loader.head_tokens),
-            read_rows=int(np.isin(loader.trained_tokens, reached).nonzero()[0].max()) + 1,
-            dynamics_numbers=0 if modulus or settings.task.number_tokens else len(numbers),
-            frozen=frozen,
-            optimizer=optimizer,
-            loss=train.loss,
+def _is_tabled(arm: Arm, config: TransformerConfig) -> bool:
+    """Return whether the logits can come from tables, which share all that a prefix tree would."""
+    train = arm.train
+    is_plain = not train.dropout and train.precision in ("float32", "tensorfloat32")
+    is_wanted = bool(arm.task.modulus) and train.pack and train.loss_on == "answer"
+    return is_wanted and is_plain and has_tabled_shape(config)
+
+
+def _loader(
+    name: str, arm: Arm, task: TaskSetup, rows: TokenRows, pack: bool, shared: Shared
+) -> DataLoader:
+    """Return the arm's loader. Arms with the same batches get the same object."""
+    train, dataset = arm.train, task.dataset
+    leaked = leaked_test_prompts(name, arm.task, task.lineage.ancestors, dataset)
+    arrays = [array.tobytes() for array in (rows.embedding, rows.head, leaked)]
+    return shared.once(
+        ("loader", id(dataset), *arrays, train.batch_size, pack, train.loss_on),
+        lambda: DataLoader(
+            dataset=dataset,
+            trained_tokens=rows.embedding,
+            head_tokens=rows.head,
+            batch_size=train.batch_size,
+            pack=pack,
+            leaked=leaked,
             loss_on=train.loss_on,
-            dropout=train.dropout,
-            precision=Precision(train.precision),
-            form=form_of(settings.task) if is_tabled else None,
-        )
-        if custom_optimizer := optimizer.custom:
-            shapes = step_config.trained_shapes
-            shared.once((step_config,), lambda: check_custom(custom_optimizer, shapes))
-        parts = step_config, loader, total_steps, scope, shared, lineage, factory
-        return ArmSpec(name, settings, base, config, *parts)
+        ),
+    )
 
-    def _origin(self, name: str, settings: Arm) -> tuple[Base, Lineage]:
-        begun, out, model = self.begun.get(name), self.out, settings.model
-        parents = cache(partial(self._parents, name, settings))
-        new_seeds = [
-            seed
-            for seed in settings.seeds
-            if not (begun and begun.parents and out and out.run(name, seed).checkpoints.steps())
-        ]
-        if not begun or not begun.parents:
-            keys = list(parents())
-        else:
-            keys = begun.parents
-            if not (out and are_readable(out, name, bool(settings.embedding.edits))):
-                new_seeds = settings.seeds
-        for parent in parents().values() if new_seeds else ():
-            is_trained = parent.arm not in self.specs or parent.folder is not out
-            if not is_trained:
-                check_kept_step(parent, self.specs[parent.arm].total_steps)
-            for seed in new_seeds:
-                (parent.checkpoint_for if is_trained else parent.seed_for)(seed)
 
-        if BASE not in keys:
-            form = form_of(settings.task) if settings.task.modulus else None
-            kept = self._kept_tokenizer(name, settings)
-            key = model.base, model.revision, model.step, settings.task.modulus, form, kept
-            base = self.shared.once(key, lambda: find_base(settings, kept))
-        elif begun and out and not new_seeds:
-            base = Base(begun.decoder, read_tokenizer(out, name))
-        else:
-            base = base_of(parents()[BASE], settings)
-        if begun and not (keys and new_seeds):
-            return base, Lineage(keys, begun.ancestors, parents, begun.parent_arms)
-        ancestors = list(base.ancestors) if settings.needs_pretrained else []
-        ancestors = distinct(ancestors + (parents()[SOURCE].ancestors if SOURCE in keys else []))
-        if begun:
-            check_same_parents(begun, parents(), ancestors)
-        arms = {key: it.settings.model_dump(exclude_none=True) for key, it in parents().items()}
-        return base, Lineage(keys, ancestors, parents, arms)
+def _optimizer(arm: Arm, total_steps: int, code: UserCode, shared: Shared) -> Optimizer:
+    train, optimizer = arm.train, optimizer_of(arm.train)
+    if train.optimizer != CUSTOM:
+        return optimizer
+    key = "optimizer", train.lr, train.schedule, train.warmup_steps, total_steps
+    custom = shared.once(key, lambda: custom_transformation(code.optimizer, train, total_steps))
+    return replace(optimizer, custom=custom)
 
-    def _kept_tokenizer(self, name: str, settings: Arm) -> Tokenizer | None:
-        """Return the arm's stored tokenizer, if its base's would give other prompts today.
 
-        Before format 5, transformers had no say in it. Before format 7, it could double the BOS.
-        """
-        begun = self.begun.get(name)
-        if not (self.out and begun) or settings.model.base in OWN_BASES:
-            return None
-        if begun.source and begun.doubles_start is False:
-            return None
-        if not are_readable(self.out, name, has_edits=False):
-            return None
-        kept = read_tokenizer(self.out, name)
-        if kept.doubles_start:
-            logger.warning("Arm %s goes on as it was begun, with two start tokens.", name)
-        elif begun.source:
-            return None
-        if kept.is_misread:
-            logger.warning(
-                "Arm %s goes on as it was begun, but its tokenizer puts a space before each "
-                "number or a token after each prompt. A new arm would not.",
-                name,
-            )
-        return self.shared.once((kept.to_json(), kept.doubles_start), lambda: kept)
-
-    def _parents(self, name: str, settings: Arm) -> dict[str, Parent]:
-        sources = {BASE: (settings.model.base, settings.model.step)}
-        if settings.embedding.is_from_a_run:
-            sources[SOURCE] = settings.embedding_source, settings.embedding.step
-        begun, parents = self.begun.get(name), {}
-        for key, (source, step) in sources.items():
-            if parent := self._parent(key, source, step, name):
-                parents[key] = parent
-            elif begun and key in begun.parents:
-                raise InputError(f"{key}: {source} is gone, and a run that starts anew needs it.")
-            elif key == SOURCE:
-                raise InputError(
-                    f'embedding.source is "random", "pretrained", "pca" or a run; {source!r} is '
-                    "none of these."
-                )
-        return parents
-
-    def _parent(self, key: str, source: str, step: int | None, child: str) -> Parent | None:
-        if source.startswith(SIBLING):
-            if spec := self.specs.get(arm := source.removeprefix(SIBLING)):
-                tokenizer = spec.loader.dataset.tokenizer
-                parts = spec.settings, spec.config, tokenizer, spec.lineage.ancestors
-                return Parent(key, self.out, arm, *parts, step)
-            assert self.out
-            source = str(self.out.path / arm)
-        # Arms with one parent then share its tokenizer, and so their data and their program.
-        parent = find_parent(key, source, step, child)
-        if parent and parent.folder:
-            first = self.shared.once((parent.folder.path, parent.arm), lambda: parent)
-            return replace(parent, tokenizer=first.tokenizer)
-        return None
-
-    def _leaks(
-        self, name: str, settings: Arm, ancestors: Sequence[Ancestor], dataset: Dataset
-    ) -> np.ndarray:
-        """Which test prompts an ancestor was trained on."""
-        splits = ((split.operands, split.answers) for split in (dataset.validation, dataset.test))
-        validation, test = leaked(ancestors, settings.task, *splits)
-        if validation.any() or test.any():
-            logger.warning("Arm %s: %s", name, leak_warning(ancestors, validation, test))
-        return test
+def _custom_loss(
+    arm: Arm,
+    config: TransformerConfig,
+    loader: DataLoader,
+    rows: TokenRows,
+    code: UserCode,
+    shared: Shared,
+) -> tuple[CustomLoss | None, list[float] | None]:
+    """Return the user's loss and its fingerprint, if the arm asks for it."""
+    if arm.train.loss != CUSTOM:
+        return None, None
+    encoding = loader.dataset.tokenizer
+    classes = rows.classes if encoding.is_autoregressive else len(encoding.answer_ids)
+    found = shared.once(
+        ("loss", config, classes),
+        lambda: checked_fingerprint(code.loss, classes, weight_shapes(config)),
+    )
+    assert code.loss
+    is_whole = encoding.uses_whole_vocabulary(arm.train.head)
+    build = partial(CustomLoss, code.loss, np.asarray(rows.embedding), is_whole)
+    return shared.once(("loss", loader, is_whole), build), found

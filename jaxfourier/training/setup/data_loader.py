@@ -11,8 +11,7 @@ from jaxtyping import Bool, Int
 
 from jaxfourier.config.settings import LossOn
 from jaxfourier.tasks import packing
-from jaxfourier.tasks.dataset import Dataset, Examples, teacher_forced
-from jaxfourier.tasks.encodings.table import FourierTokenizer
+from jaxfourier.tasks.dataset import Dataset, Examples
 from jaxfourier.tasks.tokenizer import PADDING, followed_by, places_in
 from jaxfourier.training.step.batches import (
     NO_EXAMPLE,
@@ -28,6 +27,10 @@ TRAINING_SAMPLE = 512
 """The most training prompts that a validation scores too."""
 # Enough to keep the current epoch of 1,000 seeds of the paper's task.
 _KEPT_EPOCHS, _KEPT_EXAMPLES = 2_048, 2**25
+
+
+def steps_per_epoch(examples: int, batch_size: int | Literal["full"]) -> int:
+    return 1 if batch_size == "full" else math.ceil(examples / batch_size)
 
 
 class DataLoader:
@@ -48,15 +51,16 @@ class DataLoader:
         self.batch_size = (
             len(dataset.train) if batch_size == "full" else min(batch_size, len(dataset.train))
         )
-        self.steps_per_epoch = math.ceil(len(dataset.train) / self.batch_size)
-        self._pack, self._is_fourier = pack, isinstance(dataset.tokenizer, FourierTokenizer)
-        every_input = teacher_forced(dataset.joined(), dataset.tokenizer)
+        self.steps_per_epoch = steps_per_epoch(len(dataset.train), batch_size)
+        self._pack, table = pack, dataset.table
+        every_input = dataset.joined().teacher_forced(dataset.tokenizer)
         self.prompt_length = every_input.shape[1]
-        tokens, self._features = dataset.tokenizer.looked_up(np.arange(every_input.max() + 1))
+        tokens = np.arange(every_input.max() + 1) if table is None else table.rows
+        self._features = None if table is None else table.features
         # A spare row's token may be none that trains.
         self._embedding_rows = places_in(trained_tokens, tokens).clip(0)
         self.sequences = self._sequences(dataset.train)
-        self.queries = 1 if self._is_fourier else self.sequences.classes.shape[1]
+        self.queries = self.sequences.classes.shape[1] if dataset.tokenizer.is_autoregressive else 1
         """The rows at which a prompt answers."""
         self._is_loss_on_sequence = loss_on == "sequence"
         if self._is_loss_on_sequence:
@@ -154,11 +158,11 @@ class DataLoader:
         return batches
 
     def _sequences(self, examples: Examples) -> Sequences:
-        inputs, classes = teacher_forced(examples, self.dataset.tokenizer), examples.targets
+        inputs, classes = examples.teacher_forced(self.dataset.tokenizer), examples.targets
         if classes is None:  # The numbers are the head's first rows, so an answer is its own class.
             classes = examples.answers[:, None]
-        elif not self._is_fourier:
-            classes = places_in(self.head_tokens, classes)
+        else:
+            classes = self.dataset.tokenizer.target_classes(classes, self.head_tokens)
         more = (0, 0), (0, self.prompt_length - inputs.shape[1])
         inputs = np.pad(inputs, more, constant_values=PADDING)
         ranks = packing.lexicographic_ranks(inputs)

@@ -18,7 +18,8 @@ from jaxfourier.models.embedding.edits import (
     apply_edits,
     read_array,
 )
-from jaxfourier.models.embedding.initial import random_embedding, reduce_by_pca
+from jaxfourier.models.embedding.initial import random_embedding, reduce_by_pca, require_pca_width
+from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import (
     EMBEDDING,
     HEAD,
@@ -28,7 +29,7 @@ from jaxfourier.models.weights import (
     random_weights,
     weight_shapes,
 )
-from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent
+from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, matching_numbers
 from jaxfourier.runs.loading import whole_weights
 from jaxfourier.tasks.dataset import Dataset
 from jaxfourier.training.setup.bases import Base
@@ -63,23 +64,18 @@ class InitialWeights:
             raise base.unreachable
         self._settings, self._config, self._loader = settings, config, loader
         self._parents = parents
-        self._scope, model, edits = scope, base.model, settings.embedding.edits
-        self._body = body = model if settings.model.weights == "pretrained" else None
+        self._scope = scope
+        self._body = body = base.model if settings.model.weights == "pretrained" else None
         self.embedding: Embedding | None = None
         """None where each seed has its own."""
         self.digest: str | None = None
-        if model and settings.needs_pretrained:
-            full = shared.once((model, "embedding"), model.embedding)
-            self.digest = shared.once((model, "hash", body), lambda: model.digest(body is not None))
-            key = (
-                model,
-                pca_tokens(loader.dataset).tobytes(),
-                config.width,
-                settings.embedding_source,
-            )
-            self.embedding = shared.once((*key, body), lambda: self._embedding_from(full))
-        shape = max(map(len, scope.tokens.values()), default=0), config.width
-        self._arrays = {edit.array: read_array(edit.array, *shape) for edit in edits if edit.array}
+        if (source := base.embedding_model) and settings.needs_pretrained:
+            full = shared.once((source, "embedding"), source.embedding)
+            self.digest = _digest_of(source, body, shared)
+            tokens = pca_tokens(loader.dataset).tobytes()
+            key = source, tokens, config.width, settings.embedding_source, body
+            self.embedding = shared.once(key, lambda: self._embedding_from(full))
+        self._arrays = _edit_arrays(settings, scope, config.width)
         if self._arrays:
             content = b"".join(array.tobytes() for array in self._arrays.values())
             self.digest = hashlib.sha256((self.digest or "").encode() + content).hexdigest()
@@ -96,9 +92,11 @@ class InitialWeights:
         elif self._settings.model.weights == "pretrained":
             weights = dict(inherited)
         else:
-            weights = random_weights(self._config, seed, self._settings.model.init_std)
+            std, is_modular = self._settings.model.init_std, bool(self._settings.task.modulus)
+            weights = random_weights(self._config, seed, std, is_modular)
         weights |= self._token_rows(seed, inherited)[0]
-        weights = {name: weights[name] for name in weight_shapes(self._config)}  # FoNE has no head.
+        # The number encoding may have replaced the base's output layer.
+        weights = {name: weights[name] for name in weight_shapes(self._config)}
         for name in weights.keys() & {HEAD, HEAD_BIAS}:
             weights[name] = weights[name][loader.head_tokens]
         return weights | {EMBEDDING: weights[EMBEDDING][loader.trained_tokens]}
@@ -152,33 +150,48 @@ class InitialWeights:
         return full if source == "pretrained" else None
 
 
+def check_embedding(
+    arm: Arm, base: Base, config: TransformerConfig, dataset: Dataset, scope: EditScope
+) -> None:
+    """Refuse all that `InitialWeights` would and that is known without reading any weights."""
+    name, width = arm.embedding.base or arm.model.base, base.embedding_width
+    is_kept = arm.embedding.is_from_a_run and arm.model.weights == "pretrained"
+    if (arm.embedding_source == "pretrained" or is_kept) and config.width != width:
+        advice = ' Or set embedding.source = "pca" to reduce it.' if config.width < width else ""
+        raise InputError(
+            f"the embedding of {name} has width {width}, and model.width is {config.width}. Give "
+            f"the model that width.{advice}"
+        )
+    if arm.embedding_source == "pca":
+        require_pca_width(config.width, len(pca_tokens(dataset)), width)
+    has_own_head = not config.tied_head or config.head_bias
+    if arm.embedding.base and arm.model.weights == "pretrained" and has_own_head:
+        raise InputError(
+            f"the output layer of {arm.model.base} is for its own tokens, not for those of "
+            'embedding.base. Set model.weights = "random".'
+        )
+    _edit_arrays(arm, scope, config.width)
+
+
+def _edit_arrays(arm: Arm, scope: EditScope, width: int) -> dict[str, np.ndarray]:
+    count = max(map(len, scope.tokens.values()), default=0)
+    names = (edit.array for edit in arm.embedding.edits if edit.array)
+    return {name: read_array(name, count, width) for name in names}
+
+
+def _digest_of(embedding: Pretrained, body: Pretrained | None, shared: Shared) -> str:
+    """Return a hash of the pre-trained weights that an arm reads."""
+
+    def of(model: Pretrained, with_body: bool) -> str:
+        return shared.once((model, "hash", with_body), lambda: model.digest(with_body))
+
+    if body is None or body is embedding:
+        return of(embedding, with_body=body is not None)
+    return hashlib.sha256((of(embedding, False) + of(body, True)).encode()).hexdigest()
+
+
 def pca_tokens(dataset: Dataset) -> Tokens:
     return np.union1d(dataset.tokenizer.plain.number_ids, dataset.token_ids)
-
-
-def used_tokens(dataset: Dataset) -> Tokens:
-    """Those of the prompts and of the answers."""
-    if (examples := dataset.joined()).targets is not None:
-        return dataset.token_ids
-    return np.union1d(dataset.token_ids, dataset.tokenizer.number_ids[examples.answers])
-
-
-def matching_numbers(donor: Parent, dataset: Dataset) -> tuple[Tokens, Tokens]:
-    """The tokens of the numbers that both have, bare and spaced: the arm's, and the donor's."""
-    if donor.config.fourier_places:
-        raise InputError(f"embedding.source: {donor.name} has Fourier tokens, and no number rows.")
-    tokenizer, used = dataset.tokenizer, used_tokens(dataset)
-    own, theirs = [], []
-    for form in ("number_ids", "spaced_number_ids"):
-        wanted, given = getattr(tokenizer, form), getattr(donor.tokenizer, form)
-        if (is_used := np.isin(wanted[len(given) :], used)).any():
-            raise InputError(
-                f"embedding.source: {donor.name} has no token for {len(given) + is_used.argmax()}, "
-                "which the task uses. Narrow the operands."
-            )
-        own.append(wanted[: len(given)])
-        theirs.append(given[: len(wanted)])
-    return np.concatenate(own), np.concatenate(theirs)
 
 
 def _weights_of(parent: Parent, seed: int) -> Weights:

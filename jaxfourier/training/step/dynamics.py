@@ -28,12 +28,10 @@ def take_sample(
     answers: Int[Array, " prompts"],
     counted: Bool[Array, " prompts"],
 ) -> Sample:
-    """Runs on the device, where an FFT spares the program a basis as its constant."""
-    size = basis_for(len(unembedding)).size
-    components = jnp.arange(size // 2 + 1)
-    scale = jnp.sqrt(jnp.where(2 * components % size == 0, 1, 2) / size)
-    transformed = jnp.fft.rfft(unembedding[:size], axis=0) * scale[:, None]
-    rows = jnp.stack([transformed.real, -transformed.imag]).astype(outputs.dtype)
+    """Reduce one batch of validation prompts to what the dynamics need, on its device."""
+    basis = basis_for(len(unembedding))
+    size, components = basis.size, jnp.arange(basis.size // 2 + 1)
+    rows = basis.coefficients(unembedding).astype(outputs.dtype)
     flat = jnp.matmul(outputs, rows.reshape(-1, rows.shape[-1]).T, precision="highest")
 
     turn = jnp.arange(size, dtype=outputs.dtype) * (2 * np.pi / size)

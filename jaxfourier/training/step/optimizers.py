@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxfourier.config.settings import CUSTOM_OPTIMIZER, TrainSettings
+from jaxfourier.config.settings import CUSTOM, TrainSettings
 from jaxfourier.errors import InputError, calling_user_code, require_choice
 from jaxfourier.training.step.schedule import optax_schedule
 
@@ -132,7 +132,7 @@ class Optimizer:
 
 
 def optimizer_of(train: TrainSettings) -> Optimizer:
-    require_choice("train.optimizer", train.optimizer, [*OPTIMIZERS, CUSTOM_OPTIMIZER])
+    require_choice("train.optimizer", train.optimizer, [*OPTIMIZERS, CUSTOM])
     hyper = Hyperparameters(tuple(train.betas or ()), train.eps, train.momentum)
     grokfast = (train.grokfast.alpha, train.grokfast.gain) if train.grokfast else None
     before = train.clip_norm, grokfast, train.orthogonal_gradients
@@ -144,7 +144,7 @@ def custom_transformation(
 ) -> optax.GradientTransformation:
     if factory is None:
         raise InputError(
-            f'train.optimizer = "{CUSTOM_OPTIMIZER}" stands for your own, and a run folder holds '
+            f'train.optimizer = "{CUSTOM}" stands for your own, and a run folder holds '
             "no code. Give it in Python, also to resume: jaxfourier.sweep(..., optimizer=factory)."
         )
     with calling_user_code("your optimiser's function"):

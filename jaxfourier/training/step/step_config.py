@@ -8,6 +8,7 @@ from jaxfourier.models.precision import Precision
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks.modular import Form
 from jaxfourier.training.parallel.sharding import ArraySpec, ShardingSpec, array_specs, head_name
+from jaxfourier.training.step.custom_loss import CustomLoss
 from jaxfourier.training.step.optimizers import Optimizer
 
 
@@ -25,7 +26,7 @@ class StepConfig:
     frozen: frozenset[str]
     """The weights that do not train."""
     optimizer: Optimizer
-    loss: Loss
+    loss: Loss | CustomLoss
     loss_on: LossOn
     dropout: float
     precision: Precision

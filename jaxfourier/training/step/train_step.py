@@ -102,7 +102,9 @@ def evaluate_batch(
     context = BlockContext(microbatch.rows)
     logits, head, outputs = answer(step_config, sharding, weights, context, numbers > 0)
     logits, counted = logits.reshape(*microbatch.answers.shape, -1), microbatch.counted
-    losses, guesses = LOSSES[step_config.loss](logits, microbatch.answers), logits.argmax(axis=-1)
+    # The user's loss may hold a penalty, so evaluation reports the cross-entropy instead.
+    name = step_config.loss if isinstance(step_config.loss, str) else "cross-entropy"
+    losses, guesses = LOSSES[name](logits, microbatch.answers), logits.argmax(axis=-1)
     # A greedy answer is right just if each token is, given the right ones before it.
     is_right = ((guesses == microbatch.answers) | (counted == 0)).all(axis=-1)
     sums = sharding.summed(jnp.stack([(losses * counted).sum(), (is_right * counted[:, 0]).sum()]))
@@ -131,12 +133,7 @@ def _loss_and_gradients(
         logits = answer(
             step_config, sharding, weights | frozen, context, every_row=every_row
         ).logits
-        if every_row:
-            rows = jnp.asarray(microbatch.rows.queries)
-            losses = shared_row_losses(step_config.loss, logits, rows, microbatch.answers)
-        else:
-            logits = logits.reshape(*microbatch.answers.shape, -1)
-            losses = LOSSES[step_config.loss](logits, microbatch.answers)
+        losses = _target_losses(step_config, sharding, weights | frozen, logits, microbatch)
         return (losses * microbatch.counted).sum() / count
 
     def share_of(microbatch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
@@ -160,3 +157,27 @@ def _loss_and_gradients(
     split = {name: part for name, part in gradients.items() if specs[name].axis is not None}
     loss, whole = sharding.summed((loss, {key: gradients[key] for key in gradients.keys() - split}))
     return loss, split | whole
+
+
+def _target_losses(
+    step_config: StepConfig,
+    sharding: ShardingSpec,
+    arrays: dict[str, Array],
+    logits: Float[Array, "rows classes"],
+    microbatch: Batch,
+) -> Float[Array, "prompts targets"]:
+    loss, targets = step_config.loss, microbatch.answers
+    if step_config.loss_on == "sequence":
+        rows = jnp.asarray(microbatch.rows.queries)
+        if isinstance(loss, str):
+            return shared_row_losses(loss, logits, rows, targets)
+        logits = logits[rows]
+    logits = logits.reshape(*targets.shape, -1)
+    if isinstance(loss, str):
+        return LOSSES[loss](logits, targets)
+    weights = {
+        name: widened(weight)
+        for array, spec in step_config.arrays(sharding).items()
+        for name, weight in spec.weights_in(arrays[array]).items()
+    }
+    return loss.of_each_target(logits, targets, weights)

@@ -62,7 +62,7 @@ class Family:
     buffers: tuple[str, ...] = ()
     """Constants of each layer, which older checkpoints hold."""
     dropouts: tuple[str, ...] = ("attention_dropout",)
-    """The keys of its config that hold a rate."""
+    """The keys of its config that hold a rate. That of the residual stream comes last."""
     head: str = HEAD_MODULE
     is_transposed: bool = True
     """PyTorch's Linear is (out, in). Ours is (in, out)."""

@@ -17,6 +17,7 @@ class _Config(GptConfig):
         require_rotary_width("rotary_dim", self.rotary_dim, config.head_width)
         return replace(
             config,
+            positions="rotary",
             rotary=Rotary(self.rotary_dim, pairs="adjacent"),
             block="parallel_one_norm",
             attention_bias=False,

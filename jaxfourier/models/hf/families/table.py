@@ -68,7 +68,12 @@ def family_of(config: TransformerConfig, first: str | None = None) -> tuple[Fami
         with suppress(InputError):
             if _rounded(transformer_config("", resolved_content("", content))) == _rounded(config):
                 return family, content
-    raise InputError("No architecture of transformers has this model's shape.")
+    raise InputError(
+        f"No architecture of transformers has this model's shape: "
+        f"positions = {config.positions!r}, norm = {config.norm!r}, "
+        f"gated_mlp = {config.gated_mlp}, and its other keys. GPT-2 has learned positions and "
+        "layer norms, and Llama has rotary positions, RMS norms and gating."
+    )
 
 
 def _rounded(config: TransformerConfig) -> Any:

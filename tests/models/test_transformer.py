@@ -7,8 +7,7 @@ from jax.tree_util import Partial
 
 import jaxfourier
 from jaxfourier.inference import forward
-from jaxfourier.inference.subject import model_of
-from jaxfourier.models.context import SITES, Site
+from jaxfourier.models.context import SITES
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.hf.families import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
@@ -135,20 +134,17 @@ def test_a_row_depends_on_its_ancestors_alone(tiny_gpt2):
 
 def test_a_hook_reaches_later_layers_and_a_new_one_compiles_nothing(tmp_path):
     model = save_tiny_gpt2(tmp_path)
-    loaded, programs = model_of(jaxfourier.load(tmp_path)), []
-    rows = forward.padded_rows(loaded, IDS.astype(np.int32))
-
-    def apply(matrix, state):
-        return state @ matrix
-
-    mlp = model.transformer.h[0].mlp
+    subject, programs = jaxfourier.load(tmp_path), []
+    prompts = ["Total of 3 and 4", "Total of 5 and 7", "Total of 1 and 1"]
+    ids, mlp = torch.tensor(list(map(subject.encode, prompts))), model.transformer.h[0].mlp
     for matrix in torch.randn(2, 16, 16) / 4:
         with torch.no_grad(), mlp.register_forward_hook(lambda _, __, out, m=matrix: out @ m):
-            expected = model(torch.from_numpy(IDS)).logits[:, -1]
-        hooks = {Site("mlp_out", 0): Partial(apply, matrix.numpy())}
-        stream, _ = forward.forward(loaded, rows, hooks=hooks, answers_only=True)
-        np.testing.assert_allclose(forward.unembed(loaded, stream)[:3], expected, atol=1e-5, rtol=0)
-        programs.append(forward._block._cache_size())
+            expected = model(ids).logits[:, -1]
+        hooks = {("mlp_out", 0): lambda state, matrix=matrix: state @ matrix.numpy()}
+        np.testing.assert_allclose(
+            subject.run(prompts, hooks=hooks).logits, expected, atol=1e-5, rtol=0
+        )
+        programs.append(forward._compiled_layer._cache_size())
     assert programs[0] == programs[1]
 
 

@@ -15,7 +15,7 @@ from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.families.family import Family
 from jaxfourier.models.hf.families.table import family_of
 from jaxfourier.models.hf.normless import with_idle_norms
-from jaxfourier.models.hf.pretrained import ANCESTORS, FROM_A_RUN
+from jaxfourier.models.hf.pretrained import FROM_A_RUN
 from jaxfourier.models.hf.resolving import (
     GENERATION_CONFIG,
     TOKEN_IDS,
@@ -23,7 +23,8 @@ from jaxfourier.models.hf.resolving import (
     TOKENIZER_JSON,
 )
 from jaxfourier.models.hf.tensors import INDEX, SINGLE_FILE, cast
-from jaxfourier.runs.lineage.leaks import ancestor_of
+from jaxfourier.models.weights import EMBEDDING, HEAD
+from jaxfourier.runs.lineage.leaks import ANCESTORS, ancestors_of_model
 from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 SHARD_BYTES = 2**30
@@ -34,18 +35,13 @@ def exported_files(
     model: Model, dtype: str, companions: Mapping[str, bytes]
 ) -> Iterator[tuple[str, bytes]]:
     """`companions` are files to pass on. config.json is last, so half a folder is no model."""
-    config, tokenizer = model.config, model.tokenizer
-    if tokenizer is not tokenizer.plain:
+    tokenizer = model.tokenizer
+    if not tokenizer.is_standard:
         raise InputError(
             f"{model.name} writes numbers in its own way (task.number_tokens), which a tokenizer "
             "of transformers would not. Its weights are in `jaxfourier.load(...).weights`."
         )
-    weights: Mapping[str, Any] = model.weights_on_one_device
-    if config.norm == "none":
-        if dtype == "float16":
-            raise InputError("A model without norms needs the range of float32 or bfloat16.")
-        length = len(model.training.task.modular_words) if model.training else config.context
-        config, weights = with_idle_norms(config, weights, length)
+    config, weights = _expressible(model, dtype)
     source, run = _source_of(model), model.training
     if run:  # The base's settings, such as a penalty on repeats, were not made for its answers.
         ids = {key: (source.config | source.generation).get(key) for key in TOKEN_IDS}
@@ -55,12 +51,27 @@ def exported_files(
     yield from (_tokenizer_files(tokenizer, source, config.context) | dict(companions)).items()
 
     content |= {key: source.config.get(key) for key in TOKEN_IDS}
-    rate = run.dropout if run else 0.0
-    content |= {key: rate if run else source.config.get(key, rate) for key in family.dropouts}
+    rates = {} if run else source.config
+    content |= {key: rates.get(key, model.dropout) for key in family.dropouts}
     content |= {"torch_dtype": dtype, FROM_A_RUN: model.start != "prompted"}
-    own = [ancestor_of(model.name, run.task, tokenizer)] if run and run.step else []
-    content[ANCESTORS] = [*own, *model.ancestors]
+    content[ANCESTORS] = ancestors_of_model(model)
     yield "config.json", _json(content)
+
+
+def _expressible(model: Model, dtype: str) -> tuple[TransformerConfig, Mapping[str, Any]]:
+    """Return a model with the same logits, with the parts that transformers cannot leave out."""
+    config, weights = model.config, dict[str, Any](model.weights_on_one_device)
+    if config.positions == "none":
+        config = replace(config, positions="learned")
+        weights["positions"] = np.zeros((config.context, config.width), np.float32)
+    if config.norm != "none" or config.rotary or config.gated_mlp:
+        return config, weights
+    if dtype == "float16":
+        raise InputError("A model without norms needs the range of float32 or bfloat16.")
+    if config.tied_head:
+        config, weights[HEAD] = replace(config, tied_head=False), weights[EMBEDDING]
+    length = len(model.training.task.modular_words) if model.training else config.context
+    return with_idle_norms(config, weights, length)
 
 
 def _source_of(model: Model) -> SourceSettings:

@@ -1,0 +1,70 @@
+"""Gradients of a logit with respect to activations, for users and for the analyses."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxfourier.inference.batching import PaddedBatch
+from jaxfourier.inference.forward import Stream, forward
+from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.context import LastTokens, Site
+from jaxfourier.models.sites import site_shape, state_shape
+from jaxfourier.models.weights import bind, outer_weights
+
+
+def logit_gradients(
+    model: Model,
+    inputs: PaddedBatch | LastTokens,
+    classes: Int[np.ndarray, " prompts"],
+    sites: Collection[Site],
+    **options: Any,
+) -> tuple[dict[Site, Array], dict[Site, Array]]:
+    """Differentiate one logit of each prompt, at the last position of its row.
+
+    A zero is added to the value at each site, and the logits are differentiated by these offsets.
+    No prompt affects another, so one backward pass serves them all.
+
+    Args:
+        model: The model, and the devices that hold the batch.
+        inputs: The batch. Any padding must come before the tokens.
+        classes: For each prompt, the row of the output layer whose logit is differentiated.
+        sites: Where the gradients are taken.
+        options: Further arguments of `forward`, such as `capture` or `cache`.
+
+    Returns:
+        The gradients, and the values that `capture` names. Both are shaped as `forward` gives them.
+    """
+    config, weights = model.config, outer_weights(model.weights)
+    on_devices = model.shard_batch(classes.astype(np.int32))
+
+    def chosen_logits(offsets: dict[Site, Array]) -> tuple[Array, dict[Site, Array]]:
+        stream, captured = forward(model, inputs, offsets=offsets, **options)
+        logits = _one_logit_each(model.mesh, config.without_depth, stream, on_devices, weights)
+        return logits, captured
+
+    zeros = {
+        name: model.shard_batch(np.zeros(_shape(config, name, inputs), np.float32))
+        for name in {site.name for site in sites}
+    }
+    offsets = {site: zeros[site.name] for site in sites}
+    logits, backward, captured = jax.vjp(chosen_logits, offsets, has_aux=True)
+    [gradients] = backward(model.shard_batch(np.ones(logits.shape, logits.dtype)))
+    return gradients, captured
+
+
+def _shape(config: TransformerConfig, name: str, inputs: Any) -> tuple[int, ...]:
+    if isinstance(inputs, PaddedBatch):
+        return site_shape(config, name, *inputs.tokens.shape)
+    return len(inputs.tokens), *state_shape(config, name, 1)
+
+
+@per_device(STATIC, SPLIT, SPLIT, WHOLE)
+def _one_logit_each(
+    config: TransformerConfig, stream: Stream, classes: Int[Array, " prompts"], weights: Any
+) -> Float[Array, " prompts"]:
+    last = stream.reshape(len(classes), -1, config.width)[:, -1:]
+    return jax.vmap(bind(config, weights).logits)(last, classes[:, None]).ravel()

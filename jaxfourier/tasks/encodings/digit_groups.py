@@ -1,0 +1,61 @@
+"""Numbers in groups of one, two or three digits."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxfourier.config.settings import TaskSettings
+from jaxfourier.tasks.encodings.base import SeparateNumbers
+from jaxfourier.tasks.tokenizer import Tokenizer
+
+
+class DigitGroups(SeparateNumbers):
+    """Groups count from the last digit. A group is the bare token of its value: 007 is "7".
+
+    Groups for which the tokenizer has no token get new ids after its last.
+    """
+
+    def __init__(self, plain: Tokenizer, digits: int) -> None:
+        super().__init__(plain)
+        known = plain.number_ids[: 10**digits].tolist()
+        self._digits, self._added = digits, 10**digits - len(known)
+        self._ids = [*known, *range(plain.size, plain.size + self._added)]
+
+    @classmethod
+    def for_task(cls, plain: Tokenizer, task: TaskSettings) -> "DigitGroups":
+        assert isinstance(task.number_tokens, int)
+        return cls(plain, task.number_tokens)
+
+    @property
+    def size(self) -> int:
+        return self._plain.size + self._added
+
+    @property
+    def group_digits(self) -> int:
+        return self._digits
+
+    @cached_property
+    def number_ids(self) -> Int[np.ndarray, " numbers"]:
+        return np.array(self._ids, np.int32)
+
+    def encode_number(self, digits: str) -> list[int]:
+        size = self._digits
+        ends = range(len(digits) % size or size, len(digits) + 1, size)
+        return [self._ids[int(digits[max(0, end - size) : end])] for end in ends]
+
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        parts = []
+        for is_number, run in itertools.groupby(ids, self._digits_of.__contains__):
+            if is_number:
+                first, *others = map(self._digits_of.__getitem__, run)
+                parts += [str(int(first)), *others]
+            else:
+                parts.append(self._plain.decode(list(run), with_special))
+        return "".join(parts)
+
+    @cached_property
+    def _digits_of(self) -> dict[int, str]:
+        return {token: f"{value:0{self._digits}}" for value, token in enumerate(self._ids)}

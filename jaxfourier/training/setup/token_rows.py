@@ -1,0 +1,76 @@
+"""Chooses the rows of the embedding and of the output layer that take part in training."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxfourier.config.settings import CUSTOM, Arm
+from jaxfourier.models.config import TransformerConfig
+from jaxfourier.models.embedding.edits import EditScope
+from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, weight_shapes
+from jaxfourier.tasks.dataset import Dataset
+from jaxfourier.training.step.optimizers import Optimizer
+
+
+class TokenRows(NamedTuple):
+    """Both lists start with the tokens that an answer may hold."""
+
+    embedding: Int[np.ndarray, " rows"]
+    """The token of each row of the embedding that trains."""
+    head: Int[np.ndarray, " head_rows"]
+    """The same for the output layer."""
+    classes: int
+    """The softmax runs over this many leading rows of the output layer."""
+    read_rows: int
+    """Prompts hold only this many leading rows of the embedding."""
+
+
+def choose_token_rows(
+    arm: Arm,
+    config: TransformerConfig,
+    dataset: Dataset,
+    scope: EditScope,
+    optimizer: Optimizer,
+    frozen: frozenset[str],
+) -> TokenRows:
+    """Leave out the rows that get no gradient, if it is known what becomes of such a row."""
+    encoding = dataset.tokenizer
+    answers = encoding.answer_ids if arm.task.number_tokens else encoding.number_ids
+    # An edited or a copied row must be in the checkpoints, even if no prompt has it.
+    copied = [encoding.spaced_number_ids] if arm.embedding.is_from_a_run else []
+    reached = np.concatenate([dataset.token_ids, answers, *scope.tokens.values(), *copied])
+
+    in_task = _starting_with(answers, reached)
+    # Mixed precision has all of the task's rows first. Stored runs fix the order of the others.
+    first = in_task if arm.train.precision == "mixed" else answers
+    every = _starting_with(first, np.arange(config.vocabulary))
+    is_whole = encoding.uses_whole_vocabulary(arm.train.head)
+    if not _may_leave_rows_out(arm, config, optimizer, frozen):
+        embedding = head = every
+    elif config.tied_head:
+        embedding = head = every if is_whole else in_task
+    else:
+        embedding, head = in_task, every if is_whole else answers
+
+    classes = len(head if is_whole else answers)
+    if not encoding.is_autoregressive:  # Each place of the answer has its own logits.
+        assert dataset.train.targets is not None
+        classes *= dataset.train.targets.shape[1]
+    read_rows = int(np.flatnonzero(np.isin(embedding, reached)).max()) + 1
+    return TokenRows(embedding=embedding, head=head, classes=classes, read_rows=read_rows)
+
+
+def _may_leave_rows_out(
+    arm: Arm, config: TransformerConfig, optimizer: Optimizer, frozen: frozenset[str]
+) -> bool:
+    if arm.task.modulus or arm.train.loss == CUSTOM:  # The user's loss may read any row.
+        return False
+    by_token = weight_shapes(config).keys() & {EMBEDDING, HEAD, HEAD_BIAS}
+    return optimizer.only_decays_idle_rows or by_token <= frozen
+
+
+def _starting_with(
+    first: Int[np.ndarray, " _first"], tokens: Int[np.ndarray, " _tokens"]
+) -> Int[np.ndarray, " _all"]:
+    return np.concatenate([first, np.setdiff1d(tokens, first)]).astype(np.int32)
