@@ -1,1 +1,1 @@
-"""Answers as text: collecting them into a file, and reading such files. None of it needs JAX."""
+"""Collects a model's answers as text in a file, and reads such files. It does not need JAX."""

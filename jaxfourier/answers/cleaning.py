@@ -1,4 +1,4 @@
-"""Reduces a reply to plain text about its question: no reasoning, markup or further problems."""
+"""Reduces a reply to plain text, by removing reasoning, markup and any further problems."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from jaxfourier.answers.reasoning import without_reasoning
 from jaxfourier.answers.wording import ANY_LINK, Wording
 
 QUESTION = "\x01"
-"""Stands in a reply for each repetition of the question, such as "15 + 93"."""
+"""The placeholder that replaces each repetition of the question, such as "15 + 93"."""
 
 # In gpt-oss's format, <|end|> also stands between the reasoning and the answer.
 _TURN_ENDS = re.compile(
@@ -20,9 +20,9 @@ _MARKUP = re.compile(
     r"""\\(?:text\w*|math\w+|[][()])|\*\*(?!\s?\d+\*\*\d)|[$`{}"“”\x01]"""
     r"|(?<![\w*'])[*_']+(?=-?\d)|(?<=\d)(?:[*']+|_(?!_))(?![\w ]{0,40}\d)"
 )
-_SPELLINGS = [
-    (re.compile(pattern, re.MULTILINE), plain)
-    for pattern, plain in [
+_REPLACEMENTS = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in [
         (r"\\boxed\b|<answer>|<\|begin_of_box\|>|#### ?(?=[-$*]*\d[\d,.$* ]*$)", r"\\boxed "),
         (r"</answer>|<\|end_of_box\|>", "\n"),
         (r"(?<=\d)(?:\{,\}|\\,)(?=\d)", ","),
@@ -47,7 +47,7 @@ _PAIR = (
     # The sign of reverse Polish notation, or the end of a question.
     r"(?:\+(?!\d)| \+(?!\s*\d)|(?: equals what| ?= ?)(?=\?))?"
 )
-_NEARBY = 60
+_CONTEXT_CHARACTERS = 60
 _EVERY_PAIR = re.compile(rf"(?=({_PAIR}))")
 _ANOTHER_PROBLEM = re.compile(
     rf"(?:{_PAIR}[.?]?|(?<!{QUESTION})\?)\s*(?:answer ?:|a:|the answer is)"
@@ -59,19 +59,24 @@ _ANOTHER_PROBLEM = re.compile(
 class Cleaned(NamedTuple):
     text: str
     ends_turn: bool
-    """The model ended its turn, so no token limit cut this text."""
+    """Whether the model ended its turn, in which case no token limit cut this text."""
     ran_on: bool
-    """Another problem followed it, as is the way of base models."""
+    """Whether the model continued with another problem, as base models often do."""
 
 
 def cleaned(reply: str, a: int, b: int, wording: Wording) -> Cleaned:
+    """Return a reply as plain lower-case text, with `QUESTION` wherever it repeats the question."""
     text, *later_turns = _TURN_ENDS.split(reply.lower().replace("\r\n", "\n"), maxsplit=1)
     text = without_reasoning(text)
-    for spelling, plain in _SPELLINGS:
-        text = spelling.sub(plain, text)
+    for pattern, replacement in _REPLACEMENTS:
+        text = pattern.sub(replacement, text)
     text = _without_question(_without_item_numbers(_MARKUP.sub("", text)), a, b, wording)
-    another = _ANOTHER_PROBLEM.search(text)
-    return Cleaned(text[: another.start()] if another else text, bool(later_turns), bool(another))
+    next_problem = _ANOTHER_PROBLEM.search(text)
+    return Cleaned(
+        text=text[: next_problem.start()] if next_problem else text,
+        ends_turn=bool(later_turns),
+        ran_on=bool(next_problem),
+    )
 
 
 def _without_item_numbers(text: str) -> str:
@@ -86,13 +91,15 @@ def _without_question(text: str, a: int, b: int, wording: Wording) -> str:
         return numeral[0].replace(digits, str(value)) if value in (a, b) else numeral[0]
 
     text = NUMERAL.sub(without_separators, text)
-    kept, position = [], 0
+    pieces = []
+    position = 0
     for match in _EVERY_PAIR.finditer(text):
         start, end = match.span(1)
         if start < position or {match["first"], match["second"]} != {str(a), str(b)}:
             continue
-        before, after = text[max(0, start - _NEARBY) : start], text[end : end + _NEARBY]
+        before = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+        after = text[end : end + _CONTEXT_CHARACTERS]
         if wording.states_question(match["link"] or ",", match["first"] == str(a), before, after):
-            kept += [text[position:start], QUESTION]
+            pieces += [text[position:start], QUESTION]
             position = end
-    return "".join([*kept, text[position:]])
+    return "".join([*pieces, text[position:]])

@@ -1,4 +1,4 @@
-"""Works through the questions on several threads, and stops without losing an answer."""
+"""Asks the questions on several threads, and stops in a way that loses no answer."""
 
 import logging
 import threading
@@ -24,54 +24,55 @@ def dispatch(
     stopping: threading.Event,
     thinking: ThinkingTally,
 ) -> None:
-    """Calls `answer` once for each question, which saves its own result.
+    """Call `answer` once for each question. `answer` must save its own result.
 
-    One question that always fails must not block the rest, so its error is raised at the end.
-    Once `thinking` says to stop, no new question is asked, and the replies under way are awaited.
+    A question that always fails must not block the others, so its error is raised at the end. Once
+    `thinking` says to stop, no new question is asked, and the replies that are still in progress
+    are awaited.
     """
-    fatal: list[Exception] = []
-    failed: list[QuestionFailed] = []
-    in_a_row = 0
+    fatal_errors: list[Exception] = []
+    failures: list[QuestionFailed] = []
+    consecutive_failures = 0
 
-    def work(waiting: deque[_Question], done: threading.Event) -> None:
-        nonlocal in_a_row
+    def work(queue: deque[_Question], done: threading.Event) -> None:
+        nonlocal consecutive_failures
         while not stopping.is_set() and not thinking.should_stop:
             try:
-                question = waiting.popleft()
+                question = queue.popleft()
             except IndexError:
                 break
             try:
                 answer(question)
-                in_a_row = 0
+                consecutive_failures = 0
             except QuestionFailed as error:
-                failed.append(error)
-                in_a_row += 1
-                if in_a_row >= FAILURES_IN_A_ROW:
-                    fatal.append(error)
+                failures.append(error)
+                consecutive_failures += 1
+                if consecutive_failures >= FAILURES_IN_A_ROW:
+                    fatal_errors.append(error)
                     stopping.set()
             except Exception as error:
-                fatal.append(error)
+                fatal_errors.append(error)
                 stopping.set()
         done.set()
 
     def groups() -> Iterator[deque[_Question]]:
-        # The first goes alone, so that a wrong key or a rejected parameter costs one request.
-        # So do the next, for as long as every reply has ended inside its reasoning.
-        left = deque(questions)
-        while left and not stopping.is_set() and not thinking.should_stop:
-            if len(left) == len(questions) or (thinking.unfinished and not thinking.finished):
-                yield deque([left.popleft()])
+        # The first question is asked alone, so that a wrong key or a rejected parameter costs one
+        # request. So are the next ones, as long as every reply has ended inside its reasoning.
+        remaining = deque(questions)
+        while remaining and not stopping.is_set() and not thinking.should_stop:
+            if len(remaining) == len(questions) or (thinking.unfinished and not thinking.finished):
+                yield deque([remaining.popleft()])
             else:
-                yield left
+                yield remaining
 
-    for waiting in groups():
-        workers: list[threading.Event] = []
+    for queue in groups():
+        done_events: list[threading.Event] = []
         try:
-            for _ in range(min(concurrency, len(waiting))):
-                workers.append(done := threading.Event())
+            for _ in range(min(concurrency, len(queue))):
+                done_events.append(done := threading.Event())
                 # An executor's threads would keep the process alive while a server hangs.
-                threading.Thread(target=work, args=(waiting, done), daemon=True).start()
-            for done in workers:
+                threading.Thread(target=work, args=(queue, done), daemon=True).start()
+            for done in done_events:
                 while not stopping.is_set() and not done.wait(0.1):
                     pass
         except KeyboardInterrupt:
@@ -80,7 +81,7 @@ def dispatch(
             raise
         finally:
             deadline = time.monotonic() + GRACE_SECONDS
-            for done in workers:
+            for done in done_events:
                 done.wait(max(0, deadline - time.monotonic()))
-    if errors := fatal or failed:
+    if errors := fatal_errors or failures:
         raise errors[0]

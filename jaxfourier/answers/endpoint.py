@@ -1,4 +1,4 @@
-"""Asks one question of an OpenAI-compatible endpoint. The official client does the back-off."""
+"""Sends questions to an OpenAI-compatible endpoint. The official client does the retries."""
 
 import logging
 import re
@@ -17,27 +17,27 @@ from jaxfourier.errors import InputError
 from jaxfourier.tasks.quiz import Question, as_chat, shots_as_text
 
 RETRIES = 10
-"""With the client's waits they span most of a minute, which is a rate limit's usual window."""
+"""With their pauses, the retries take most of a minute, the usual window of a rate limit."""
 ATTEMPTS_TO_FIRST_CONNECT = 3
 TIMEOUT_SECONDS = 300
 _NOTICE_EVERY_SECONDS = 15
 _CHARACTERS_SHOWN = 300
 # These log each request's whole URL, in a program that turns logging on.
 _CLIENT_LOGGERS = ("httpx", "httpx2", "openai", "openai._base_client")
-# In the words of vLLM and transformers, of OpenAI, and of Text Generation Inference.
+# These match the error messages of vLLM, transformers, OpenAI and Text Generation Inference.
 _NEEDS_COMPLETIONS = re.compile(
     r"chat.template|not a chat model|not support\w* .*chat|template not found", re.IGNORECASE
 )
 _NEEDS_CHAT = re.compile(r"is a chat model", re.IGNORECASE)
 _NAMES_REASONING = re.compile(r"reasoning|effort|thinking|chat.template.kwargs", re.IGNORECASE)
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_FILTERED = ("content_filter", "safety")
+_CONTENT_FILTER_REASONS = ("content_filter", "safety")
 
 logger = logging.getLogger(__name__)
 
 
 class QuestionFailed(ConnectionError):
-    """This question got no answer, though others may."""
+    """One question got no answer, although other questions may still get one."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Reply:
     text: str
     truncated: bool
     temperature: int | None
-    """None if the model takes only its default."""
+    """The temperature that was sent, or None if the model accepts only its default."""
     has_reasoning: bool
     """Whether the server shows that the model reasoned, in the text or beside it."""
     ends_in_reasoning: bool
@@ -53,7 +53,10 @@ class Reply:
 
 
 class Endpoint:
-    """Any thread may ask. Errors are raised without their cause, which may hold the key."""
+    """A thread-safe client for one model at an endpoint.
+
+    Errors are raised without their cause, since the cause may contain the API key.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Endpoint:
         route: str,
         reasoning: Mapping[str, Any],
     ) -> None:
-        """`reasoning` holds those of reasoning_effort and enable_thinking that the user set."""
+        """Create the client. `reasoning` holds reasoning_effort and enable_thinking, if set."""
         try:
             import openai
         except ImportError:
@@ -72,7 +75,8 @@ class Endpoint:
             ) from None
         self.url = credentials.public_url
         self.stopping = threading.Event()
-        self._credentials, self._model = credentials, model
+        self._credentials = credentials
+        self._model = model
         self._is_chat = route == "chat"
         self._options: dict[str, Any] = {"temperature": 0, "max_tokens": max_tokens}
         if "reasoning_effort" in reasoning:
@@ -86,7 +90,7 @@ class Endpoint:
         try:
             self._client = openai.OpenAI(
                 base_url=credentials.base_url,
-                api_key=credentials.key or "none",  # The client insists on one.
+                api_key=credentials.key or "none",  # The client requires a key.
                 default_query=credentials.query,
                 max_retries=RETRIES,
                 timeout=openai.Timeout(TIMEOUT_SECONDS, connect=10),
@@ -94,7 +98,7 @@ class Endpoint:
             )
         except Exception as error:  # Its HTTP library has errors of its own for a URL or a proxy.
             raise InputError(
-                f"Cannot use {self.url}: {self._safe(error)}. Check --endpoint and any proxy."
+                f"Cannot use {self.url}: {self._sanitized(error)}. Check --endpoint and any proxy."
             ) from None
         for name in _CLIENT_LOGGERS:
             logging.getLogger(name).addFilter(self._hide_secrets)
@@ -109,6 +113,7 @@ class Endpoint:
         return True
 
     def ask(self, shots: Sequence[Question], question: Question) -> Reply:
+        """Return the model's reply to one question, which follows the few-shot examples."""
         import openai
 
         while True:
@@ -117,102 +122,112 @@ class Endpoint:
                 response = self._send(shots, question, options)
             except openai.APIStatusError as error:
                 self._has_responded = True
-                said = _message_in(error.body)
-                if not (error.status_code in (400, 422) and self._adapt(options, said)):
-                    raise self._refusal(error.status_code, self._safe(said)) from None
+                message = _message_in(error.body)
+                if not (error.status_code in (400, 422) and self._adapt_options(options, message)):
+                    raise self._error_for_status(
+                        error.status_code, self._sanitized(message)
+                    ) from None
             except (openai.OpenAIError, CancelledError) as error:
-                cause = "" if isinstance(error, CancelledError) else f" ({self._safe(error)})"
+                cause = "" if isinstance(error, CancelledError) else f" ({self._sanitized(error)})"
                 raise ConnectionError(
                     f"Cannot reach {self.url}{cause}. Check --endpoint, and that the server runs."
                 ) from None
             else:
                 self._has_responded = True
-                return self._reply_in(response, bool(shots), options.get("temperature"))
+                return self._parse_reply(response, bool(shots), options.get("temperature"))
 
-    def _send(self, shots: Sequence[Question], question: Question, options: dict[str, Any]) -> Any:
+    def _send(
+        self, examples: Sequence[Question], question: Question, options: dict[str, Any]
+    ) -> Any:
         if self._is_chat:
-            messages: list[Any] = as_chat(shots, question)
+            messages: list[Any] = as_chat(examples, question)
             return self._client.chat.completions.with_raw_response.create(
                 model=self._model, messages=messages, **options
             ).http_response
-        if shots:  # Without them the answer may stand on a later line, as with a local model.
+        if examples:  # Without them the answer may stand on a later line, as with a local model.
             options = options | {"stop": ["\n"]}
         return self._client.completions.with_raw_response.create(
-            model=self._model, prompt=shots_as_text(shots) + question.text, **options
+            model=self._model, prompt=shots_as_text(examples) + question.text, **options
         ).http_response
 
     def _before_retry(self, event: Any) -> None:
         self._has_responded |= event.status_code is not None
-        is_absent = not self._has_responded and event.attempt >= ATTEMPTS_TO_FIRST_CONNECT
-        if is_absent or self.stopping.is_set():
-            raise CancelledError  # The one error that the client lets out of this call.
+        is_unreachable = not self._has_responded and event.attempt >= ATTEMPTS_TO_FIRST_CONNECT
+        if is_unreachable or self.stopping.is_set():
+            raise CancelledError  # The only error that the client passes on from this callback.
         if time.monotonic() >= self._next_notice:
             self._next_notice = time.monotonic() + _NOTICE_EVERY_SECONDS
             cause = f"Status {event.status_code}" if event.status_code else "No response"
             logger.info("%s from %s. Retrying in %.1f s.", cause, self.url, event.planned_delay)
 
-    def _adapt(self, sent: dict[str, Any], said: str) -> bool:
-        """Reasoning models name the parameter that they reject."""
-        options = dict(sent)
-        may_rename = self._is_chat and "max_tokens" in sent
-        if may_rename and "max_completion_tokens" in said:
+    def _adapt_options(self, sent_options: dict[str, Any], message: str) -> bool:
+        """Change the option that the server rejected, and return whether to send again.
+
+        Reasoning models name the parameter that they reject in their error message.
+        """
+        options = dict(sent_options)
+        may_rename = self._is_chat and "max_tokens" in sent_options
+        if may_rename and "max_completion_tokens" in message:
             options["max_completion_tokens"] = options.pop("max_tokens")
-        elif "temperature" in sent and "temperature" in said.lower():
+        elif "temperature" in sent_options and "temperature" in message.lower():
             del options["temperature"]
             logger.warning("%s rejects temperature 0, so its answers are sampled.", self._model)
-        elif may_rename and "max_tokens" in said and "support" in said.lower():
+        elif may_rename and "max_tokens" in message and "support" in message.lower():
             options["max_completion_tokens"] = options.pop("max_tokens")
         else:
             return False
         self._options = options
         return True
 
-    def _refusal(self, status: int, said: str) -> Exception:
-        told = f"{self.url} answered with status {status}: {said}."
+    def _error_for_status(self, status: int, message: str) -> Exception:
+        problem = f"{self.url} answered with status {status}: {message}."
         if status in (401, 403):
             verb = "Check" if self._credentials.key else "Set"
-            return InputError(f"{told} {verb} the key in {KEY_VARIABLE}.")
-        if self._reasoning_settings and status in (400, 422) and _NAMES_REASONING.search(said):
-            return InputError(f"{told} Change {self._reasoning_settings}, or leave it out.")
-        if self._is_chat and _NEEDS_COMPLETIONS.search(said):
-            return InputError(f"{told} If it is a base model, add --completions.")
-        if not self._is_chat and _NEEDS_CHAT.search(said):
-            return InputError(f"{told} Leave out --completions, and /completions from the URL.")
+            return InputError(f"{problem} {verb} the key in {KEY_VARIABLE}.")
+        if self._reasoning_settings and status in (400, 422) and _NAMES_REASONING.search(message):
+            return InputError(f"{problem} Change {self._reasoning_settings}, or leave it out.")
+        if self._is_chat and _NEEDS_COMPLETIONS.search(message):
+            return InputError(f"{problem} If it is a base model, add --completions.")
+        if not self._is_chat and _NEEDS_CHAT.search(message):
+            return InputError(f"{problem} Leave out --completions, and /completions from the URL.")
         if status in (404, 405):
-            return InputError(f"{told} Check the model's name, and the URL: most end in /v1.")
+            return InputError(f"{problem} Check the model's name, and the URL: most end in /v1.")
         if status == 429:
-            return ConnectionError(f"{told} Check the quota, or lower --concurrency.")
-        return QuestionFailed(told)
+            return ConnectionError(f"{problem} Check the quota, or lower --concurrency.")
+        return QuestionFailed(problem)
 
-    def _reply_in(self, response: Any, has_shots: bool, temperature: int | None) -> Reply:
+    def _parse_reply(self, response: Any, has_examples: bool, temperature: int | None) -> Reply:
         try:
             body = response.json()
             choice = body["choices"][0]
             text = _text_of(choice["message"]) if self._is_chat else choice["text"] or ""
-            ending = choice.get("finish_reason")
-            is_valid = isinstance(text, str) and ending != "error"
+            finish_reason = choice.get("finish_reason")
+            is_valid = isinstance(text, str) and finish_reason != "error"
         except (ValueError, LookupError, TypeError, AttributeError):
             is_valid = False
         if not is_valid:
             kind = "chat completion" if self._is_chat else "completion"
-            raise QuestionFailed(f"{self.url} sent no {kind}: {self._safe(response.text)}.")
-        is_cut = str(ending).lower() in CUT_OFF_REASONS
-        if not self._is_chat:  # Some servers ignore the stop, or return it.
-            line, line_end, _ = (text if has_shots else text.lstrip()).partition("\n")
-            text, is_cut = line.strip(), is_cut and not line_end
+            raise QuestionFailed(f"{self.url} sent no {kind}: {self._sanitized(response.text)}.")
+        is_cut = str(finish_reason).lower() in CUT_OFF_REASONS
+        if not self._is_chat:  # Some servers ignore the stop sequence, or return it.
+            line, line_end, _ = (text if has_examples else text.lstrip()).partition("\n")
+            text = line.strip()
+            is_cut = is_cut and not line_end
         # Many servers hide the reasoning, and then send no text at all.
-        is_hidden = self._is_chat and not text.strip() and ending not in _FILTERED
+        is_hidden = (
+            self._is_chat and not text.strip() and finish_reason not in _CONTENT_FILTER_REASONS
+        )
         return Reply(
-            self._credentials.hidden_in(text),
-            is_cut,
-            temperature,
+            text=self._credentials.hidden_in(text),
+            truncated=is_cut,
+            temperature=temperature,
             has_reasoning=has_reasoning(text) or _reports_reasoning(body),
             ends_in_reasoning=is_cut and (is_hidden or bool(unclosed_tag(text))),
         )
 
-    def _safe(self, said: object) -> str:
-        # Hidden first, or else the cut could leave the start of a key.
-        text = " ".join(self._credentials.hidden_in(str(said)).split())[:_CHARACTERS_SHOWN]
+    def _sanitized(self, message: object) -> str:
+        # Secrets are hidden before shortening, which could otherwise leave the start of a key.
+        text = " ".join(self._credentials.hidden_in(str(message)).split())[:_CHARACTERS_SHOWN]
         return "".join(filter(str.isprintable, text)).rstrip(".") or "no message"
 
 
@@ -224,7 +239,7 @@ def _text_of(message: Any) -> Any:
 
 
 def _reports_reasoning(body: Any) -> bool:
-    """Whether a response has reasoning beside its text, or counts tokens of it."""
+    """Return whether a response has a separate reasoning field, or counts reasoning tokens."""
     with suppress(LookupError, TypeError):
         if body["usage"]["completion_tokens_details"]["reasoning_tokens"]:
             return True

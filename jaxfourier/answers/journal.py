@@ -1,4 +1,7 @@
-"""The file that `ask` appends to: one JSON object a line, each with how it was asked."""
+"""Reads and appends to the file of `ask`, which has one JSON object for each answer.
+
+Each line also records the settings that its question was asked with.
+"""
 
 import json
 import threading
@@ -16,7 +19,7 @@ from jaxfourier.errors import InputError
 FORMAT = 1
 
 _RECORD_START = b'{"a": '
-_DIGESTS = {
+_DIGEST_MISMATCHES = {
     "questions": "other questions or examples",
     "fingerprint": "other weights, or another config or tokenizer",
     "decoding": "other settings in generation_config.json",
@@ -24,58 +27,65 @@ _DIGESTS = {
 
 
 class Journal:
-    """Nothing is written until the first answer comes, so a refused command changes nothing."""
+    """An answers file that is open for appending.
+
+    Nothing is written until the first answer arrives, so a refused command changes nothing.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records, self._intact_bytes, self._lacks_newline = _read(path)
-        self._writing = threading.Lock()
+        self._lock = threading.Lock()
         self._is_closed = False
 
     def require_same(self, setup: Mapping[str, Any]) -> None:
+        """Raise InputError if any answer in the file was asked with settings other than `setup`."""
         for record in self.records:
             asked_with = current_setup(record, setup)
             for key, wanted in setup.items():
-                if (found := asked_with.get(key)) != wanted:
-                    other = _DIGESTS.get(key, f"{key} {found}, not {wanted}")
-                    way_out = (
+                if (stored := asked_with.get(key)) != wanted:
+                    difference = _DIGEST_MISMATCHES.get(key, f"{key} {stored}, not {wanted}")
+                    remedy = (
                         "Choose another --out for this model."
                         if key in ("fingerprint", "decoding")
                         else "Repeat the first command to resume it, or choose another --out."
                     )
                     raise InputError(
-                        f"{self.path} holds answers that were asked with {other}. {way_out}"
+                        f"{self.path} holds answers that were asked with {difference}. {remedy}"
                     )
 
     def append(
         self, a: int, b: int, answer: str, truncated: bool, details: Mapping[str, Any]
     ) -> None:
-        """Any thread may call it."""
+        """Append one answer to the file. It is safe to call this from any thread."""
         record = {"a": a, "b": b, "answer": answer, "truncated": truncated, **details}
         line = json.dumps(record | {"format": FORMAT}).encode() + b"\n"
-        with self._writing, storage.writing(self.path):
-            if self._is_closed:  # A reply that was given up on, and the file is no longer ours.
+        with self._lock, storage.writing(self.path):
+            if self._is_closed:  # The reply came too late, and the file's lock has been released.
                 return
-            line = b"\n" * self._lacks_newline + line
+            if self._lacks_newline:
+                line = b"\n" + line
             with self.path.open("ab") as file:
-                file.truncate(self._intact_bytes)  # Whatever a kill or a full disk tore.
+                file.truncate(self._intact_bytes)  # Removes an incomplete last line.
                 file.write(line)
             self._intact_bytes += len(line)
             self._lacks_newline = False
             self.records.append(record)
 
     def drop_torn_line(self) -> None:
-        with self._writing, storage.writing(self.path):
+        """Remove an incomplete last line, which a killed process or a full disk may have left."""
+        with self._lock, storage.writing(self.path):
             if self.path.exists() and self.path.stat().st_size > self._intact_bytes:
                 with self.path.open("ab") as file:
                     file.truncate(self._intact_bytes)
 
     def close(self) -> None:
-        with self._writing:
+        with self._lock:
             self._is_closed = True
 
 
 def journal_path(out: storage.PathLike) -> Path:
+    """Check that answers can be appended to `out`, and return its resolved path."""
     path = storage.locate(out)
     if storage.is_remote(path):
         raise InputError(f"Answers are appended, which {out} cannot do. Give a file on a disk.")
@@ -84,11 +94,12 @@ def journal_path(out: storage.PathLike) -> Path:
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise InputError(f"`ask` writes JSON Lines. Give --out {path.stem}.jsonl instead.")
     storage.require_writable(path.parent)
-    return path.resolve()  # Two names for one file must meet at one lock.
+    return path.resolve()  # Two names for the same file must use the same lock.
 
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
+    """Lock an answers file against other commands, and yield it."""
     with storage.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -103,7 +114,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
 
 
 def _read(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
-    """The records, the size of the part that holds them, and whether it ends inside a line."""
+    """Return the records, the bytes that they take, and whether a final newline is missing."""
     content = storage.read_bytes(path) if path.exists() else b""
     *lines, tail = content.split(b"\n")
     begins_like_record = _RECORD_START.startswith(tail[: len(_RECORD_START)])

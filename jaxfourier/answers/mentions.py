@@ -1,4 +1,4 @@
-"""The numbers in a cleaned reply, and how firmly the words around each give it as the answer."""
+"""Finds the numbers in a cleaned reply, and rates how firmly each is given as the answer."""
 
 import re
 from dataclasses import dataclass
@@ -10,27 +10,34 @@ from jaxfourier.answers.wording import Wording
 
 
 class Role(IntEnum):
+    """How firmly the words around a number give it as the answer. Higher values are firmer."""
+
     TERM = 0
-    """Its clause goes on, as in "100 + 8"."""
+    """The clause continues after the number, as in "100 + 8"."""
     ASIDE = 1
-    """It ends a clause that does not state it, as in "more than 100"."""
+    """The number ends a clause that does not state it as a result, as in "it is not 100"."""
     STATED = 2
-    """It stands by itself or follows a verb."""
+    """The number stands by itself or follows a verb."""
     RESULT = 3
-    """As in "the sum is 108", which may also be a step of the working."""
+    """The number is called a result, as in "the sum is 108". It may be an intermediate one."""
     ANSWER = 4
-    """As in "15 + 93 = 108", "the answer is 108" and a box, or at the reply's start."""
+    """The number is given as the answer, as in "15 + 93 = 108" or "the answer is 108".
+
+    This also holds for a boxed number, and for a number that opens the reply.
+    """
 
 
 @dataclass(frozen=True)
 class Mention:
+    """One number in a reply. `value` is None if it is not clearly a whole number."""
+
     value: int | None
     role: Role
     start: int
     end: int
 
 
-_CONTEXT = 120
+_CONTEXT_CHARACTERS = 120
 
 _VERB = (
     r"(?:(?<![<>!/=])==?|≈|→|->|=>|:|'s|’s|\b(?:is|are|be|equals?|gives?|gets?|got|makes?"
@@ -84,11 +91,12 @@ _UNIT = (
     r"|ones\b|negative|step|option|way|method|part|number|question|error)(?:left over|[a-z]+)"
 )
 _CLAUSE_ENDS = re.compile(rf"(?:{_UNIT}(?!:))?{_MARK}|{_REASON}| = ?{QUESTION}")
-# Unlike "2 steps:", "2) Add" or the top of a column of numbers.
+# Matches after an opening answer, but not in "2 steps:", "2) Add" or a column of numbers.
 _OPENING_ENDS = re.compile(rf"(?![:)?]|\s*(?:[-+*x×=]|plus|minus|times) ?\d)(?:{_MARK}|{_REASON})")
 
 
 def mentions_in(text: str, operands: tuple[int, int], wording: Wording) -> list[Mention]:
+    """Return every number in a cleaned reply, in order, with its role and its position."""
     opening = re.compile(rf"\s*(?:(?:the )?(?:{_RESULT_NOUNS}|{wording.result})(?: is|:)\s*)?")
     mentions: list[Mention] = []
     for match in NUMERAL.finditer(text):
@@ -97,7 +105,9 @@ def mentions_in(text: str, operands: tuple[int, int], wording: Wording) -> list[
         if is_first and value not in operands and _OPENING_ENDS.match(text, match.end()):
             role = Role.ANSWER
         elif _CLAUSE_ENDS.match(text, match.end()):
-            role = _role_after(text[max(0, match.start() - _CONTEXT) : match.start()], wording)
+            role = _role_after(
+                text[max(0, match.start() - _CONTEXT_CHARACTERS) : match.start()], wording
+            )
         else:
             role = Role.TERM
         mentions.append(Mention(value, role, *match.span()))
@@ -116,5 +126,7 @@ def _role_after(before: str, wording: Wording) -> Role:
         return Role.RESULT if _AFTER_ESTIMATE.search(before) else Role.ANSWER
     if re.search(rf"(?:\b(?:{_RESULT_NOUNS}|{wording.result})|{_CONCLUDES}){_SAYS}", before):
         return Role.RESULT
-    stating = _AFTER_VERB, _AFTER_SENTENCE, _AFTER_COURTESY, _AFTER_NUMBER_WORD
-    return Role.STATED if any(each.search(before) for each in stating) else Role.ASIDE
+    stating_patterns = _AFTER_VERB, _AFTER_SENTENCE, _AFTER_COURTESY, _AFTER_NUMBER_WORD
+    return (
+        Role.STATED if any(pattern.search(before) for pattern in stating_patterns) else Role.ASIDE
+    )

@@ -1,21 +1,21 @@
-"""Whole numbers as people, models and spreadsheets write them."""
+"""Parses whole numbers in the forms in which people, models and spreadsheets write them."""
 
 import re
 from decimal import Decimal
 
 MAX_DIGITS = 100
 
-# Takes in everything that hangs together, so that no part of 1.080 or 3/4 passes for a number.
+# Matches all connected digits, so that no part of 1.080 or 3/4 is read as a number by itself.
 NUMERAL = re.compile(r"(?:(?<![\w)])[-+])?[.,]?\d+(?:[.,'’/:\u00a0\u202f]\d+)*(?:[eE][-+]?\d+)?")
 
-# Three zeros after the mark may be thousands.
+# Before exactly three zeros, a point or a comma may be a thousands separator.
 _PLAIN = re.compile(r"([-+]?\d+)(?:[.,](?!000$)0+)?")
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}(?:[,'’\u00a0\u202f]\d{3})+)(?:\.0+)?")
 _SCIENTIFIC = re.compile(r"[-+]?\d(?:[.,]\d+)?[eE]\+?\d\d?")
 
 
 def whole_number(text: str) -> int | None:
-    """None unless `text` is one numeral with one reading, and that is whole."""
+    """Return the value of `text`, or None unless it is one unambiguous, whole number."""
     text = text.strip().replace("−", "-")
     if len(text) > MAX_DIGITS:
         return None

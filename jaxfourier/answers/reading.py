@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 256 * 10**6
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 100
-_REMARKS = ("# ", "```")
+_COMMENT_PREFIXES = ("# ", "```")
 _SETTINGS = ("via", "shots", "chat", "step", "revision", "dtype", "route", "weights", "fingerprint")
 # For these, a line without a value differs from a line with one.
 _OPTIONAL_SETTINGS = ("reasoning_effort", "enable_thinking")
@@ -33,7 +33,7 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str)
 _JSON_START = re.compile(r"\s*(?:\[\s*\{|\{[ \t]*\n)")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:# |```).*)*+")
 # A comma without a space comes last, since it may stand inside a number.
-_BETWEEN_OPERANDS = tuple(map(re.compile, (r"\s*[;|]\s*|,\s+", r"\s+", ",")))
+_OPERAND_SEPARATORS = tuple(map(re.compile, (r"\s*[;|]\s*|,\s+", r"\s+", ",")))
 _LIST_START = re.compile(r"""\s*\[+\s*['"\d-]""")
 _FIELD_LIMIT_LOCK = threading.Lock()
 
@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of an answers file."""
+
     line: int
     answer: str
     a: int | None = None
@@ -50,11 +52,11 @@ class Row:
     task: str = ""
     model: str = ""
     fault: str | None = None
-    """Why the row cannot be scored, whatever its answer says."""
+    """The reason why the row cannot be scored whatever its answer is, or None if it can be."""
     expected: int | None = None
-    """The right answer, where `ask` wrote that for a custom task."""
+    """The correct answer, which `ask` writes for a custom task."""
     settings: tuple[tuple[str, str], ...] = ()
-    """Of a line that `ask` wrote, those that tell two models of one name apart."""
+    """The settings that distinguish two models of the same name, if `ask` wrote the line."""
 
 
 class _Record(NamedTuple):
@@ -65,24 +67,30 @@ class _Record(NamedTuple):
 
 
 def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
-    """Every row that is not blank. The content decides the format, and the name does not."""
+    """Return every row that is not blank. The format is detected from the content, not the name.
+
+    `given` maps the standard column names to the names that the file uses.
+    """
     columns = Columns(given)
     # A stray byte of another encoding is never a digit, so replacing it changes no number.
     text = storage.decoded(_content(path), errors="replace")
     lines = io.StringIO(text, newline=None).readlines()
-    with _cells_of_any_size():
+    with _large_csv_cells():
         records = list(_records(path, lines, columns))
-    found = list(dict.fromkeys(key for record in records for key in record.fields))
-    if rival := columns.rival_answer_column(found):
+    file_columns = list(dict.fromkeys(key for record in records for key in record.fields))
+    if reply_column := columns.rival_answer_column(file_columns):
         raise InputError(
-            f"{path} has both the column 'answer' and the column {rival!r:.80}, so it is not clear "
-            "which holds the model's reply and which the right answer. Name the model's reply: "
-            f"--column {shlex.quote(f'answer={rival}')!s:.90} or --column answer=answer."
+            f"{path} has both the column 'answer' and the column {reply_column!r:.80}, so it is "
+            "not clear which holds the model's reply and which the right answer. "
+            "Name the model's reply: "
+            f"--column {shlex.quote(f'answer={reply_column}')!s:.90} or --column answer=answer."
         )
-    task = columns.task_column([record.fields for record in records if not record.fault])
-    if task and task != columns["task"]:
-        logger.info("The column %r tells the operation. If it does not, give --column task=.", task)
-    rows = [_row(record, columns, task) for record in records]
+    task_column = columns.task_column([record.fields for record in records if not record.fault])
+    if task_column and task_column != columns["task"]:
+        logger.info(
+            "The column %r tells the operation. If it does not, give --column task=.", task_column
+        )
+    rows = [_row(record, columns, task_column) for record in records]
     if not rows:
         raise InputError(f"{path} has a header but no answers. Add a row for each answer.")
     if all(row.a is None or row.b is None for row in rows):
@@ -94,14 +102,14 @@ def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
 
 
 @contextmanager
-def _cells_of_any_size() -> Iterator[None]:
-    """The csv module has one limit for the whole process."""
+def _large_csv_cells() -> Iterator[None]:
+    """Raise the csv module's limit on a cell's size. The whole process shares that limit."""
     with _FIELD_LIMIT_LOCK:
-        before = csv.field_size_limit(max(MAX_FILE_BYTES, csv.field_size_limit()))
+        previous_limit = csv.field_size_limit(max(MAX_FILE_BYTES, csv.field_size_limit()))
         try:
             yield
         finally:
-            csv.field_size_limit(before)
+            csv.field_size_limit(previous_limit)
 
 
 def _content(path: Path) -> bytes:
@@ -120,6 +128,7 @@ def _content(path: Path) -> bytes:
 
 
 def _records(path: Path, lines: Sequence[str], columns: Columns) -> Iterator[_Record]:
+    """Find the header or the first JSON object with the needed columns, and return the records."""
     headers: list[list[str]] = []
 
     def fits(names: Iterable[str] | None) -> bool:
@@ -130,7 +139,10 @@ def _records(path: Path, lines: Sequence[str], columns: Columns) -> Iterator[_Re
         if line.strip() and _JSON_START.match("".join(lines[index : index + 10])):
             values = list(_json_values(path, "\n" * index + "".join(lines[index:])))
             if any(fits(_fields(value)) for _, _, value in values):
-                return (_json_record(at, text, _fields(value)) for at, text, value in values)
+                return (
+                    _json_record(line_number, text, _fields(value))
+                    for line_number, text, value in values
+                )
             break
         if (fields := _json_object(line)) is not None:
             if fits(fields):
@@ -139,16 +151,19 @@ def _records(path: Path, lines: Sequence[str], columns: Columns) -> Iterator[_Re
         for delimiter in _DELIMITERS:
             if fits(header := _header(line, delimiter)):
                 return _csv_records(path, lines, index, header, delimiter, columns)
-    # The header is the line that lacks the fewest, and then the first of the widest.
-    several = [names for names in headers if len(names) > 1]
-    if found := max(several, key=lambda it: (-len(columns.missing(it)), len(it)), default=None):
-        raise InputError(f"{path} {columns.advice(found)}")
+    # The likely header lacks the fewest needed columns. Ties go to the first of the widest lines.
+    candidates = [names for names in headers if len(names) > 1]
+    best_header = max(
+        candidates, key=lambda names: (-len(columns.missing(names)), len(names)), default=None
+    )
+    if best_header:
+        raise InputError(f"{path} {columns.advice(best_header)}")
     start = " ".join("".join(lines).lstrip()[:200].split())
-    begins = f"It begins {start[:60]!r}." if start else "It is empty."
+    description = f"It begins {start[:60]!r}." if start else "It is empty."
     raise InputError(
-        f"{path} has no columns a, b and answer. {begins} Give a CSV file with those three in its "
-        'header, or objects such as {"a": 15, "b": 93, "answer": "108"}, one on each line or in '
-        "one JSON array."
+        f"{path} has no columns a, b and answer. {description} Give a CSV file with those three "
+        'in its header, or objects such as {"a": 15, "b": 93, "answer": "108"}, one on each line '
+        "or in one JSON array."
     )
 
 
@@ -168,21 +183,21 @@ def _csv_records(
     columns: Columns,
 ) -> Iterator[_Record]:
     needed = (columns[name] for name in columns.needed(header))
-    if twice := [name for name in needed if header.count(name) > 1]:
-        raise InputError(f"{path} has more than one column {twice[0]}. Rename all but one.")
+    if duplicates := [name for name in needed if header.count(name) > 1]:
+        raise InputError(f"{path} has more than one column {duplicates[0]}. Rename all but one.")
     width = max(index for index, name in enumerate(header) if name) + 1
     # Strict, or else a quote that never closes would swallow the rows after it.
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 2
     try:
         for cells in reader:
-            is_remark = len(cells) == 1 and cells[0].startswith(_REMARKS)
+            is_comment = len(cells) == 1 and cells[0].startswith(_COMMENT_PREFIXES)
             if (
                 any(map(str.strip, cells))
-                and not is_remark
+                and not is_comment
                 and list(map(column_name, cells)) != header
             ):
-                if any(map(str.strip, cells[width:])):  # As from 1,080 without quotes.
+                if any(map(str.strip, cells[width:])):  # For example, 1,080 without quotes.
                     yield _Record(line, delimiter.join(cells), {}, "more cells than the header has")
                 else:
                     yield _Record(
@@ -198,19 +213,27 @@ def _csv_records(
 
 def _json_records(lines: Sequence[str], start: int) -> Iterator[_Record]:
     for index, line in enumerate(map(str.strip, lines)):
-        if not line or line.startswith(_REMARKS) or (index < start and not line.startswith("{")):
+        if (
+            not line
+            or line.startswith(_COMMENT_PREFIXES)
+            or (index < start and not line.startswith("{"))
+        ):
             continue
         yield _json_record(index + 1, line, _json_object(line))
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, str, Any]]:
-    """The first line, the text and the value of each item of an array, or of each object."""
-    position, counted, line, array_end = 0, 0, 1, 0
+    """Yield the line number, the text and the value of each array item or top-level object."""
+    position = 0
+    line = 1
+    counted_up_to = 0  # `line` counts the newlines before this position.
+    array_end = 0
     while (position := _next_value(text, position)) < len(text):
         if position == array_end - 1:
             position += 1
             continue
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted_up_to, position)
+        counted_up_to = position
         try:
             value, end = _JSON.raw_decode(text, position)
         except json.JSONDecodeError as error:
@@ -221,7 +244,9 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, str, Any]]:
         except RecursionError as error:
             raise InputError(f"Line {line} of {path} is nested too deeply.") from error
         if isinstance(value, list) and position >= array_end:
-            array_end, position = end, position + 1  # Again item by item, for their lines.
+            # The array is read again item by item, to get each item's line number.
+            array_end = end
+            position += 1
         else:
             yield line, text[position:end], value
             position = end
@@ -249,14 +274,14 @@ def _fields(record: object) -> dict[str, str] | None:
 
 
 def _as_text(value: object) -> str:
-    """A list of one item stands for that item, as evaluation tools write one reply."""
+    """Return a value as text. Evaluation tools wrap one reply in a list, so that is unwrapped."""
     while isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     return "" if value is None else str(value)
 
 
 def _list_in(cell: str) -> list[object] | None:
-    """The list that a cell spells out, as pandas writes one into a CSV file."""
+    """Return the list in a cell, as pandas writes one into a CSV file, or None if there is none."""
     if not _LIST_START.match(cell):
         return None
     try:
@@ -267,29 +292,29 @@ def _list_in(cell: str) -> list[object] | None:
 
 
 def _row(record: _Record, columns: Columns, task_column: str) -> Row:
-    line, whole, fields, fault = record
+    line, row_text, fields, fault = record
     if fault:
-        return Row(line, whole, fault=fault)
+        return Row(line, row_text, fault=fault)
 
     def cell(name: str) -> str:
         return fields.get(name, "") if name else ""
 
     if columns.are_joined(fields):
-        (a, b), fault = _two_numbers(cell(columns["operands"])), "operands is not two whole numbers"
+        a, b = _two_numbers(cell(columns["operands"]))
+        fault = "operands is not two whole numbers"
     else:
-        (a, b), fault = (
-            (whole_number(cell(columns[it])) for it in "ab"),
-            "a or b is not a whole number",
-        )
+        a = whole_number(cell(columns["a"]))
+        b = whole_number(cell(columns["b"]))
+        fault = "a or b is not a whole number"
     settings = []
     if {"via", "questions", "format"} <= fields.keys():
         settings += [(key, fields[key]) for key in _SETTINGS if fields.get(key)]
         settings += [(key, fields.get(key) or "default") for key in _OPTIONAL_SETTINGS]
     row = Row(
-        line,
-        whole,
-        a,
-        b,
+        line=line,
+        answer=row_text,
+        a=a,
+        b=b,
         task=cell(task_column).strip(),
         model=cell(columns.model_column(fields)).strip(),
         settings=tuple(settings),
@@ -306,7 +331,10 @@ def _row(record: _Record, columns: Columns, task_column: str) -> Row:
 
 
 def _two_numbers(cell: str) -> tuple[int | None, int | None]:
-    """A JSON array, or a cell such as "[37, 76]", "(37, 76)" or "37 76"."""
+    """Parse two operands from a JSON array, or a cell such as "[37, 76]", "(37, 76)" or "37 76"."""
     inner = re.sub("['\"]", "", cell.strip().strip("[]()")).strip()
-    parts = next((it for between in _BETWEEN_OPERANDS if len(it := between.split(inner)) > 1), [])
-    return (whole_number(parts[0]), whole_number(parts[1])) if len(parts) == 2 else (None, None)
+    splits = (separator.split(inner) for separator in _OPERAND_SEPARATORS)
+    numerals = next((split for split in splits if len(split) > 1), [])
+    if len(numerals) != 2:
+        return None, None
+    return whole_number(numerals[0]), whole_number(numerals[1])

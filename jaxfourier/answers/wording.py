@@ -1,22 +1,21 @@
-"""The signs and words with which a reply speaks of each operation.
-
-Every field is a regular expression for lower-case text.
-"""
+"""Lists the symbols and words that a reply may use for each operation."""
 
 import operator
 import re
 from dataclasses import dataclass
 
-_NEUTRAL_LINKS = "and|to|with|by|,|\ufffd"  # The last is a sign that a wrong encoding destroyed.
-_UNOFFERED_NAMES = r"divid\w+|division|quotient|ratio|average|mean|gcd|lcm"
+_NEUTRAL_LINKS = "and|to|with|by|,|\ufffd"  # U+FFFD is a symbol that a wrong encoding destroyed.
+_UNSUPPORTED_OPERATION_NAMES = r"divid\w+|division|quotient|ratio|average|mean|gcd|lcm"
 
 
 @dataclass(frozen=True)
 class Wording:
+    """The symbols and words of one operation, as regular expressions for lower-case text."""
+
     links: str
-    """What stands between a and b, as in "84 minus 29"."""
+    """The text between a and b, as in "84 minus 29"."""
     reversed_links: str
-    """What stands between b and a, as in "29 from 84"."""
+    """The text between b and a, as in "29 from 84"."""
     result: str
     """The noun for the result."""
     names: str
@@ -36,9 +35,15 @@ class Wording:
             return bool(re.fullmatch(self.links if is_in_order else self.reversed_links, link))
         if self is ANY_OPERATION:
             return True
-        others = "|".join([*(other.names for other in self.others), _UNOFFERED_NAMES])
-        leads = rf"\b(?:{others})(?: (?:of|between|together|up|the|two|numbers))*:?\s*\(?\Z"
-        names_another = re.search(leads, before) or re.match(rf",? (?:{others})\b", after)
+        other_names = "|".join(
+            [*(other.names for other in self.others), _UNSUPPORTED_OPERATION_NAMES]
+        )
+        leading_name = (
+            rf"\b(?:{other_names})(?: (?:of|between|together|up|the|two|numbers))*:?\s*\(?\Z"
+        )
+        names_another = re.search(leading_name, before) or re.match(
+            rf",? (?:{other_names})\b", after
+        )
         return (is_in_order or self.is_symmetric) and not names_another
 
     @property
@@ -64,12 +69,12 @@ _WORDINGS: dict[object, Wording] = {
 }
 
 ANY_OPERATION = Wording(
-    links="|".join(each.links for each in _WORDINGS.values()),
-    reversed_links="|".join(each.reversed_links for each in _WORDINGS.values()),
-    result="|".join(each.result for each in _WORDINGS.values()),
+    links="|".join(wording.links for wording in _WORDINGS.values()),
+    reversed_links="|".join(wording.reversed_links for wording in _WORDINGS.values()),
+    result="|".join(wording.result for wording in _WORDINGS.values()),
     names="",
 )
-"""For a custom task, whose operation is not known."""
+"""The wording for a custom task, whose operation is not known."""
 
 ANY_LINK = f"{ANY_OPERATION.links}|{ANY_OPERATION.reversed_links}|{_NEUTRAL_LINKS}"
 

@@ -1,4 +1,4 @@
-"""The command line: arguments in, text or JSON out."""
+"""The command-line interface. It parses the arguments, and prints results as text or JSON."""
 
 import logging
 import signal
@@ -15,8 +15,9 @@ class _StderrHandler(logging.Handler):
 
 def main() -> None:
     logger = logging.getLogger("jaxfourier")
-    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.handlers = [_StderrHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs the errors that it raises.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A preemption is a Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A preemption acts like Ctrl-C.
     app(prog_name="jaxfourier")

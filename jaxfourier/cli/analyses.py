@@ -1,4 +1,4 @@
-"""The commands that read models."""
+"""Defines the commands that analyse or export models."""
 
 from typing import Annotated, Any
 
@@ -19,10 +19,10 @@ def embeddings(
     as_json: AsJson = False,
 ) -> None:
     """Show which periods stand out in number embeddings."""
-    found = jaxfourier.embeddings(*sources, step=step, revision=revision, out=out, pdf=pdf)
-    show(found, tables.embeddings, as_json)
+    document = jaxfourier.embeddings(*sources, step=step, revision=revision, out=out, pdf=pdf)
+    show(document, tables.embeddings, as_json)
     if out:
-        point_to_figure(out, "revisions" if "revisions" in found else "embeddings")
+        point_to_figure(out, "revisions" if "revisions" in document else "embeddings")
 
 
 def analyze(
@@ -84,7 +84,9 @@ def ablate(
     tau: Annotated[
         int | None, option("K", "The high band's first component. Default: period 10.4.")
     ] = None,
-    controls: Annotated[int | None, option("N", "Random subspaces a row. Default: 5.")] = None,
+    controls: Annotated[
+        int | None, option("N", "Random subspaces for each row. Default: 5.")
+    ] = None,
     unembedding: options.Unembedding = "raw",
     basis: options.Basis = "default",
     task: options.Task = None,
@@ -101,7 +103,7 @@ def ablate(
     pdf: options.Pdf = False,
     as_json: AsJson = False,
 ) -> None:
-    """Filter Fourier bands out of the modules, beside random controls."""
+    """Filter Fourier bands out of attention and MLP outputs, and compare with random controls."""
     show(jaxfourier.ablate(**forwarded(locals())), tables.ablation, as_json)
     point_to_report(out, "ablation.html")
 
@@ -125,17 +127,18 @@ def circuit(
         float | None, option("R", "A file's share of attention that is not constant. Default: 1.")
     ] = None,
     activation: Annotated[
-        str | None, option("NAME", "A file's: relu, gelu, gelu_tanh or silu. Default: relu.")
+        str | None,
+        option("NAME", "A file's activation: relu, gelu, gelu_tanh or silu. Default: relu."),
     ] = None,
     pdf: options.Pdf = False,
     as_json: AsJson = False,
 ) -> None:
     """Explain how a one-layer model computes modulo P."""
-    # Plain text has no use for the progress measures.
+    # The text output does not show the progress measures.
     progress = not no_progress and (as_json or out is not None)
-    chosen: dict[str, Any] = {"arm": arm, "seed": seed, "step": step}
-    chosen |= {"attention_rate": attention_rate, "activation": activation}
-    document = jaxfourier.circuit(source, out, progress=progress, pdf=pdf, **chosen)
+    model_options: dict[str, Any] = {"arm": arm, "seed": seed, "step": step}
+    model_options |= {"attention_rate": attention_rate, "activation": activation}
+    document = jaxfourier.circuit(source, out, progress=progress, pdf=pdf, **model_options)
     show(document, tables.circuit, as_json)
     point_to_report(out, "circuit.html")
 

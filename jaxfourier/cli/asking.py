@@ -1,4 +1,4 @@
-"""The commands that collect answers as text, and analyse them."""
+"""Defines the commands that collect answers as text and analyse them."""
 
 from typing import Annotated, Any
 
@@ -110,8 +110,8 @@ def _as_text(errors: dict[str, Any]) -> str:
         f"Of {total:,} answers to {errors['task']}: {total - wrong - unparsed:,} right "
         f"({errors['accuracy']:.1%}), {wrong:,} wrong, {unparsed:,} unparsed."
     ]
-    if others := errors["other_tasks"]:
-        lines.append(f"Left out, as of other tasks: {sum(others.values()):,} rows.")
+    if other_tasks := errors["other_tasks"]:
+        lines.append(f"Left out, as of other tasks: {sum(other_tasks.values()):,} rows.")
     if wrong:
         share = errors["multiple_of_10_share"]
         lines += [
@@ -123,27 +123,31 @@ def _as_text(errors: dict[str, Any]) -> str:
         ]
     if len(by_model := errors["by_model"]) > 1:
         lines.insert(0, f"The file holds {len(by_model):,} models. Pooled:")
-        lines += ["", _by_model(by_model), *[""] * bool(unparsed)]
+        lines += ["", _model_table(by_model)]
+        if unparsed:
+            lines.append("")
     if unparsed:
-        lines += ["Unparsed:", *map(_listed, errors["unparsed_answers"][:_UNPARSED_SHOWN])]
+        lines += ["Unparsed:", *map(_unparsed_line, errors["unparsed_answers"][:_UNPARSED_SHOWN])]
     if unparsed > _UNPARSED_SHOWN:
         lines.append(f"  and {unparsed - _UNPARSED_SHOWN:,} more, which --json lists.")
     return "\n".join(lines)
 
 
-def _by_model(by_model: dict[str, dict[str, Any]]) -> str:
+def _model_table(by_model: dict[str, dict[str, Any]]) -> str:
     rows = [["model", "answers", "right", "wrong", "unparsed", "off by tens", "95% interval"]]
     for name, counts in by_model.items():
         total, wrong, unparsed = counts["total"], counts["wrong"], counts["unparsed"]
         numbers = total, total - wrong - unparsed, wrong, unparsed, counts["multiple_of_10"]
         share = counts["multiple_of_10_share"]
         interval = "{low:.1%} to {high:.1%}".format(**share) if wrong else "-"
-        rows.append([ascii(name)[1:-1] or "(no name)", *(f"{n:,}" for n in numbers), interval])
+        rows.append(
+            [ascii(name)[1:-1] or "(no name)", *(f"{count:,}" for count in numbers), interval]
+        )
     return aligned(rows, "<>>>>>>")
 
 
-def _listed(row: dict[str, Any]) -> str:
-    # Escaped, since a reply may hold what a console would obey or cannot show.
+def _unparsed_line(row: dict[str, Any]) -> str:
+    # The reply is escaped, since it may hold control codes or characters a console cannot show.
     answer = ascii(row["answer"][:_CHARACTERS_SHOWN])
-    more = "..." * (len(row["answer"]) > _CHARACTERS_SHOWN)
-    return f"  line {row['line']}, {row['reason']}: {answer}{more}"
+    ellipsis = "..." if len(row["answer"]) > _CHARACTERS_SHOWN else ""
+    return f"  line {row['line']}, {row['reason']}: {answer}{ellipsis}"

@@ -1,4 +1,4 @@
-"""The commands. Each imports the library only when it runs, so that help is quick."""
+"""Defines the commands. Each imports the library only when it runs, so that --help is fast."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -25,8 +25,8 @@ app = typer.Typer(
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         typer.echo(f"jaxfourier {jaxfourier.__version__}")
         raise typer.Exit
 
@@ -72,8 +72,8 @@ def sweep(
         show(summary, study_text.runs, as_json)
         if not no_report:
             point_to_report(out)
-    chosen = RunFolder(out).study().select(arms)
-    runs = [run for run in summary["runs"] if run["arm"] in chosen]
+    selected_arms = RunFolder(out).study().select(arms)
+    runs = [run for run in summary["runs"] if run["arm"] in selected_arms]
     if failed := sum(run["status"] == "failed" for run in runs):
         stop(
             f"{failed} of {len(runs)} runs failed; each keeps its last good checkpoint. "
@@ -156,13 +156,13 @@ def presets(
         return {"name": preset, "description": read_study(preset).description, "toml": text}
 
     if name is None:
-        show({"presets": [entry(each) for each in preset_names()]}, study_text.presets, as_json)
+        show({"presets": [entry(preset) for preset in preset_names()]}, study_text.presets, as_json)
     else:
         show(entry(name), lambda preset: preset["toml"].rstrip("\n"), as_json)
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:
-    """Show how far each run is."""
+    """Show the progress of each run."""
     show(jaxfourier.status(folder), study_text.runs, as_json)
 
 
@@ -175,7 +175,10 @@ def report(folder: Folder, pdf: options.Pdf = False, as_json: AsJson = False) ->
 
 
 def _show_caveats(folder: str) -> None:
-    """Those with which its report opens. A modular study has no such file."""
+    """Print the caveats that the folder's report starts with.
+
+    They are read from errors.json, which a study of modular arithmetic does not have.
+    """
     from jaxfourier import storage
     from jaxfourier.cli.summaries import caveats
 

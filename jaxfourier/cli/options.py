@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""Defines the arguments and options that several commands share."""
 
 from typing import Annotated, Any
 
@@ -51,13 +51,16 @@ Dtype = Annotated[str, option("NAME", "Hold a Hugging Face model in float32, bfl
 
 
 def forwarded(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's `locals()` as the keywords of its function, whose own defaults then apply."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    del given["as_json"]
-    if "no_report" in given:
-        given["report"] = not given.pop("no_report")
-    if "assignments" in given:
+    """Convert a command's `locals()` to the keyword arguments of its library function.
+
+    Arguments that are None are left out, so that the function's own defaults apply.
+    """
+    keywords = {name: value for name, value in arguments.items() if value is not None}
+    del keywords["as_json"]
+    if "no_report" in keywords:
+        keywords["report"] = not keywords.pop("no_report")
+    if "assignments" in keywords:
         from jaxfourier.config.study_file import parse_assignment
 
-        given["overrides"] = dict(map(parse_assignment, given.pop("assignments")))
-    return given
+        keywords["overrides"] = dict(map(parse_assignment, keywords.pop("assignments")))
+    return keywords

@@ -1,4 +1,4 @@
-"""What every command prints, and how it exits."""
+"""Formats and prints the output of the commands, and sets their exit statuses."""
 
 import json
 import os
@@ -34,19 +34,23 @@ def point_to_figure(folder: str, name: str) -> None:
 
 @contextmanager
 def stdout_kept_clear() -> Iterator[None]:
-    """Sends to stderr what libraries print, as the CPU collectives do from C++."""
-    kept = os.dup(1)
+    """Redirect stdout to stderr, including what libraries such as the CPU collectives print.
+
+    The file descriptor is redirected, since those collectives print from C++.
+    """
+    original_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(original_stdout, 1)
+        os.close(original_stdout)
 
 
 @contextmanager
 def exit_statuses() -> Iterator[None]:
+    """Turn the library's errors and Ctrl-C into a message on stderr and an exit status."""
     try:
         yield
     except jaxfourier.InputError as error:
@@ -68,15 +72,18 @@ def stop(message: str, exit_status: int) -> NoReturn:
 
 
 def spread(value: dict[str, float | None], form: str) -> str:
+    """Format a mean, followed by its standard deviation if it has one."""
     deviation = "" if value["deviation"] is None else f" +-{value['deviation']:{form}}"
     return number(value["mean"], form) + deviation
 
 
 def number(value: float | None, form: str) -> str:
+    """Format a number, or return "-" for None."""
     return "-" if value is None else format(value, form)
 
 
 def aligned(rows: list[list[str]], sides: str) -> str:
+    """Format rows as a table. `sides` has "<" or ">" for the alignment of each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    forms = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, forms)).rstrip() for row in rows)
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""Studies, their plans and their runs as plain text."""
+"""Formats studies, their plans and their runs as plain text."""
 
 import shlex
 from typing import Any
@@ -24,7 +24,7 @@ def runs(summary: dict[str, Any]) -> str:
     failed = (run for run in summary["runs"] if run["error"])
     notes = [f"{run['arm']}/seed-{run['seed']}: {run['error'].rstrip('.')}." for run in failed]
     notes += [
-        f"{run['arm']}/seed-{run['seed']}: {_leak(run, run['clean_test_accuracy'])}"
+        f"{run['arm']}/seed-{run['seed']}: {_leak_note(run, run['clean_test_accuracy'])}"
         for run in summary["runs"]
         if run["leaked_test_prompts"]
     ]
@@ -38,9 +38,15 @@ def _test_scores(run: dict[str, Any]) -> list[str]:
     return [number(run["test_accuracy"], ".2%"), number(run["test_loss"], loss_format)]
 
 
-def _leak(scores: dict[str, Any], clean: float | None) -> str:
-    rest = "That is all of them." if clean is None else "Its test accuracy is on the others alone."
-    return f"its parent was trained on {scores['leaked_test_prompts']:,} test prompts. {rest}"
+def _leak_note(scores: dict[str, Any], clean_accuracy: float | None) -> str:
+    consequence = (
+        "That is all of them."
+        if clean_accuracy is None
+        else "Its test accuracy is on the others alone."
+    )
+    return (
+        f"its parent was trained on {scores['leaked_test_prompts']:,} test prompts. {consequence}"
+    )
 
 
 def comparison(compared: dict[str, Any]) -> str:
@@ -62,17 +68,17 @@ def comparison(compared: dict[str, Any]) -> str:
     ]
     notes = [
         f"{arm['name']} differs from {arm['reference']} in "
-        f"{', '.join(each['key'] for each in arm['differences']) or 'no key'}."
+        f"{', '.join(change['key'] for change in arm['differences']) or 'no key'}."
         for arm in compared["arms"][1:]
     ]
     notes += [
-        f"{arm['name']}: {_leak(arm, arm['clean_test_accuracy']['mean'])}"
+        f"{arm['name']}: {_leak_note(arm, arm['clean_test_accuracy']['mean'])}"
         for arm in compared["arms"]
         if arm["leaked_test_prompts"]
     ]
     notes += [
         f"{arm['name']}: identical seeds count once, so its {arm['finished']} seeds are "
-        f"{_counted(arm['distinct_runs'], 'run')}."
+        f"{_count_with_noun(arm['distinct_runs'], 'run')}."
         for arm in compared["arms"]
         if arm["distinct_runs"] < arm["finished"]
     ]
@@ -83,40 +89,47 @@ def comparison(compared: dict[str, Any]) -> str:
 def plan(planned: dict[str, Any]) -> str:
     devices = planned["devices"]
     is_cpu = devices["platform"] == "cpu"
-    usable = f"{_size(devices['memory_bytes'])} usable {'in all' if is_cpu else 'on each'}"
-    sections = [f"{devices['name']}: {_counted(devices['count'], 'device')}, {usable}"]
+    usable = f"{_format_bytes(devices['memory_bytes'])} usable {'in all' if is_cpu else 'on each'}"
+    sections = [f"{devices['name']}: {_count_with_noun(devices['count'], 'device')}, {usable}"]
     for group in planned["groups"]:
-        layout, arms = group["layout"], group["arms"]
-        traits = [
+        layout = group["layout"]
+        arms = group["arms"]
+        layout_notes = [
             f"{layout['run']} run x {layout['data']} data",
-            f"{_counted(layout['runs_per_device'], 'run')} on a device",
-            *["weights sharded"] * layout["shard"],
-            *["recomputed"] * layout["recompute"],
-            *[f"{layout['accumulate']} accumulations"] * (layout["accumulate"] > 1),
+            f"{_count_with_noun(layout['runs_per_device'], 'run')} on a device",
         ]
+        if layout["shard"]:
+            layout_notes.append("weights sharded")
+        if layout["recompute"]:
+            layout_notes.append("recomputed")
+        if layout["accumulate"] > 1:
+            layout_notes.append(f"{layout['accumulate']} accumulations")
+        memory = _format_bytes(group["memory_per_device_bytes"])
         rows = [
             ["  runs", f"{group['runs']:,} of {group['parameters']:,} parameters"],
             ["  trained", f"{group['trained_parameters']:,} parameters"],
-            ["  layout", ", ".join(traits)],
+            ["  layout", ", ".join(layout_notes)],
             ["  waves", f"{group['waves']:,}, with {group['idle_share']:.0%} of the devices idle"],
-            ["  memory", _size(group["memory_per_device_bytes"]) + " on a device" * (not is_cpu)],
+            ["  memory", memory if is_cpu else f"{memory} on a device"],
             ["  steps", f"{group['steps']:,}"],
             ["  FLOPs", f"{group['flops']:.2g}"],
-            ["  checkpoint", _size(group["checkpoint_bytes"])],
+            ["  checkpoint", _format_bytes(group["checkpoint_bytes"])],
         ]
-        if least := group["least_seconds"]:
-            rows.append(["  least time", f"{_duration(least)}, bound by {group['bound_by']}"])
+        if least_seconds := group["least_seconds"]:
+            duration = _format_duration(least_seconds)
+            rows.append(["  least time", f"{duration}, bound by {group['bound_by']}"])
         if not group["fits"]:
             rows.append(["  DOES NOT FIT", group["problem"]])
-        more = f" and {len(arms) - _ARMS_SHOWN} more" if len(arms) > _ARMS_SHOWN else ""
-        sections.append(f"{', '.join(arms[:_ARMS_SHOWN])}{more}\n{aligned(rows, '<<')}")
-    kept = _size(planned["disk_bytes"])
+        more_arms = f" and {len(arms) - _ARMS_SHOWN} more" if len(arms) > _ARMS_SHOWN else ""
+        sections.append(f"{', '.join(arms[:_ARMS_SHOWN])}{more_arms}\n{aligned(rows, '<<')}")
+    disk_size = _format_bytes(planned["disk_bytes"])
     timing = (
         "No least time: the speed of these devices is not known. Name some, as in --devices h100."
     )
-    if least := planned["least_seconds"]:
-        timing = f"The steps take at least {_duration(least)}, at the devices' peak rates."
-    total = f"In all {planned['flops']:.2g} FLOPs, and {kept} to keep.\n{timing}"
+    if least_seconds := planned["least_seconds"]:
+        duration = _format_duration(least_seconds)
+        timing = f"The steps take at least {duration}, at the devices' peak rates."
+    total = f"In all {planned['flops']:.2g} FLOPs, and {disk_size} to keep.\n{timing}"
     return "\n\n".join([*sections, total])
 
 
@@ -128,18 +141,18 @@ def launch(launched: dict[str, Any]) -> str:
 
 
 def presets(listing: dict[str, Any]) -> str:
-    return aligned([[each["name"], each["description"]] for each in listing["presets"]], "<<")
+    return aligned([[preset["name"], preset["description"]] for preset in listing["presets"]], "<<")
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _count_with_noun(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     units = ("days", 86_400), ("hours", 3_600), ("minutes", 60)
     name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
     return f"{seconds / length:,.{1 if seconds >= 1 else 4}f} {name}"
 
 
-def _size(size: int) -> str:
+def _format_bytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

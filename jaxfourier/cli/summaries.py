@@ -1,4 +1,4 @@
-"""A few lines of plain text for each analysis of an arm."""
+"""Summarises each analysis of an arm in a few lines of plain text."""
 
 import itertools
 import json
@@ -13,21 +13,23 @@ _PEAKS_SHOWN = 5
 
 
 def summary(name: str, arm: dict[str, Any]) -> str:
+    """Return the summary of one analysis. One that has no formatter is shown as shortened JSON."""
     if name in SUMMARIES:
         return SUMMARIES[name](arm)
-    figures = json.loads(json.dumps(arm.get("mean") or arm["seeds"][0]), parse_float=_rounded)
-    return textwrap.shorten(f"{name}: {json.dumps(figures)[1:-1]}", 300, placeholder=" ...")
+    values = json.loads(json.dumps(arm.get("mean") or arm["seeds"][0]), parse_float=_rounded)
+    return textwrap.shorten(f"{name}: {json.dumps(values)[1:-1]}", 300, placeholder=" ...")
 
 
 def caveats(name: str, scores: dict[str, Any] | None) -> list[str]:
-    """What a reader must know before any analysis."""
+    """Return the warnings that a reader needs before reading any analysis of this arm."""
     lines = []
-    if scores and (unable := scores["seeds_unable"]):
-        some = f" in {unable} of {scores['seeds']} seeds" * (unable < scores["seeds"])
+    if scores and (unable_seeds := scores["seeds_unable"]):
+        seeds = scores["seeds"]
+        which_seeds = f" in {unable_seeds} of {seeds} seeds" if unable_seeds < seeds else ""
         lines.append(
-            f"{name} cannot do the task{some}: its accuracy is {spread(scores['accuracy'], '.1%')}"
-            f", where one constant answer gets {scores['guess_accuracy']:.1%}. Its analyses are "
-            "no account of how the task is done."
+            f"{name} cannot do the task{which_seeds}: its accuracy is "
+            f"{spread(scores['accuracy'], '.1%')}, where one constant answer gets "
+            f"{scores['guess_accuracy']:.1%}. Its analyses are no account of how the task is done."
         )
     if scores and (leaked := scores.get("leaked_prompts")):
         lines.append(
@@ -35,15 +37,15 @@ def caveats(name: str, scores: dict[str, Any] | None) -> list[str]:
             "prompts."
         )
     if scores and scores["swapped_accuracy"]["mean"] is not None:
-        own, swapped = (spread(scores[key], ".1%") for key in ("accuracy", "swapped_accuracy"))
+        accuracy, swapped = (spread(scores[key], ".1%") for key in ("accuracy", "swapped_accuracy"))
         lines.append(
-            f"The task has only a <= b. {name} has {own}; with a and b swapped, {swapped}."
+            f"The task has only a <= b. {name} has {accuracy}; with a and b swapped, {swapped}."
         )
     return lines
 
 
-def _rounded(figure: str | float) -> float:
-    return float(f"{float(figure):.3g}")
+def _rounded(value: str | float) -> float:
+    return float(f"{float(value):.3g}")
 
 
 def _errors(arm: dict[str, Any]) -> str:
@@ -86,15 +88,16 @@ def _heads(arm: dict[str, Any]) -> str:
 
 
 def _probes(arm: dict[str, Any]) -> str:
-    first, stream = arm["seeds"][0], arm["mean"]["kappa"][-1]
+    first_seed = arm["seeds"][0]
+    residual_kappas = arm["mean"]["kappa"][-1]
     lines = [
         f"Probes for the answer mod {modulus}, kappa after each layer: "
-        f"{' '.join(number(layer[column], '.2f') for layer in stream)}."
-        for column, modulus in enumerate(first["moduli"])
+        f"{' '.join(number(layer[column], '.2f') for layer in residual_kappas)}."
+        for column, modulus in enumerate(first_seed["moduli"])
     ]
-    spikes = sorted(first["outliers"], key=itemgetter("height"), reverse=True)
+    spikes = sorted(first_seed["outliers"], key=itemgetter("height"), reverse=True)
     periods = _periods(list(dict.fromkeys(spike["period"] for spike in spikes))) or "none"
-    return "\n".join([*lines, f"Outliers in the modules of {first['name']}: {periods}."])
+    return "\n".join([*lines, f"Outliers in the modules of {first_seed['name']}: {periods}."])
 
 
 def _patching(arm: dict[str, Any]) -> str:
@@ -147,11 +150,12 @@ def _places(arm: dict[str, Any]) -> str:
 
 
 def _digits(arm: dict[str, Any]) -> str:
-    read, [chance] = arm["mean"]["accuracy"][-1][-1], arm["mean"]["chance"][-1]
+    accuracies = arm["mean"]["accuracy"][-1][-1]
+    [chance] = arm["mean"]["chance"][-1]
     shares = (
-        f"{own:.0%} ({guess:.0%})"
-        for own, guess in zip(read, chance, strict=True)
-        if own is not None
+        f"{accuracy:.0%} ({guess_accuracy:.0%})"
+        for accuracy, guess_accuracy in zip(accuracies, chance, strict=True)
+        if accuracy is not None
     )
     return (
         f"Digit probes of the answer, from its last digit (chance): {' '.join(shares) or 'none'}."
@@ -174,7 +178,7 @@ def _periods(periods: list[float]) -> str:
 SUMMARIES: dict[str, Callable[[dict[str, Any]], str]] = {
     "embeddings": lambda arm: (
         "Largest high periods of the embedding: "
-        f"{_periods([each['period'] for each in arm['pooled']['bare']['outliers']])}."
+        f"{_periods([peak['period'] for peak in arm['pooled']['bare']['outliers']])}."
     ),
     "clusters": lambda arm: (
         f"Clusters agree with size by {arm['mean']['size_agreement']:.2f}, and with the last "

@@ -1,4 +1,4 @@
-"""What the commands that read models find, as plain text."""
+"""Formats the results of the commands that analyse models as plain text."""
 
 import itertools
 import textwrap
@@ -33,16 +33,20 @@ def embeddings(spectra: dict[str, Any]) -> str:
 
 
 def _onsets(document: dict[str, Any]) -> list[str]:
-    """A table, if the document is of several revisions."""
+    """Return a table of when each feature appears, if the document covers several revisions."""
     if not (features := document.get("revisions", {}).get("features")):
         return []
     rows = [["site", "period", "stands out from"]]
-    rows += [[it["site"], f"{it['period']:.3g}", it["onset"] or "-"] for it in features]
+    rows += [
+        [feature["site"], f"{feature['period']:.3g}", feature["onset"] or "-"]
+        for feature in features
+    ]
     return [aligned(rows, "<><")]
 
 
 def ablation(table: dict[str, Any]) -> str:
-    sections, scores = [], {arm["name"]: arm for arm in table["scores"]}
+    sections = []
+    scores = {arm["name"]: arm for arm in table["scores"]}
     for _, group in itertools.groupby(table["arms"], itemgetter("name")):
         unfiltered, *filters = group
         columns = "band", "site", "layers", "rank", "loss", "accuracy", "control", "its accuracy"
@@ -74,7 +78,8 @@ def circuit(document: dict[str, Any]) -> str:
 
 def _circuit(run: dict[str, Any]) -> str:
     step = "" if run["step"] is None else f", step {run['step']}"
-    step += f" ({run['status']})" * (run["status"] in ("failed", "unfinished"))
+    if run["status"] in ("failed", "unfinished"):
+        step += f" ({run['status']})"
     heading = (
         f"{run['name']}{step}: {run['operation']} modulo {run['modulus']}, accuracy "
         f"{run['accuracy']:.2%}, loss {run['loss']:.3g}"
@@ -83,26 +88,26 @@ def _circuit(run: dict[str, Any]) -> str:
     if run["mechanism"]:
         rows = [["frequency", "amplitude", "neurons", "FVE of u", "FVE of v", "loss without"]]
         for fit in run["mechanism"]["readout"]["maps"]:
-            each = run["frequencies"][fit["frequency"] - 1]
+            component = run["frequencies"][fit["frequency"] - 1]
             rows.append(
                 [
-                    str(each["frequency"]),
-                    f"{each['amplitude']:.1f}",
-                    str(each["tuned_neurons"]),
+                    str(component["frequency"]),
+                    f"{component['amplitude']:.1f}",
+                    str(component["tuned_neurons"]),
                     number(fit["cos_explained"], ".4f"),
                     number(fit["sin_explained"], ".4f"),
-                    f"{each['dropped']['loss']:.2e}",
+                    f"{component['dropped']['loss']:.2e}",
                 ]
             )
         sections.append(aligned(rows, ">>>>>>"))
     notes = [run["reading"]] if run["reading"] else []
     notes += [f"{answer['question']} {answer['text']}" for answer in run["answers"]]
-    # A console may not have the minus sign.
+    # A console may be unable to show the Unicode minus sign.
     return "\n\n".join([*sections, *(textwrap.fill(note.replace("−", "-"), 100) for note in notes)])
 
 
 def _heading(arm: dict[str, Any], runs: int) -> str:
-    parts = {
+    templates = {
         "step": "step {step}",
         "prompts": "{prompts:,} {split} prompts of {task}",
         "shots": "{shots}-shot" if arm.get("shots") else "",
@@ -110,8 +115,13 @@ def _heading(arm: dict[str, Any], runs: int) -> str:
         "basis": "{unembedding} W_U, {basis} basis",
         "position": "position {position}",
     }
-    shown = [text.format(**arm) for key, text in parts.items() if text and arm.get(key) is not None]
-    return ", ".join([arm["name"] + f" ({runs} seeds)" * (runs > 1), *shown])
+    details = [
+        template.format(**arm)
+        for key, template in templates.items()
+        if template and arm.get(key) is not None
+    ]
+    seeds = f" ({runs} seeds)" if runs > 1 else ""
+    return ", ".join([arm["name"] + seeds, *details])
 
 
 def _ablation_row(row: dict[str, Any]) -> list[str]:

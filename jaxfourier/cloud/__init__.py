@@ -1,1 +1,1 @@
-"""Run a sweep on Google Cloud TPUs, through the gcloud command."""
+"""Runs a sweep on Google Cloud TPUs, through the gcloud command."""

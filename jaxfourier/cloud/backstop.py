@@ -1,4 +1,4 @@
-"""The startup script by which a TPU deletes itself, and the right that it needs for that."""
+"""Writes the startup script by which an idle TPU deletes itself, and checks its permission."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ SCRIPT = "jaxfourier-backstop.sh"
 FOLDER = "/var/lib/jaxfourier"
 TPU_API = "https://tpu.googleapis.com/v2"
 METADATA_API = "http://metadata.google.internal/computeMetadata/v1"
-# A worker boots some time before its resource is active, and the launcher calls only then.
+# A worker boots some time before its resource is active, and the launcher connects only then.
 BOOT_SECONDS = 1200.0
 IDLE_SECONDS = 600.0
 WAY_OUT = "To launch without that being checked, give --skip-backstop-check."
@@ -41,7 +41,7 @@ def write_script(tpu: Tpu, path: Path) -> None:
 
 
 def role_commands(tpu: Tpu) -> list[list[str]]:
-    """They give the VMs' service account, and who has which role in the project."""
+    """Return the commands that show the VMs' service account and the project's IAM policy."""
     project = tpu.project or "PROJECT"
     return [
         ["gcloud", "compute", "project-info", "describe", f"--project={project}", "--format=json"],
@@ -50,7 +50,11 @@ def role_commands(tpu: Tpu) -> list[list[str]]:
 
 
 def require_role(tpu: Tpu) -> None:
-    """Asked before the request, since that may be granted after the launcher has died."""
+    """Raise InputError if the VMs' service account has no predefined role that deletes TPUs.
+
+    This is checked before the TPU is requested, since the request may be granted after the launcher
+    has died. If the roles cannot be read, only a warning is logged.
+    """
     try:
         project, policy = (json.loads(gcloud.call(command)) for command in role_commands(tpu))
         member = f"serviceAccount:{project['defaultServiceAccount']}"
@@ -61,7 +65,9 @@ def require_role(tpu: Tpu) -> None:
             logging.WARNING,
         )
         return
-    roles = {each["role"] for each in policy.get("bindings", []) if member in each["members"]}
+    roles = {
+        binding["role"] for binding in policy.get("bindings", []) if member in binding["members"]
+    }
     if not roles & _DELETING_ROLES:
         grant = ["gcloud", "projects", "add-iam-policy-binding", str(tpu.project)]
         raise InputError(

@@ -1,4 +1,4 @@
-"""The kind of capacity that a TPU comes from: on demand, Spot, a reservation or flex-start."""
+"""Describes a TPU's kind of capacity: on demand, Spot, a reservation or flex-start."""
 
 import re
 from dataclasses import dataclass
@@ -61,8 +61,10 @@ class Capacity:
         if self.flex_start:
             return ["--provisioning-model=flex-start", f"--max-run-duration={self.max_run_hours}h"]
         if self.reservation is not None:
-            model = ["--provisioning-model=reservation-bound"] if self.calendar_mode else []
-            return [f"--reservation={self.reservation}", *model]
+            provisioning_flags = (
+                ["--provisioning-model=reservation-bound"] if self.calendar_mode else []
+            )
+            return [f"--reservation={self.reservation}", *provisioning_flags]
         if self.reserved:
             return ["--reserved"]
         return ["--spot"] if self.spot else []

@@ -1,4 +1,4 @@
-"""Calls of gcloud, each with a time limit."""
+"""Runs gcloud commands with a time limit, and retries those that fail."""
 
 import os
 import signal
@@ -44,7 +44,7 @@ def call(
         ) from error
     with process:
         try:
-            output, complaint = process.communicate(timeout=seconds)
+            output, error_output = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             raise LaunchError(f"`{title}` gave no answer in {seconds:g} seconds.") from None
         finally:
@@ -52,7 +52,7 @@ def call(
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
-        last_lines = complaint.strip().splitlines()[-20:]
+        last_lines = error_output.strip().splitlines()[-20:]
         heading = f"`{title}` ended with status {process.returncode}:"
         raise LaunchError("\n  ".join([heading, *last_lines]))
     return output
@@ -64,7 +64,10 @@ def retried(
     retries: int | None = None,
     after_failure: Callable[[], None] = lambda: None,
 ) -> Result:
-    """Repeat an action that fails, for some minutes. `after_failure` may raise to give up."""
+    """Run an action, and retry it for some minutes while it raises LaunchError.
+
+    `after_failure` is called before each retry, and may raise an error to give up.
+    """
     for pause in RETRY_PAUSES[:retries]:
         try:
             return action()
@@ -76,6 +79,7 @@ def retried(
 
 
 def default_project() -> str:
+    """Return the project that gcloud is configured to use."""
     if project := call(["gcloud", "config", "get-value", "project"]).strip():
         return project
     raise InputError("gcloud has no default project. Give --project.")

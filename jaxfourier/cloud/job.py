@@ -1,4 +1,4 @@
-"""What every worker gets: a sweep's arguments, and one archive with all that it needs."""
+"""Builds the job that every worker gets: a sweep's arguments, and an archive of its files."""
 
 import io
 import logging
@@ -38,19 +38,24 @@ class Job:
     environment: Mapping[str, str] = field(repr=False)
 
     def write_archive(self, path: Path) -> None:
-        """Secrets travel in here, since a command line is visible to every user of a machine."""
+        """Write the study, the requirements, the environment and this package to one archive.
+
+        Secrets are sent in the archive, since every user of a machine can see a command line.
+        """
         exports = (f"export {key}={shlex.quote(text)}\n" for key, text in self.environment.items())
         files = {
-            "study.toml": tomli_w.dumps(self._table()).encode(),
+            "study.toml": tomli_w.dumps(self._study_table()).encode(),
             "requirements.txt": "".join(f"{line}\n" for line in self.requirements).encode(),
             "python-version": "{}.{}".format(*sys.version_info).encode(),
             "environment.sh": os.fsencode("".join(exports)),
         }
         for source in sorted(PACKAGE.rglob("*")):
-            inner = source.relative_to(PACKAGE)
-            is_litter = any(part.startswith((".", "__pycache__")) for part in inner.parts)
-            if source.is_file() and not is_litter:
-                files[f"jaxfourier/{inner.as_posix()}"] = source.read_bytes()
+            relative_path = source.relative_to(PACKAGE)
+            is_hidden_or_cache = any(
+                part.startswith((".", "__pycache__")) for part in relative_path.parts
+            )
+            if source.is_file() and not is_hidden_or_cache:
+                files[f"jaxfourier/{relative_path.as_posix()}"] = source.read_bytes()
         path.touch(0o600)
         with tarfile.open(path, "w:gz", compresslevel=1) as archive:
             for name, content in files.items():
@@ -58,8 +63,11 @@ class Job:
                 entry.size, entry.mode = len(content), 0o600
                 archive.addfile(entry, io.BytesIO(content))
 
-    def _table(self) -> dict[str, Any]:
-        """The keys that a child takes from its parent stay unset, for the workers to fill in."""
+    def _study_table(self) -> dict[str, Any]:
+        """Return the study as a TOML table.
+
+        The keys that an arm inherits from its parent stay unset, for the workers to fill in.
+        """
         table = self.study.to_table()
         for name, arm in self.study.arms.items():
             if arm.model.base.startswith((SIBLING, "gs://")):
@@ -68,6 +76,7 @@ class Job:
         return table
 
     def without_secrets(self, text: str) -> str:
+        """Return `text` with each secret replaced by the name of its variable."""
         for name in SECRET_VARIABLES:
             if secret := self.environment.get(name):
                 text = text.replace(secret, f"<{name}>")
@@ -77,14 +86,17 @@ class Job:
 def plan_job(
     study: Study, out: str, arms: Sequence[str], report: bool, trackers: Sequence[str]
 ) -> Job:
-    """Refuse what would fail on the workers, before they cost anything."""
+    """Return the job for a sweep.
+
+    Settings that would fail on the workers are refused here, before the TPU costs anything.
+    """
     if not isinstance(out, str) or not re.fullmatch(r"gs://[a-z0-9][\w.-]+/[^\0\r\n]+", out):
         raise InputError(
             f"--out must be gs://BUCKET/DIR, since a TPU's disk is deleted; got {out!r:.80}."
         )
     locate(out)
-    chosen = study.with_parents(arms)
-    for arm in chosen.values():
+    selected_arms = study.with_parents(arms)
+    for arm in selected_arms.values():
         task_of(arm.task)
         for key in arm.custom_keys:
             kind = "optimiser" if key == "optimizer" else key
@@ -97,9 +109,13 @@ def plan_job(
             )
     for tracker in trackers:
         require_choice("tracker", tracker, TRACKERS)
-    bases = {arm.embedding.base: "embedding.base" for arm in chosen.values() if arm.embedding.base}
+    bases = {
+        arm.embedding.base: "embedding.base" for arm in selected_arms.values() if arm.embedding.base
+    }
     bases |= {
-        arm.model.base: "model.base" for arm in chosen.values() if arm.model.base not in OWN_BASES
+        arm.model.base: "model.base"
+        for arm in selected_arms.values()
+        if arm.model.base not in OWN_BASES
     }
     for base, key in sorted(bases.items()):
         if base.startswith(("/", ".", "~")) or os.path.isdir(base):
@@ -108,7 +124,7 @@ def plan_job(
                 "Name a run on gs://, or a Hugging Face model; a private one is read with your "
                 "token."
             )
-    for array in (edit.array for arm in chosen.values() for edit in arm.embedding.edits):
+    for array in (edit.array for arm in selected_arms.values() for edit in arm.embedding.edits):
         if array:
             raise InputError(
                 f"The array {array} is a file on this machine, which a TPU cannot read."
@@ -145,17 +161,17 @@ def with_torch_if_needed(job: Job, arms: Sequence[str]) -> Job:
     Raises:
         InputError: If an arm needs the weights of a model that has none.
     """
-    chosen = job.study.with_parents(arms).values()
+    selected_arms = job.study.with_parents(arms).values()
     models = dict.fromkeys(
         (arm.model.base, arm.model.revision)
-        for arm in chosen
+        for arm in selected_arms
         if arm.needs_base_weights
         and arm.model.base not in OWN_BASES
         and not arm.model.base.startswith((SIBLING, "gs://"))
     )
     models |= {
         (arm.embedding.base, None): None
-        for arm in chosen
+        for arm in selected_arms
         if arm.embedding.base and arm.needs_pretrained
     }
     # Every model is looked up, so that one without weights is always refused.

@@ -1,4 +1,4 @@
-"""What a worker installs: this package's requirements, at the versions installed here."""
+"""Lists this package's requirements for a worker, pinned to the locally installed versions."""
 
 import re
 import tomllib
@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[1]
 
 
 def pinned_requirements(extras: Sequence[str]) -> list[str]:
+    """Return the requirements of the package and of these extras, at the installed versions."""
     declared = _declared_in_clone() or _declared_in_metadata()
     if missing := [extra for extra in extras if extra not in declared]:
         raise LaunchError(f"This jaxfourier has no extra {missing[0]!r}. Install it again.")
@@ -19,7 +20,10 @@ def pinned_requirements(extras: Sequence[str]) -> list[str]:
 
 
 def _declared_in_clone() -> dict[str, list[str]] | None:
-    """Preferred, since an editable install's metadata is as old as the install."""
+    """Return the requirements in a clone's pyproject.toml by extra, or None outside a clone.
+
+    This source is preferred, since the metadata of an editable install may be out of date.
+    """
     try:
         project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text("utf-8"))["project"]
     except (OSError, KeyError, tomllib.TOMLDecodeError):
@@ -38,10 +42,11 @@ def _declared_in_metadata() -> dict[str, list[str]]:
 
 
 def _pinned(requirement: str) -> str:
-    wanted, semicolon, marker = requirement.partition(";")
-    name_with_extras = re.split(r"[<>=!~@]", wanted)[0].strip()
+    specifier, semicolon, marker = requirement.partition(";")
+    name_with_extras = re.split(r"[<>=!~@]", specifier)[0].strip()
     if name_with_extras == "torch":
-        return requirement  # It only reads files, and the one here may be too old to do so safely.
+        # PyTorch only reads files, and the local version may be too old to do so safely.
+        return requirement
     try:
         version = metadata.version(name_with_extras.partition("[")[0])
     except metadata.PackageNotFoundError:

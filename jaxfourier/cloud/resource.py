@@ -1,4 +1,4 @@
-"""The life of one queued resource: made, awaited, watched and deleted."""
+"""Creates one queued resource, waits for it, monitors its state and deletes it."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ DELETE_SECONDS = 1800.0
 _GONE = "GONE"
 _LOST_STATES = (_GONE, "SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
 _UNDELETABLE_STATES = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
-# The resource can stay ACTIVE through all of these. The last is a health, not a state.
+# The resource can stay ACTIVE in all of these. The last is a value of the node's health.
 _LOST_NODE_STATES = (
     *(_GONE, "DELETING", "PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "RESTARTING"),
     *("REPAIRING", "REIMAGING", "HIDING", "HIDDEN", "UNHIDING", "UNKNOWN", "UNHEALTHY_MAINTENANCE"),
@@ -26,14 +26,14 @@ _BOOTING_NODE_STATES = ("CREATING", "STARTING")
 
 
 class ResourceLost(Exception):
-    """The TPU was preempted, failed, vanished or is under repair, and has to be made again."""
+    """The TPU was preempted, failed, vanished or is under repair, and must be created again."""
 
 
 class QueuedResource:
     def __init__(self, tpu: Tpu) -> None:
         self.tpu = tpu
-        self._requested = False  # It may exist.
-        self._confirmed = False  # gcloud said that it made it.
+        self._requested = False  # Whether the resource may exist.
+        self._confirmed = False  # Whether gcloud reported that it created the resource.
 
     def require_free_name(self) -> None:
         # Few retries, since the first call is where a missing login shows.
@@ -51,18 +51,19 @@ class QueuedResource:
             gcloud.call(self.tpu.create(startup_script))
             self._confirmed = True
         except LaunchError:
-            if self._state()[0] == _GONE:  # Otherwise only the answer was lost.
+            if self._state()[0] == _GONE:  # Otherwise only gcloud's response was lost.
                 raise
 
     def wait_until_active(self) -> None:
-        shown = None
+        shown_state = None
         while (state := self.require_alive()) != "ACTIVE":
-            if state != shown:
+            if state != shown_state:
                 say(f"{self.tpu.name} is {state}.")
-                shown = state
+                shown_state = state
             time.sleep(POLL_SECONDS)
 
     def require_alive(self) -> str:
+        """Return the TPU's state, or raise ResourceLost if the TPU can no longer be used."""
         state, reason = self._state()
         if state in _LOST_STATES:
             raise ResourceLost(f"{self.tpu.name} is {state}{f' ({reason})' if reason else ''}.")
@@ -76,13 +77,16 @@ class QueuedResource:
         return node["state"] if node.get("state") in _BOOTING_NODE_STATES else "ACTIVE"
 
     def delete(self) -> None:
-        """Delete the resource if this launch made it, or raise with the command that does."""
+        """Delete the resource if this launch created it.
+
+        If that fails, the error gives the command with which the user can delete it.
+        """
         if not self._requested:
             return
         say(f"Deleting {self.tpu.name}. This can take minutes; Ctrl-C does not stop it.")
         deadline = time.monotonic() + DELETE_SECONDS
         try:
-            gcloud.retried(lambda: self._delete_by(deadline))
+            gcloud.retried(lambda: self._delete_when_possible(deadline))
         except LaunchError as error:
             raise LaunchError(
                 f"{error}\nTHE TPU {self.tpu.name} WAS NOT DELETED, AND MAY STILL COST MONEY. "
@@ -91,14 +95,14 @@ class QueuedResource:
         finally:
             self._requested = self._confirmed = False
 
-    def _delete_by(self, deadline: float) -> None:
-        shown = None
+    def _delete_when_possible(self, deadline: float) -> None:
+        shown_state = None
         while (state := self._state_for_deletion()) in _UNDELETABLE_STATES:
             if time.monotonic() > deadline:
                 break
-            if state != shown:
+            if state != shown_state:
                 say(f"Waiting, since a resource cannot be deleted while it is {state}.")
-                shown = state
+                shown_state = state
             time.sleep(POLL_SECONDS)
         if state != _GONE:
             gcloud.call(self.tpu.delete(), DELETE_SECONDS)
@@ -112,16 +116,16 @@ class QueuedResource:
             raise
 
     def _state(self, retries: int | None = None) -> tuple[str, str]:
-        """The state of this launch's resource, and the reason if it failed."""
+        """Return the state of this launch's resource, and the reason if it failed."""
         description = self._describe(self.tpu.describe(), retries)
-        if description is None or not self._is_ours(description):
+        if description is None or not self._belongs_to_launch(description):
             self._confirmed = False
             return _GONE, ""
         state = description.get("state", {})
         reason = state.get("failedData", {}).get("error", {}).get("message", "")
         return state.get("state", "STATE_UNSPECIFIED"), reason
 
-    def _is_ours(self, description: dict[str, Any]) -> bool:
+    def _belongs_to_launch(self, description: dict[str, Any]) -> bool:
         [node_spec, *_] = description.get("tpu", {}).get("nodeSpec") or [{}]
         owner = node_spec.get("node", {}).get("labels", {}).get(OWNER_LABEL)
         return self._confirmed if owner is None else owner == self.tpu.owner

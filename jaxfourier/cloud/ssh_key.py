@@ -1,4 +1,4 @@
-"""The key with which gcloud logs in to the workers. Nobody is there to type its passphrase."""
+"""Prepares gcloud's ssh key, so that logging in to the workers never asks for a passphrase."""
 
 import os
 import shlex
@@ -11,22 +11,24 @@ KEY = "~/.ssh/google_compute_engine"
 
 
 def ssh_environment() -> dict[str, str]:
-    """The variables under which gcloud can use its key. The key is made if there is none."""
+    """Return the environment in which gcloud can use its key. Create the key if there is none."""
     key = Path(KEY).expanduser()
-    public = key.with_suffix(".pub")
-    if not key.exists() and not public.exists():
+    public_key = key.with_suffix(".pub")
+    if not key.exists() and not public_key.exists():
         key.parent.mkdir(mode=0o700, exist_ok=True)
         _openssh("ssh-keygen", "-q", "-t", "rsa", "-N", "", "-f", key)
-    for half in (key, public):
-        if not half.is_file():
-            raise InputError(f"{half} is missing. Restore it, or remove {key}* to get a new key.")
-    opened = _openssh("ssh-keygen", "-y", "-P", "", "-f", key)
-    if opened.returncode == 0:
-        # gcloud copies to several workers with no agent, but not with one that lacks the key.
+    for key_file in (key, public_key):
+        if not key_file.is_file():
+            raise InputError(
+                f"{key_file} is missing. Restore it, or remove {key}* to get a new key."
+            )
+    unlock_attempt = _openssh("ssh-keygen", "-y", "-P", "", "-f", key)
+    if unlock_attempt.returncode == 0:
+        # gcloud can copy to several workers without an agent, but not if the agent lacks the key.
         return {name: value for name, value in os.environ.items() if name != "SSH_AUTH_SOCK"}
-    fingerprint = _openssh("ssh-keygen", "-l", "-f", public).stdout.split()[1:2]
+    fingerprint = _openssh("ssh-keygen", "-l", "-f", public_key).stdout.split()[1:2]
     if not fingerprint or fingerprint[0] not in _openssh("ssh-add", "-l").stdout:
-        reason = opened.stderr.strip().rpartition("\n")[2]
+        reason = unlock_attempt.stderr.strip().rpartition("\n")[2]
         raise InputError(
             f"No ssh agent holds gcloud's key, and it does not open without one ({reason}). "
             f'Start an agent if none runs, with eval "$(ssh-agent)", and add the key:\n'

@@ -1,4 +1,4 @@
-"""See a job through preemptions to its end, and leave no TPU behind."""
+"""Runs a job to its end, restarts it after preemptions, and deletes the TPU afterwards."""
 
 import logging
 import math
@@ -20,12 +20,15 @@ from jaxfourier.errors import InputError, Interrupted, LaunchError
 FOLLOW_SECONDS = 10.0
 # After a failed seed, one worker still writes the report while the others have ended.
 STRAGGLER_SECONDS = 1800.0
-_DONE, _BAD_INPUT, _PREEMPTED = "0", "2", "75"
-_RESUME = "Run the same command to resume."
+# The exit statuses of a sweep.
+_DONE = "0"
+_BAD_INPUT = "2"
+_PREEMPTED = "75"
+_RESUME_HINT = "Run the same command to resume."
 
 
 def planned_commands(tpu: Tpu, job: Job, checks_backstop: bool) -> list[list[str]]:
-    """The commands of a launch in which nothing goes wrong, without their repeats."""
+    """Return the commands of a launch in which nothing goes wrong. Each is listed only once."""
     return [
         *(backstop.role_commands(tpu) if checks_backstop else []),
         tpu.create(Path(backstop.SCRIPT)),
@@ -52,7 +55,7 @@ def supervise(tpu: Tpu, job: Job, max_restarts: int, checks_backstop: bool) -> i
             finally:
                 signals.held = True
         except KeyboardInterrupt:
-            raise Interrupted(f"Stopped, and no TPU is left. {_RESUME}") from None
+            raise Interrupted(f"Stopped, and no TPU is left. {_RESUME_HINT}") from None
         finally:
             launch.clean_up()
     return launch.restarts
@@ -81,8 +84,9 @@ class _Launch:
             try:
                 return self._run_on_new_tpu(environment)
             except ResourceLost as loss:
-                had_started, self._workers = self._workers is not None, None
-                self._count_restart(self._explain(loss, had_started))
+                had_started = self._workers is not None
+                self._workers = None
+                self._count_restart(self._describe_loss(loss, had_started))
             with self._signals.postponed():
                 self._resource.delete()
 
@@ -94,7 +98,7 @@ class _Launch:
             self._resource.delete()
 
     def _run_on_new_tpu(self, environment: dict[str, str]) -> None:
-        # A request that was cut off could still arrive after the check that nothing is left.
+        # An interrupted request could still arrive after the clean-up has found nothing to delete.
         with self._signals.postponed():
             self._resource.create(self._folder / backstop.SCRIPT)
         self._resource.wait_until_active()
@@ -102,29 +106,29 @@ class _Launch:
         workers.install(self._folder / ARCHIVE, self._checks_backstop)
         while True:
             workers.start()
-            statuses = self._follow(workers)
+            statuses = self._wait_for_exit(workers)
             if set(statuses.values()) == {_DONE}:
                 return
-            # A preemption ends a sweep, in any way, a little before the state shows it.
+            # A preemption can end a sweep with any status, shortly before the TPU's state shows it.
             time.sleep(FOLLOW_SECONDS)
             self._resource.require_alive()
             _raise_if_failed(statuses)
-            ends = ", ".join(statuses.values())
-            self._count_restart(f"The sweep was cut short (status by worker: {ends}).")
+            status_list = ", ".join(statuses.values())
+            self._count_restart(f"The sweep was cut short (status by worker: {status_list}).")
 
-    def _follow(self, workers: Workers) -> dict[int, str]:
+    def _wait_for_exit(self, workers: Workers) -> dict[int, str]:
         deadline = math.inf
         while RUNNING in (statuses := workers.poll()).values():
             self._resource.require_alive()
             if any(map(_is_failure, statuses.values())):
                 deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
-            if any(map(_is_cut_short, statuses.values())) or time.monotonic() > deadline:
+            if any(map(_is_interrupted, statuses.values())) or time.monotonic() > deadline:
                 workers.stop()
             else:
                 time.sleep(FOLLOW_SECONDS)
         return statuses
 
-    def _explain(self, loss: ResourceLost, had_started: bool) -> str:
+    def _describe_loss(self, loss: ResourceLost, had_started: bool) -> str:
         hours = self._resource.tpu.capacity.max_run_hours
         if hours is None or not had_started:
             return str(loss)
@@ -132,25 +136,25 @@ class _Launch:
 
     def _count_restart(self, cause: str) -> None:
         if self.restarts == self._max_restarts:
-            raise LaunchError(f"{cause} --max-restarts {self.restarts} is used up. {_RESUME}")
+            raise LaunchError(f"{cause} --max-restarts {self.restarts} is used up. {_RESUME_HINT}")
         self.restarts += 1
         say(f"{cause} Restart {self.restarts} of {self._max_restarts}.", logging.WARNING)
 
 
-def _is_cut_short(status: str) -> bool:
+def _is_interrupted(status: str) -> bool:
     killed_by_signal = status.isdigit() and int(status) > 128
     return killed_by_signal or status in (_PREEMPTED, VANISHED)
 
 
 def _is_failure(status: str) -> bool:
-    return status not in (RUNNING, _DONE) and not _is_cut_short(status)
+    return status not in (RUNNING, _DONE) and not _is_interrupted(status)
 
 
 def _raise_if_failed(statuses: dict[int, str]) -> None:
     for worker, status in statuses.items():
         if _is_failure(status):
-            kind = InputError if status == _BAD_INPUT else LaunchError
-            raise kind(
+            error_type = InputError if status == _BAD_INPUT else LaunchError
+            raise error_type(
                 f"The sweep ended with status {status} on worker {worker}. "
                 "Its log, above, has the cause."
             )

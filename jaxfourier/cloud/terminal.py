@@ -1,4 +1,4 @@
-"""Messages and signals, neither of which may keep a TPU from being deleted."""
+"""Logs messages and handles signals, so that neither can prevent the deletion of a TPU."""
 
 import logging
 import signal
@@ -12,13 +12,17 @@ logger = logging.getLogger(__name__)
 
 
 def say(message: str, level: int = logging.INFO) -> None:
+    """Log a message, and ignore any failure to write it."""
     with suppress(OSError):  # The terminal or the pipe may have closed.
         logger.log(level, "%s", message)
 
 
 @dataclass
 class StopSignals:
-    """The first signal raises KeyboardInterrupt, unless signals are held. No later one does."""
+    """A signal handler that raises KeyboardInterrupt for the first signal only.
+
+    While `held` is true, a signal is recorded in `received` and nothing is raised.
+    """
 
     held: bool = False
     received: bool = False
@@ -31,6 +35,7 @@ class StopSignals:
 
     @contextmanager
     def postponed(self) -> Iterator[None]:
+        """Delay the effect of any signal until the block has ended."""
         self.held = True
         yield  # An error here ends the launch, so signals stay held and cannot hide it.
         self.held = False
@@ -40,9 +45,11 @@ class StopSignals:
 
 @contextmanager
 def stop_signals() -> Iterator[StopSignals]:
-    signals, stopping = StopSignals(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    heard = [
-        number for number in stopping if signal.getsignal(number) not in (signal.SIG_IGN, None)
+    """Handle SIGINT, SIGTERM and SIGHUP inside the block, except those that are ignored."""
+    signals = StopSignals()
+    stop_numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handled = [
+        number for number in stop_numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)
     ]
-    with handling(signals.handle, heard):  # That honours nohup.
+    with handling(signals.handle, handled):  # Under nohup, SIGHUP stays ignored.
         yield signals

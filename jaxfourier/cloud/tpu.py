@@ -1,4 +1,4 @@
-"""The TPU that is asked for, and the gcloud commands that address it."""
+"""Describes the requested TPU, and builds the gcloud commands that act on it."""
 
 import re
 import secrets
@@ -23,6 +23,8 @@ _RUNTIMES = {
 
 @dataclass(frozen=True)
 class Tpu:
+    """A request for one TPU. Its methods return gcloud commands, and do not run them."""
+
     name: str
     zone: str
     project: str | None
@@ -30,7 +32,7 @@ class Tpu:
     runtime_version: str
     capacity: Capacity
     expiry_hours: int
-    # Tells this launch's resource from another of the same name.
+    # Distinguishes this launch's resource from another of the same name.
     owner: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def create(self, startup_script: Path) -> list[str]:
@@ -63,9 +65,12 @@ class Tpu:
         return self._command(action, f"--worker={worker}", f"--command={script}")
 
     def _command(self, action: list[str], *flags: str, alpha: bool = False) -> list[str]:
-        place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
+        location_flags = [
+            f"--zone={self.zone}",
+            *([f"--project={self.project}"] if self.project else []),
+        ]
         program = ["gcloud", "alpha"] if alpha else ["gcloud"]
-        return [*program, "compute", "tpus", *action, *place, "--quiet", *flags]
+        return [*program, "compute", "tpus", *action, *location_flags, "--quiet", *flags]
 
 
 def request_tpu(
@@ -77,6 +82,7 @@ def request_tpu(
     capacity: Capacity,
     expiry_hours: int,
 ) -> Tpu:
+    """Validate the options that describe a TPU, and return the request. Nothing is sent."""
     devices = str(devices).lower()
     require_count("expiry_hours", expiry_hours, 1)
     if re.match(r"tpu\d", devices):
@@ -85,16 +91,18 @@ def request_tpu(
             "queued resources, which end at v6e. Make the VMs there, and run `jaxfourier sweep` "
             "on each."
         )
-    _require("devices", devices, r"v\d[a-z]*-[1-9]\d*", "a TPU type, such as v6e-8 or v4-32")
-    _require(
+    _require_match("devices", devices, r"v\d[a-z]*-[1-9]\d*", "a TPU type, such as v6e-8 or v4-32")
+    _require_match(
         "name",
         name,
         r"[a-z]([a-z0-9-]{0,58}[a-z0-9])?",
         "up to 60 lower-case letters, digits and inner hyphens, with a letter first",
     )
-    _require("zone", zone, r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "a zone, such as us-east5-b")
+    _require_match("zone", zone, r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "a zone, such as us-east5-b")
     if project is not None:
-        _require("project", project, r"[a-z0-9][a-z0-9.:-]*", "a project's ID, such as my-lab")
+        _require_match(
+            "project", project, r"[a-z0-9][a-z0-9.:-]*", "a project's ID, such as my-lab"
+        )
     generation, size = devices.split("-")
     generation = "v5litepod" if generation == "v5e" else generation
     if capacity.flex_start and generation in _GENERATIONS_WITHOUT_FLEX_START:
@@ -108,10 +116,10 @@ def request_tpu(
             "or give --runtime-version."
         )
     runtime = _RUNTIMES[generation] if runtime_version is None else runtime_version
-    _require("runtime version", runtime, r"\w[\w.-]*", "a name such as v2-alpha-tpuv6e")
+    _require_match("runtime version", runtime, r"\w[\w.-]*", "a name such as v2-alpha-tpuv6e")
     return Tpu(name, zone, project, f"{generation}-{size}", runtime, capacity, expiry_hours)
 
 
-def _require(what: str, given: object, pattern: str, wanted: str) -> None:
-    if not isinstance(given, str) or not re.fullmatch(pattern, given, re.ASCII):
-        raise InputError(f"The {what} must be {wanted}; got {given!r:.80}.")
+def _require_match(label: str, value: object, pattern: str, expected: str) -> None:
+    if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
+        raise InputError(f"The {label} must be {expected}; got {value!r:.80}.")

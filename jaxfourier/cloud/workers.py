@@ -1,4 +1,4 @@
-"""The workers of one TPU, driven over ssh through worker.sh."""
+"""Controls the workers of one TPU, by running worker.sh on them over ssh."""
 
 import base64
 import re
@@ -60,27 +60,31 @@ def _script(*arguments: str) -> str:
 
 
 @dataclass
-class _Log:
+class _LogPosition:
     offset: int = 0
     unfinished_line: bytes = b""
 
 
 class Workers:
+    """Installs, starts, monitors and stops a job on all workers of one TPU."""
+
     def __init__(
         self, resource: QueuedResource, job: Job, ssh_environment: Mapping[str, str]
     ) -> None:
-        self._resource, self._tpu, self._job = resource, resource.tpu, job
+        self._resource = resource
+        self._tpu = resource.tpu
+        self._job = job
         self._environment = ssh_environment
         self._attempt = 0
         self._may_be_running = False
-        self._logs: dict[int, _Log] = {}
+        self._logs: dict[int, _LogPosition] = {}
 
     def install(self, archive: Path, checks_backstop: bool) -> None:
         say("Installing jaxfourier on every worker.")
         for command in copy_commands(self._tpu, archive):
-            self._call(command, INSTALL_SECONDS)
+            self._run_with_retries(command, INSTALL_SECONDS)
         try:
-            self._call(backstop_command(self._tpu, checks_backstop))
+            self._run_with_retries(backstop_command(self._tpu, checks_backstop))
         except LaunchError as error:
             if not checks_backstop:
                 raise
@@ -88,41 +92,44 @@ class Workers:
                 f"{error}\nThe TPU has not shown that it could delete itself if this launcher "
                 f"died. Its service account needs roles/tpu.admin. {backstop.WAY_OUT}"
             ) from error
-        self._call(install_command(self._tpu), INSTALL_SECONDS)
+        self._run_with_retries(install_command(self._tpu), INSTALL_SECONDS)
 
     def start(self) -> None:
         say("Starting the sweep.")
         self._attempt += 1
         self._may_be_running = True
-        self._call(start_command(self._tpu, self._job, self._attempt))
+        self._run_with_retries(start_command(self._tpu, self._job, self._attempt))
 
     def poll(self) -> dict[int, str]:
-        """Show what is new in the logs. Each worker is RUNNING, VANISHED or an exit status."""
+        """Show the new lines of the logs, and return each worker's status.
+
+        A status is RUNNING, VANISHED or an exit status.
+        """
         return gcloud.retried(self._poll_once, after_failure=self._require_alive)
 
     def stop(self) -> None:
         """Send SIGTERM, and wait for the sweep to save."""
-        self._call(self._stop_command())
+        self._run_with_retries(self._stop_command())
 
     def stop_if_reachable(self) -> None:
-        """Like stop, but tried once, for a TPU that is about to be deleted."""
+        """Try once to stop the sweep, on a TPU that is about to be deleted."""
         if self._may_be_running:
             say(f"Stopping the sweep, which has {SAVE_SECONDS:g} seconds to save.")
             with suppress(LaunchError, ResourceLost):
-                self._call_once(self._stop_command(), SAVE_SECONDS + 60)
+                self._run_once(self._stop_command(), SAVE_SECONDS + 60)
                 self._poll_once()
 
     def _stop_command(self) -> list[str]:
         return self._tpu.ssh(_script("stop", str(self._attempt), f"{SAVE_SECONDS:g}"))
 
-    def _call(self, command: list[str], seconds: float | None = None) -> None:
-        gcloud.retried(lambda: self._call_once(command, seconds), after_failure=self._require_alive)
+    def _run_with_retries(self, command: list[str], seconds: float | None = None) -> None:
+        gcloud.retried(lambda: self._run_once(command, seconds), after_failure=self._require_alive)
 
-    def _call_once(self, command: list[str], seconds: float | None = None) -> str:
+    def _run_once(self, command: list[str], seconds: float | None = None) -> str:
         try:
             return gcloud.call(command, seconds, self._environment)
         except LaunchError as error:
-            # A repair can begin and end between two looks at the node.
+            # A repair can begin and end between two checks of the node's state.
             if "worker.sh: No such file" in str(error):
                 raise ResourceLost(f"A worker of {self._tpu.name} has a new disk.") from error
             raise
@@ -131,26 +138,27 @@ class Workers:
         self._resource.require_alive()
 
     def _poll_once(self) -> dict[int, str]:
-        output = self._call_once(status_command(self._tpu, self._attempt))
+        output = self._run_once(status_command(self._tpu, self._attempt))
         replies = _STATUS_REPLY.findall(output)
         if not replies or len(replies) < output.count("jaxfourier-status"):
             raise LaunchError(f"Cannot read the workers' status from {output!r:.200}.")
         statuses = {}
-        for number, status, log_size in sorted(replies, key=lambda reply: int(reply[0])):
-            statuses[int(number)] = status
-            self._show_log(int(number), int(log_size), has_ended=status != RUNNING)
+        for worker, status, log_size in sorted(replies, key=lambda reply: int(reply[0])):
+            statuses[int(worker)] = status
+            self._show_log(int(worker), int(log_size), has_ended=status != RUNNING)
         self._may_be_running = RUNNING in statuses.values()
         return statuses
 
     def _show_log(self, worker: int, size: int, has_ended: bool) -> None:
-        log, news = self._logs.setdefault(worker, _Log()), b""
+        log = self._logs.setdefault(worker, _LogPosition())
+        new_bytes = b""
         if size > log.offset:
-            reply = _LOG_REPLY.search(self._call_once(log_command(self._tpu, worker, log.offset)))
+            reply = _LOG_REPLY.search(self._run_once(log_command(self._tpu, worker, log.offset)))
             if reply is None:
                 raise LaunchError(f"The log of worker {worker} did not arrive whole.")
-            news = base64.b64decode(reply[1])
-        log.offset += len(news)
-        *lines, log.unfinished_line = (log.unfinished_line + news).split(b"\n")
+            new_bytes = base64.b64decode(reply[1])
+        log.offset += len(new_bytes)
+        *lines, log.unfinished_line = (log.unfinished_line + new_bytes).split(b"\n")
         if has_ended and log.unfinished_line:
             lines.append(log.unfinished_line)
             log.unfinished_line = b""
