@@ -1,1 +1,1 @@
-"""Results to figures, and figures to one page. Nothing is computed here."""
+"""Turns results into figures, tables and one HTML page. No analysis is computed here."""

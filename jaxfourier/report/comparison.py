@@ -1,4 +1,4 @@
-"""The arms of several studies side by side: the document, and its files."""
+"""Builds the document that compares the arms of several studies, and writes its files."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,10 +17,11 @@ from jaxfourier.studies.contrasts import contrast_arms
 
 
 def comparison_document(names: Sequence[dict[str, str]], arms: Sequence[ArmResults]) -> Document:
-    scores = "finished", "val_accuracy", "leaked_test_prompts", "clean_test_accuracy"
+    """Return a document with a row for each arm. `names` holds the first fields of each row."""
+    score_fields = "finished", "val_accuracy", "leaked_test_prompts", "clean_test_accuracy"
     rows = [
         name
-        | {key: plain(getattr(arm, key)) for key in scores}
+        | {key: plain(getattr(arm, key)) for key in score_fields}
         | plain(contrast)
         | {"distinct_runs": arm.distinct_runs}
         for name, arm, contrast in zip(names, arms, contrast_arms(arms), strict=True)
@@ -35,9 +36,10 @@ def comparison_document(names: Sequence[dict[str, str]], arms: Sequence[ArmResul
 def write_comparison(
     folder: Path, document: Document, arms: Sequence[ArmResults], pdf: bool
 ) -> None:
+    """Write the comparison to the folder as JSON, CSV and figures."""
     write_json(folder / "compare.json", document)
     write_file(folder / "compare.csv", as_csv(document.to_frame()))
-    for part, some in enumerate(parts_of(arms, ARMS_PER_FIGURE)):
-        save_figure(draw_accuracy(some), folder, file_name("compare", part), pdf)
-    for part, rows in enumerate(parts_of(contrast_arms(arms), ARMS_PER_FIGURE)):
-        save_figure(draw_contrasts(rows), folder, file_name("compare-contrasts", part), pdf)
+    for part, arm_group in enumerate(parts_of(arms, ARMS_PER_FIGURE)):
+        save_figure(draw_accuracy(arm_group), folder, file_name("compare", part), pdf)
+    for part, contrasts in enumerate(parts_of(contrast_arms(arms), ARMS_PER_FIGURE)):
+        save_figure(draw_contrasts(contrasts), folder, file_name("compare-contrasts", part), pdf)

@@ -1,4 +1,4 @@
-"""How a user's own analyses are shown: their tables stacked over the runs, or their figures."""
+"""Collects the tables and figures of a user's own analyses over all runs, for the report."""
 
 import json
 import logging
@@ -12,17 +12,22 @@ from matplotlib.figure import Figure
 from jaxfourier.report.data.document import Document
 from jaxfourier.studies.pooling import ArmAnalysis
 
-_REUSED = "it returned a Figure that was drawn on again. Make a new one in each call."
+_REUSED_FIGURE_MESSAGE = (
+    "it returned a Figure that was drawn on again. Make a new one in each call."
+)
 
 logger = logging.getLogger(__name__)
 
 
 class Extra(NamedTuple):
+    """The results of one of the user's analyses, over all runs."""
+
     table: pd.DataFrame
-    """Each run's rows, after its name, arm, seed and step."""
+    """The rows of all runs. The first columns are the run's name, arm, seed, step and status."""
     figures: dict[str, Figure]
+    """The figure of each run that returned one, by the name of the run."""
     failures: dict[str, str]
-    """Both by the run's name."""
+    """The error message of each run that failed, by the name of the run."""
 
     def document(self) -> Document:
         rows = json.loads(
@@ -33,23 +38,28 @@ class Extra(NamedTuple):
 
 
 def extras_of(arms: Sequence[ArmAnalysis]) -> dict[str, Extra]:
-    runs, extras = [run for arm in arms for run in arm.runs], {}
-    # As from plt.gcf(). It would show the last run under every run's name.
-    uses = Counter(id(it) for run in runs for it in run.extras.values() if isinstance(it, Figure))
+    """Return the results of each of the user's analyses, by its name."""
+    runs = [run for arm in arms for run in arm.runs]
+    extras = {}
+    # A reused figure, such as that of plt.gcf(), would show the last run under every run's name.
+    figure_uses = Counter(
+        id(value) for run in runs for value in run.extras.values() if isinstance(value, Figure)
+    )
     for name in runs[0].extras if runs else ():
         tables = []
         for run in runs:
             if isinstance(table := run.extras[name], pd.DataFrame):
-                lead = {
-                    f"run_{key}" if key in table else key: it for key, it in run.identity.items()
+                identity = {
+                    f"run_{key}" if key in table else key: value
+                    for key, value in run.identity.items()
                 }
-                tables.append(table.assign(**lead)[[*lead, *table]])
+                tables.append(table.assign(**identity)[[*identity, *table]])
         results: dict[str, Any] = {run.name: run.extras[name] for run in runs}
-        if reused := [run for run, it in results.items() if uses[id(it)] > 1]:
-            logger.warning("%s failed: %s", name, _REUSED)
-            results |= dict.fromkeys(reused, _REUSED)
-        figures = {run: it for run, it in results.items() if isinstance(it, Figure)}
-        failures = {run: it for run, it in results.items() if isinstance(it, str)}
+        if reused := [run for run, value in results.items() if figure_uses[id(value)] > 1]:
+            logger.warning("%s failed: %s", name, _REUSED_FIGURE_MESSAGE)
+            results |= dict.fromkeys(reused, _REUSED_FIGURE_MESSAGE)
+        figures = {run: value for run, value in results.items() if isinstance(value, Figure)}
+        failures = {run: value for run, value in results.items() if isinstance(value, str)}
         stacked = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
         extras[name] = Extra(stacked, figures, failures)
     return extras

@@ -1,4 +1,4 @@
-"""The last digit's periods over the revisions of one model: their figure and their table."""
+"""Makes the figure and the table of the last digit's periods over the revisions of a model."""
 
 from dataclasses import asdict
 from functools import partial
@@ -25,6 +25,7 @@ def revisions_document(found: Revisions) -> Document:
 
 
 def draw_revisions(found: Revisions) -> Figure | None:
+    """Draw each period's strength and the accuracy by revision. Return None if there is neither."""
     sites = list(dict.fromkeys(feature.site for feature in found.features))
     has_accuracy = None not in found.accuracy
     if not sites and not has_accuracy:
@@ -32,13 +33,16 @@ def draw_revisions(found: Revisions) -> Figure | None:
     figure, panels = style.panel_list(len(sites) + has_accuracy, 2, 3.0)
     x = np.array(found.steps or range(len(found.revisions)))
     for site, axes in zip(sites, panels, strict=False):
-        for index, feature in enumerate(it for it in found.features if it.site == site):
-            y, colour = np.array(feature.strength), style.other_colour(index)
-            marker, label = style.MARKERS[index], f"period {feature.period:.3g}"
+        site_features = [feature for feature in found.features if feature.site == site]
+        for index, feature in enumerate(site_features):
+            y = np.array(feature.strength)
+            colour = style.other_colour(index)
+            marker = style.MARKERS[index]
+            label = f"period {feature.period:.3g}"
             axes.plot(x, y, marker=marker, mfc="w", lw=1, label=label, color=colour, ms=5)
             axes.plot(x[feature.stands_out], y[feature.stands_out], marker, color=colour, ms=5)
-        below = "high-band median" if site == EMBEDDING_SITE else "baseline"
-        axes.set(ylabel=f"Magnitude ÷ {below}", ylim=(0, None))
+        denominator = "high-band median" if site == EMBEDDING_SITE else "baseline"
+        axes.set(ylabel=f"Magnitude ÷ {denominator}", ylim=(0, None))
         style.title(axes, _TITLES[site])
     if has_accuracy:
         panels[-1].plot(x, np.array(found.accuracy, float), "o-", color="0.25", ms=4, lw=1)
@@ -46,10 +50,10 @@ def draw_revisions(found: Revisions) -> Figure | None:
         style.title(panels[-1], "The task")
     for axes in panels:
         if found.steps:
-            first = 10 ** int(np.log10(x[x > 0].min()))
-            axes.set_xscale("symlog", linthresh=first)
+            linear_limit = 10 ** int(np.log10(x[x > 0].min()))
+            axes.set_xscale("symlog", linthresh=linear_limit)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.set(xlabel="Step", xlim=(0.8 * x[0] or -first / 5, 1.3 * x[-1]))
+            axes.set(xlabel="Step", xlim=(0.8 * x[0] or -linear_limit / 5, 1.3 * x[-1]))
         else:
             names = list(map(style.short, found.revisions))
             axes.set_xticks(x, names, rotation=30, ha="right", parse_math=False)
@@ -59,7 +63,11 @@ def draw_revisions(found: Revisions) -> Figure | None:
     return figure
 
 
-def _table(found: Revisions) -> pd.DataFrame:
-    each = {"revision": found.revisions, "step": found.steps, "accuracy": found.accuracy}
-    frames = [pd.DataFrame(each | asdict(feature)) for feature in found.features]
-    return pd.concat(frames or [pd.DataFrame(each)], ignore_index=True)
+def _table(revisions: Revisions) -> pd.DataFrame:
+    columns = {
+        "revision": revisions.revisions,
+        "step": revisions.steps,
+        "accuracy": revisions.accuracy,
+    }
+    frames = [pd.DataFrame(columns | asdict(feature)) for feature in revisions.features]
+    return pd.concat(frames or [pd.DataFrame(columns)], ignore_index=True)

@@ -1,6 +1,7 @@
-"""How each kind of result is shown. An analysis with no line in VIEWS gets the defaults.
+"""Defines how each type of result is shown. An analysis that is not in VIEWS gets the defaults.
 
-Its part of the page is templates/sections/NAME.html.jinja, or else its figures and its table.
+An analysis's section of the page comes from templates/sections/NAME.html.jinja. If there is no such
+template, the section shows its figures and its table.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -45,33 +46,36 @@ from jaxfourier.report.figures import (
 from jaxfourier.report.figures.errors_figure import draw_errors
 from jaxfourier.studies.pooling import ArmAnalysis, circuits_of, having
 
-# Colours and dashes tell no more arms apart. Further arms go on to figures NAME-2, NAME-3...
+# Colours and dashes cannot distinguish more arms. Further arms go into figures NAME-2, NAME-3...
 ARMS_PER_FIGURE = 21
-# Figures with a block of panels for each arm stop here. Tables and files have every arm.
+# Figures with a block of panels for each arm show this many. Tables and files have every arm.
 ARMS_IN_DETAIL = 6
 
 Arms = Sequence[ArmAnalysis]
 Draw = Callable[[Arms, style.Palette], Figure | None]
-"""None has nothing to show."""
+"""A function that draws a figure of the arms, or returns None if there is nothing to show."""
 
 
 @dataclass(frozen=True)
 class View:
+    """The figures, the JSON document and the tables of one analysis."""
+
     figures: Mapping[str, Draw] = field(default_factory=dict)
     result: type | None = None
-    """By which `plot` finds this view."""
+    """The type of result, by which `plot` finds this view."""
     most_arms: int | None = ARMS_IN_DETAIL
     arms_per_figure: int = ARMS_PER_FIGURE
     document: Callable[[Arms, str], dict[str, Any]] = documents.arms_document
+    """The function that builds the document, from the arms and the name of the analysis."""
     tables: Callable[[Arms, str, Any], Tables] = tables.result_tables
-    """Both take the arms and the analysis's name. The tables also take the document."""
+    """The function that builds the tables, from the same arguments and the document."""
 
 
-def _of_one_seed(draw: Callable[[Circuit], Figure | None]) -> Draw:
+def _for_leading_seed(draw: Callable[[Circuit], Figure | None]) -> Draw:
     return lambda arms, _: draw(leading(circuits_of(arms)))
 
 
-# In the page's order.
+# The page shows the analyses in this order.
 VIEWS: dict[str, View] = {
     "embeddings": View(
         {"embeddings": embeddings_figure.draw_embeddings}, EmbeddingSpectra, most_arms=None
@@ -114,14 +118,14 @@ VIEWS: dict[str, View] = {
     "circuit": View(
         {
             "circuit-loss": lambda arms, _: progress_figures.draw_losses(circuits_of(arms)),
-            "circuit-spectra": _of_one_seed(circuit_figures.draw_spectra),
-            "circuit-maps": _of_one_seed(circuit_figures.draw_maps),
-            "circuit-neurons": _of_one_seed(circuit_figures.draw_neurons),
-            "circuit-attention": _of_one_seed(circuit_figures.draw_attention),
-            "circuit-logits": _of_one_seed(circuit_figures.draw_logits),
-            "circuit-terms": _of_one_seed(circuit_figures.draw_terms),
-            "circuit-cancellation": _of_one_seed(circuit_figures.draw_cancellation),
-            "circuit-progress": _of_one_seed(progress_figures.draw_progress),
+            "circuit-spectra": _for_leading_seed(circuit_figures.draw_spectra),
+            "circuit-maps": _for_leading_seed(circuit_figures.draw_maps),
+            "circuit-neurons": _for_leading_seed(circuit_figures.draw_neurons),
+            "circuit-attention": _for_leading_seed(circuit_figures.draw_attention),
+            "circuit-logits": _for_leading_seed(circuit_figures.draw_logits),
+            "circuit-terms": _for_leading_seed(circuit_figures.draw_terms),
+            "circuit-cancellation": _for_leading_seed(circuit_figures.draw_cancellation),
+            "circuit-progress": _for_leading_seed(progress_figures.draw_progress),
         },
         arms_per_figure=1,
         document=documents.circuit_document,
@@ -135,14 +139,15 @@ def view_of(analysis: str) -> View:
 
 
 def documents_of(arms: Arms) -> dict[str, Document]:
-    """One for each analysis that was run."""
+    """Return a document for each analysis that was run, by its name."""
     names = dict.fromkeys(name for arm in arms for name in arm.first.results)
     return {name: _document(having(arms, name), name) for name in names}
 
 
 def main_figure(arms: Arms, name: str) -> Figure | None:
-    """The first of that analysis's figures that has something to show."""
-    view, palette = view_of(name), {arm.name: style.colour(at) for at, arm in enumerate(arms)}
+    """Return the first figure of this analysis that has something to show."""
+    view = view_of(name)
+    palette = {arm.name: style.colour(index) for index, arm in enumerate(arms)}
     shown = arms[: view.most_arms][: view.arms_per_figure]
     return next(filter(None, (draw(shown, palette) for draw in view.figures.values())), None)
 

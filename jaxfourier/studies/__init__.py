@@ -1,1 +1,1 @@
-"""Across runs: pooling seeds, contrasts and claims."""
+"""Results across runs: statistics over seeds, comparisons of arms, and tests of claims."""

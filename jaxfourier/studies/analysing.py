@@ -17,7 +17,7 @@ from jaxfourier.runs.loading import load_model
 from jaxfourier.studies.pooling import ArmAnalysis
 from jaxfourier.studies.revisions import Revisions
 
-_REASONS_SHOWN = 10
+_MAX_REASONS_SHOWN = 10
 
 Loader = Callable[[], Model]
 _Loaded = TypeVar("_Loaded")
@@ -28,13 +28,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Analyses:
+    """The analyses of several models, grouped by arm."""
+
     arms: Sequence[ArmAnalysis] = ()
     left_out: Sequence[str] = ()
-    """A reason for each run that could not be loaded or analysed."""
+    """The reason for each run that could not be loaded or analysed."""
     keys: Sequence[str] = ()
-    """Under which a run folder keeps them."""
+    """The cache keys under which a run folder stores the analyses."""
     revisions: Revisions | None = None
-    """If the arms are several revisions of one model."""
+    """The comparison of the revisions, if the arms are several revisions of one model."""
 
 
 def analyse_each(
@@ -43,7 +45,21 @@ def analyse_each(
     needs_one: bool = True,
     warning: str = "Left out: %s",
 ) -> tuple[list[_Result], list[str]]:
-    """The results, and why any model was left out. With `needs_one`, not all may be."""
+    """Load and analyse the models one at a time, and skip those that fail.
+
+    Args:
+        loaders: A function for each model that loads it.
+        analyse: The function to apply to each loaded model.
+        needs_one: Whether at least one model must succeed.
+        warning: The log message for a model that is left out, with %s for the reason.
+
+    Returns:
+        The results, and the reason for each model that was left out.
+
+    Raises:
+        InputError: If the request itself is invalid, or if `needs_one` is set and no model
+            succeeds.
+    """
     results, reasons = [], []
     for load_one in loaders:
         model = None  # Freed before the next one is loaded.
@@ -55,19 +71,21 @@ def analyse_each(
                 raise  # The request is at fault, and would be for every model.
             reasons.append(str(error))
     if needs_one and not results:
-        raise InputError("\n".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]))
+        raise InputError("\n".join(list(dict.fromkeys(reasons))[:_MAX_REASONS_SHOWN]))
     for reason in reasons:
         logger.warning(warning, reason)
     return results, reasons
 
 
 def history_of(folder: RunFolder, with_checkpoints: bool, model: Model) -> History:
-    trained = model.training
-    assert trained and trained.arm and trained.seed is not None and trained.step is not None
-    run, last = folder.run(trained.arm, trained.seed), trained.step
+    """Return the metrics of a model's run up to its step, and a way to measure its checkpoints."""
+    training = model.training
+    assert training and training.arm and training.seed is not None and training.step is not None
+    run = folder.run(training.arm, training.seed)
+    last_step = training.step
 
     def loaders() -> Iterator[Loader]:
-        steps = [step for step in run.checkpoints.steps() if step <= last]
+        steps = [step for step in run.checkpoints.steps() if step <= last_step]
         chosen = np.unique(np.linspace(0, len(steps) - 1, MAX_CHECKPOINTS).round().astype(int))
         progress = Progress(f"Checkpoints of {run.name}", len(chosen))
         for index in chosen if with_checkpoints else ():
@@ -75,9 +93,14 @@ def history_of(folder: RunFolder, with_checkpoints: bool, model: Model) -> Histo
             progress.advance(1)
 
     def over_checkpoints(measure: Callable[[Model], Moment]) -> list[Moment]:
-        """One may be damaged, or pruned by a sweep that is still running."""
-        return analyse_each(loaders(), measure, False, "Left out of the progress measures: %s")[0]
+        """Measure the checkpoints. Skip any that is damaged, or that a running sweep deleted."""
+        warning = "Left out of the progress measures: %s"
+        moments, _ = analyse_each(loaders(), measure, needs_one=False, warning=warning)
+        return moments
 
-    if (found := folder.inspect(run)).summary.status == "damaged":
-        logger.warning("No training curve for %s: %s", run.name, found.summary.error)
-    return History([line for line in found.metrics if line.step <= last], over_checkpoints)
+    inspection = folder.inspect(run)
+    if inspection.summary.status == "damaged":
+        logger.warning("No training curve for %s: %s", run.name, inspection.summary.error)
+    return History(
+        [metrics for metrics in inspection.metrics if metrics.step <= last_step], over_checkpoints
+    )

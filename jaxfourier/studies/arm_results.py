@@ -1,4 +1,4 @@
-"""How did an arm's seeds train?"""
+"""Summarises how the seeds of one arm trained."""
 
 import logging
 from collections.abc import Mapping
@@ -22,21 +22,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SeedResults:
+    """The training results of one seed."""
+
     seed: int
     summary: RunSummary
     metrics: list[Metrics]
     parents: dict[str, dict[str, Any]] = field(default_factory=dict)
     same_as: int | None = None
-    """An earlier seed that trained identically. The two are one run."""
+    """An earlier seed that trained identically, if there is one. The two count as one run."""
 
     @property
     def run(self) -> int:
+        """Return the first seed that trained exactly as this one did, which may be this one."""
         return self.seed if self.same_as is None else self.same_as
 
 
 @dataclass(frozen=True)
 class ArmResults:
-    """Figures over seeds take the finished seeds alone, and identical seeds once."""
+    """The training results of one arm.
+
+    The statistics over seeds use only the finished seeds, and count identical seeds once.
+    """
 
     name: str
     settings: dict[str, Any]
@@ -45,9 +51,9 @@ class ArmResults:
     curve: MeanCurve
     val_accuracy: Spread
     test_accuracy: Spread
-    """On the test prompts that no parent was trained on."""
+    """The accuracy on the test prompts that no parent was trained on."""
     test_loss: Spread
-    """Empty if some prompts leaked, since it is known only for the whole split."""
+    """The test loss. It is known only for the whole split, so it is empty if any prompts leaked."""
     leaked_test_prompts: int
     clean_test_accuracy: Spread
     start: str
@@ -67,29 +73,33 @@ class ArmResults:
 def arm_results(
     folder: RunFolder, name: str, record: ArmRecord, arm: Arm, inspections: Mapping[int, Inspection]
 ) -> ArmResults:
+    """Summarise an arm's training from the inspection of each seed's run."""
     edits = []
     try:
         edits = read_edit_effects(folder, name) if arm.embedding.edits else []
     except InputError as error:
         logger.warning("The edits of arm %s are left out: %s", name, error)
-    seeds = [SeedResults(seed, it.summary, it.metrics) for seed, it in inspections.items()]
+    seeds = [
+        SeedResults(seed, inspection.summary, inspection.metrics)
+        for seed, inspection in inspections.items()
+    ]
     if record.parents:
-        seeds = [replace(it, parents=parents_of(folder.run(name, it.seed))) for it in seeds]
-    seeds = _with_identical_marked(seeds)
-    ended = [seed for seed in seeds if seed.summary.status == "finished"]
-    finished = [seed for seed in ended if seed.same_as is None]
+        seeds = [replace(seed, parents=parents_of(folder.run(name, seed.seed))) for seed in seeds]
+    seeds = _mark_identical(seeds)
+    finished = [seed for seed in seeds if seed.summary.status == "finished"]
+    distinct = [seed for seed in finished if seed.same_as is None]
     leaked = max(seed.summary.leaked_test_prompts for seed in seeds)
     return ArmResults(
         name=name,
         settings=flat_settings(arm),
         seeds=seeds,
-        finished=len(ended),
-        curve=mean_curve([seed.metrics for seed in finished]),
-        val_accuracy=spread([seed.summary.val_accuracy for seed in finished]),
-        test_accuracy=spread([seed.summary.unseen_test_accuracy for seed in finished]),
-        test_loss=spread([seed.summary.test_loss for seed in finished if not leaked]),
+        finished=len(finished),
+        curve=mean_curve([seed.metrics for seed in distinct]),
+        val_accuracy=spread([seed.summary.val_accuracy for seed in distinct]),
+        test_accuracy=spread([seed.summary.unseen_test_accuracy for seed in distinct]),
+        test_loss=spread([seed.summary.test_loss for seed in distinct if not leaked]),
         leaked_test_prompts=leaked,
-        clean_test_accuracy=spread([seed.summary.clean_test_accuracy for seed in finished]),
+        clean_test_accuracy=spread([seed.summary.clean_test_accuracy for seed in distinct]),
         start=record.start(arm),
         edits=edits,
         has_partial_edits=bool(arm.embedding.edits) and not record.edits_reach_all,
@@ -99,12 +109,19 @@ def arm_results(
     )
 
 
-def _with_identical_marked(seeds: list[SeedResults]) -> list[SeedResults]:
-    """Seeds with the same losses at every validation, to the last bit, have trained identically."""
-    firsts: dict[tuple[Metrics, ...], int] = {}
+def _mark_identical(seeds: list[SeedResults]) -> list[SeedResults]:
+    """Set `same_as` on each finished seed that trained identically to an earlier one.
+
+    Two seeds trained identically if their metrics are exactly equal at every validation.
+    """
+    first_by_metrics: dict[tuple[Metrics, ...], int] = {}
     marked = []
     for seed in seeds:
         is_finished = seed.summary.status == "finished"
-        first = firsts.setdefault(tuple(seed.metrics), seed.seed) if is_finished else seed.seed
+        first = (
+            first_by_metrics.setdefault(tuple(seed.metrics), seed.seed)
+            if is_finished
+            else seed.seed
+        )
         marked.append(seed if first == seed.seed else replace(seed, same_as=first))
     return marked

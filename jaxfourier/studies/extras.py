@@ -1,4 +1,4 @@
-"""A user's own analyses. One that fails costs the report nothing else."""
+"""Runs a user's own analyses. If one fails, the rest of the report is not affected."""
 
 import logging
 import re
@@ -17,13 +17,19 @@ from jaxfourier.inference.subject import Subject
 
 Extras = Mapping[str, Callable[[Subject], Any]]
 
-# Other files of a report start with these.
-_TAKEN = ("accuracy", "claims", "contrasts", "dynamics", "grid", "revisions")
+# The names of other files of a report start with these words.
+_RESERVED_NAMES = ("accuracy", "claims", "contrasts", "dynamics", "grid", "revisions")
 
 logger = logging.getLogger(__name__)
 
 
 def checked_extras(extra: Extras | None) -> Extras:
+    """Check the argument `extra` and return it. None becomes an empty mapping.
+
+    Raises:
+        InputError: If it is not a mapping to functions, or if a name is not a valid file name or
+            could clash with the files of another result.
+    """
     if not isinstance(extra := extra or {}, Mapping) or not all(map(callable, extra.values())):
         raise InputError('extra maps names to functions of a Subject, as in {"mine": function}.')
     for name in extra:
@@ -32,36 +38,48 @@ def checked_extras(extra: Extras | None) -> Extras:
                 f"The name {name!r:.80} in extra cannot name a file. Use up to 64 letters, digits, "
                 "'-' and '_', and start with a letter."
             )
-        others = (*ANALYSES, *_TAKEN, *(other.lower() for other in extra if other != name))
-        if any(f"{name.lower()}-".startswith(f"{other}-") for other in others):
+        taken_names = (
+            *ANALYSES,
+            *_RESERVED_NAMES,
+            *(other.lower() for other in extra if other != name),
+        )
+        if any(f"{name.lower()}-".startswith(f"{other}-") for other in taken_names):
             raise InputError(f"The name {name!r} in extra is too like another result's. Rename it.")
     return extra
 
 
 def with_extras(found: RunAnalysis, model: Model, extra: Extras) -> RunAnalysis:
-    return replace(found, extras={name: _tried(name, extra[name], model) for name in extra})
+    """Run the user's analyses on the model, and return `found` with their results added."""
+    return replace(found, extras={name: _run_extra(name, extra[name], model) for name in extra})
 
 
-def _tried(name: str, analyse: Callable[[Subject], Any], model: Model) -> Any:
+def _run_extra(name: str, analyse: Callable[[Subject], Any], model: Model) -> Any:
+    """Return the analysis's table or figure, or the error message if it fails."""
     try:
         result = analyse(Subject(model))
-        is_table = isinstance(result, pd.DataFrame)  # Its columns pass for attributes.
+        is_table = isinstance(result, pd.DataFrame)  # A column could be named "to_frame".
         result = result.to_frame() if hasattr(result, "to_frame") and not is_table else result
         if not isinstance(result, pd.DataFrame | Figure):
             raise TypeError(f"it returned {result!r:.80}, and not a DataFrame or a Figure")
-        return result if isinstance(result, Figure) else _flat(result)
+        return result if isinstance(result, Figure) else _flatten_table(result)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         logger.warning("%s failed on %s: %s", name, model.name, reason, exc_info=True)
         return reason
 
 
-def _flat(table: pd.DataFrame) -> pd.DataFrame:
-    """With its index among its columns, unless that only counts the rows."""
-    only_counts = table.index.names == [None] and table.index.equals(pd.RangeIndex(len(table)))
-    table = table.rename_axis([f"by_{it}" if it in table else it for it in table.index.names])
-    table = table.reset_index(drop=only_counts).rename(columns=str)
-    table.columns = [it if isinstance(it, str) else "_".join(it) for it in table.columns]
+def _flatten_table(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table with flat column names, and with its index moved into the columns.
+
+    An index that only numbers the rows is dropped.
+    """
+    has_default_index = table.index.names == [None] and table.index.equals(
+        pd.RangeIndex(len(table))
+    )
+    levels = [f"by_{level}" if level in table else level for level in table.index.names]
+    table = table.rename_axis(levels)
+    table = table.reset_index(drop=has_default_index).rename(columns=str)
+    table.columns = [name if isinstance(name, str) else "_".join(name) for name in table.columns]
     if not table.columns.is_unique:
         raise ValueError("two of its columns have one name")
     return table

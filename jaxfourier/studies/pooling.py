@@ -1,4 +1,4 @@
-"""What do the seeds of each arm show together?"""
+"""Groups the analyses of runs by arm, and combines the results of each arm's seeds."""
 
 import itertools
 import logging
@@ -16,32 +16,34 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ArmScores:
-    """`TaskScores` over the compared runs."""
+    """The `TaskScores` of an arm, combined over its compared runs."""
 
     accuracy: Spread
     swapped_accuracy: Spread
     guess_accuracy: float
     seeds: int
     seeds_unable: int
-    """How many cannot do the task."""
+    """The number of seeds that cannot do the task."""
     leaked_prompts: int
-    """How many prompts the model, or what it started from, was trained on."""
+    """The number of prompts that the model, or a model that it started from, was trained on."""
 
 
 @dataclass(frozen=True)
 class ArmAnalysis:
-    """A Hugging Face model stands as an arm of one run."""
+    """The analyses of an arm's runs. A Hugging Face model is treated as an arm with one run."""
 
     name: str
     runs: list[RunAnalysis]
     compared: list[RunAnalysis]
-    """The runs at the latest step, or stopped early. One that lags or failed would skew a mean.
+    """The runs that count in the statistics: those at the latest step, and those stopped early.
 
-    Of seeds with identical weights, only the first is here.
+    A run that is behind or has failed would skew a mean. If several seeds have identical weights,
+    only the first is included.
     """
     spreads: Mapping[str, Spreads]
+    """The means and standard deviations over seeds, by the name of the analysis."""
     pooled: Mapping[str, object]
-    """Figures over seeds that are no plain mean. Both are by the analysis's name."""
+    """The statistics over seeds that are not simple means, by the name of the analysis."""
 
     @property
     def first(self) -> RunAnalysis:
@@ -52,59 +54,67 @@ class ArmAnalysis:
         if not (seeds := [run.scores for run in self.compared if run.scores]):
             return None
         return ArmScores(
-            spread([seed.accuracy for seed in seeds]),
-            spread([seed.swapped_accuracy for seed in seeds]),
-            seeds[0].guess_accuracy,
-            len(seeds),
-            sum(not seed.can_do_task for seed in seeds),
-            seeds[0].leaked_prompts,
+            accuracy=spread([seed.accuracy for seed in seeds]),
+            swapped_accuracy=spread([seed.swapped_accuracy for seed in seeds]),
+            guess_accuracy=seeds[0].guess_accuracy,
+            seeds=len(seeds),
+            seeds_unable=sum(not seed.can_do_task for seed in seeds),
+            leaked_prompts=seeds[0].leaked_prompts,
         )
 
     def __getitem__(self, kind: type[Result[Pooled]]) -> Pooled:
-        """What that kind of result has pooled."""
+        """Return the pooled statistics of this type of result."""
         [name] = (name for name, result in self.first.results.items() if isinstance(result, kind))
         return cast(Pooled, self.pooled[name])
 
 
 def by_arm(runs: Iterable[RunAnalysis]) -> list[ArmAnalysis]:
+    """Group consecutive runs of the same arm, and compute the statistics over their seeds."""
     groups = itertools.groupby(runs, lambda run: run.arm or run.name)
-    return [_together(name, list(group)) for name, group in groups]
+    return [_pool_seeds(name, list(group)) for name, group in groups]
 
 
 def having(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
+    """Return the arms that have a result for this analysis."""
     return [arm for arm in arms if analysis in arm.first.results]
 
 
 def circuits_of(arms: Sequence[ArmAnalysis], distinct: bool = False) -> list[Circuit]:
-    """With `distinct`, only the runs that are compared count, and so identical seeds count once."""
+    """Return the circuits of the arms' runs.
+
+    With `distinct`, only the compared runs are used, so that identical seeds count once.
+    """
     runs = (run for arm in arms for run in (arm.compared if distinct else arm.runs))
     return [circuit for run in runs if (circuit := run.find(Circuit))]
 
 
-def _together(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:
-    sound = [run for run in runs if run.status != "failed"] or runs
-    latest = max(run.step or 0 for run in sound)
-    current = [run for run in sound if (run.step or 0) == latest or run.stopped_early]
-    compared = _distinct(current)
+def _pool_seeds(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:
+    usable = [run for run in runs if run.status != "failed"] or runs
+    latest_step = max(run.step or 0 for run in usable)
+    current = [run for run in usable if (run.step or 0) == latest_step or run.stopped_early]
+    compared = _drop_identical(current)
     means, pooled = {}, {}
-    for analysis, first in compared[0].results.items():
+    for analysis, first_result in compared[0].results.items():
         seeds = [run.results[analysis] for run in compared if analysis in run.results]
-        if fields := first.averaged():
+        if fields := first_result.averaged():
             means[analysis] = spreads(seeds, fields)
-        if (pool := first.pool(name, seeds)) is not None:
-            pooled[analysis] = pool
-    names = {run.name for run in current}
-    if (means or pooled) and (behind := [run.name for run in runs if run.name not in names]):
+        if (statistics := first_result.pool(name, seeds)) is not None:
+            pooled[analysis] = statistics
+    current_names = {run.name for run in current}
+    if (means or pooled) and (
+        behind := [run.name for run in runs if run.name not in current_names]
+    ):
         logger.warning(
             "Behind the other seeds or failed, so left out of the means: %s.", ", ".join(behind)
         )
     return ArmAnalysis(name, runs, compared, means, pooled)
 
 
-def _distinct(runs: list[RunAnalysis]) -> list[RunAnalysis]:
-    firsts: dict[object, RunAnalysis] = {}
-    for place, run in enumerate(runs):
-        first = firsts.setdefault(run.weights_digest or place, run)
+def _drop_identical(runs: list[RunAnalysis]) -> list[RunAnalysis]:
+    """Return the runs, without those whose weights are identical to an earlier run's."""
+    first_by_digest: dict[object, RunAnalysis] = {}
+    for index, run in enumerate(runs):
+        first = first_by_digest.setdefault(run.weights_digest or index, run)
         if first is not run:
             logger.info("%s is identical to %s, so the two count as one run.", run.name, first.name)
-    return list(firsts.values())
+    return list(first_by_digest.values())

@@ -1,4 +1,4 @@
-"""When in pre-training do the last digit's periods appear? From several revisions of one model."""
+"""Finds when the periods of the last digit appear in pre-training, from revisions of a model."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,15 @@ from jaxfourier.models.context import MODULE_SITES
 
 EMBEDDING_SITE = "embedding"
 MAX_REVISIONS = 200
-_STEP = re.compile(r"(.*?(?:step|checkpoint|ckpt|iter)s?[-_=]?|(?=[0-9]+$))([0-9]+)")
-_TURNS_IN_TEN = range(1, 6)
+_STEP_PATTERN = re.compile(r"(.*?(?:step|checkpoint|ckpt|iter)s?[-_=]?|(?=[0-9]+$))([0-9]+)")
+_HARMONICS = range(1, 6)  # Harmonic h has period 10 / h.
 
 RevisionChoice = str | Sequence[str] | None
 
 
 class Revision(NamedTuple):
+    """The spectra and the accuracy of one revision of a model."""
+
     name: str
     embedding: EmbeddingSpectra | None
     modules: ModuleSpectra | None = None
@@ -36,72 +38,101 @@ class Revision(NamedTuple):
 
 @dataclass(frozen=True)
 class Feature:
-    """One period at one site. The lists have an entry for each revision."""
+    """The strength of one period at one site. The lists have an entry for each revision."""
 
     site: str
     period: float
     strength: list[float]
-    """An embedding's magnitude over its high band's median, and a module's over its baseline."""
+    """The magnitude, divided by the high band's median (embedding) or the baseline (module)."""
     stands_out: list[bool]
     onset: str | None
-    """The first revision from which it stands out in all."""
+    """The first revision from which the period always stands out, or None if there is none."""
 
 
 @dataclass(frozen=True)
 class Revisions:
+    """The accuracy and the Fourier features of a model over its revisions."""
+
     revisions: list[str]
     steps: list[int] | None
-    """If every name holds one."""
+    """The training step of each revision, or None unless every name contains one."""
     accuracy: list[float | None]
     features: list[Feature]
 
 
 def revisions_in(choice: RevisionChoice) -> list[str]:
-    """By their steps if each names one, and else as given."""
-    given = [] if choice is None else listed(choice)
-    names = [name.strip() for each in given for name in str(each).split(",") if name.strip()]
+    """Return the distinct revision names, sorted by step if every name contains one.
+
+    Otherwise, the names stay in the order in which they were given.
+    """
+    entries = [] if choice is None else listed(choice)
+    names = [name.strip() for entry in entries for name in str(entry).split(",") if name.strip()]
     if len(names := list(dict.fromkeys(names))) > MAX_REVISIONS:
         raise InputError(f"There are {len(names):,} revisions; the limit is {MAX_REVISIONS}.")
-    steps = _steps(names)
+    steps = _parse_steps(names)
     return [name for _, name in sorted(zip(steps, names, strict=True))] if steps else names
 
 
 def over_revisions(revisions: Sequence[Revision]) -> Revisions:
-    names, features = [revision.name for revision in revisions], []
+    """Follow each period and site that was measured in all of the revisions."""
+    names = [revision.name for revision in revisions]
     measures = [dict(_measures(revision)) for revision in revisions]
-    for key in (key for key in measures[0] if all(key in each for each in measures)):
-        strength, verdicts = map(list, zip(*(each[key] for each in measures), strict=True))
-        first = len(names) - int(np.cumprod(verdicts[::-1]).sum())
-        features.append(Feature(*key, strength, verdicts, [*names, None][first]))
-    return Revisions(names, _steps(names), [each.accuracy for each in revisions], features)
+    features = []
+    for site, period in measures[0]:
+        if not all((site, period) in measured for measured in measures):
+            continue
+        history = [measured[site, period] for measured in measures]
+        verdicts = [verdict for _, verdict in history]
+        # The cumulative product counts the True values at the end of the list.
+        onset_index = len(names) - int(np.cumprod(verdicts[::-1]).sum())
+        features.append(
+            Feature(
+                site=site,
+                period=period,
+                strength=[strength for strength, _ in history],
+                stands_out=verdicts,
+                onset=names[onset_index] if onset_index < len(names) else None,
+            )
+        )
+    return Revisions(
+        names, _parse_steps(names), [revision.accuracy for revision in revisions], features
+    )
 
 
-def _steps(names: Sequence[str]) -> list[int] | None:
-    """As in step1000, stage1-step1000-tokens3B and checkpoint-1000. A commit's hash has none."""
-    found = [match for name in names if (match := _STEP.match(name))]
+def _parse_steps(names: Sequence[str]) -> list[int] | None:
+    """Return the training step in each name, or None if the steps cannot order the names.
+
+    Examples are step1000, stage1-step1000-tokens3B and checkpoint-1000. A commit hash has no step.
+    """
+    matches = [match for name in names if (match := _STEP_PATTERN.match(name))]
     # Steps start again in a later stage, which has another prefix.
-    if len(found) < len(names) or len({match[1] for match in found}) != 1:
+    if len(matches) < len(names) or len({match[1] for match in matches}) != 1:
         return None
-    steps = [int(match[2]) for match in found]
+    steps = [int(match[2]) for match in matches]
     return steps if len(set(steps)) == len(steps) else None
 
 
 def _measures(revision: Revision) -> Iterator[tuple[tuple[str, float], tuple[float, bool]]]:
-    for turns in _TURNS_IN_TEN if revision.embedding else ():
+    """Yield `((site, period), (strength, stands_out))` for each period of the last digit."""
+    for harmonic in _HARMONICS if revision.embedding else ():
         assert revision.embedding
-        yield (EMBEDDING_SITE, 10 / turns), _in_embedding(revision.embedding.bare, turns)
+        yield (EMBEDDING_SITE, 10 / harmonic), _measure_embedding(revision.embedding.bare, harmonic)
     if revision.modules is None:
         return
     pooled = over_layers(revision.modules)
-    strength, size = share(pooled.magnitude, pooled.baseline), int(pooled.periods[1])
+    strength = share(pooled.magnitude, pooled.baseline)
+    size = int(pooled.periods[1])
     for row, site in enumerate(MODULE_SITES):
-        for turns in _TURNS_IN_TEN:
-            k = size // 10 * turns
+        for harmonic in _HARMONICS:
+            k = size // 10 * harmonic
             ratio = float(strength[row, k])
-            yield (site, 10 / turns), (ratio, stands_out(ratio, pooled.explained[row, k]))
+            yield (site, 10 / harmonic), (ratio, stands_out(ratio, pooled.explained[row, k]))
 
 
-def _in_embedding(spectrum: Spectrum, turns: int) -> tuple[float, bool]:
-    k, median = spectrum.size // 10 * turns, spectrum.high_band_median
-    is_outlier = any(it.is_outlier and it.period == spectrum.size / k for it in spectrum.outliers)
+def _measure_embedding(spectrum: Spectrum, harmonic: int) -> tuple[float, bool]:
+    k = spectrum.size // 10 * harmonic
+    median = spectrum.high_band_median
+    is_outlier = any(
+        peak.is_outlier and peak.period == spectrum.size / k for peak in spectrum.outliers
+    )
     return spectrum.magnitudes[k] / median if median else 0.0, is_outlier

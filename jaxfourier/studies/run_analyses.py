@@ -1,4 +1,4 @@
-"""The default analyses of each finished run of a study, as far as they are not kept already."""
+"""Runs the default analyses on each finished run of a study, unless they are already cached."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,39 +24,52 @@ from jaxfourier.studies.pooling import by_arm
 
 @dataclass
 class _Job:
+    """One run to analyse, with the names of its analyses and what has been loaded for it."""
+
     run: Run
     names: set[str]
-    key: str = ""
-    kept: RunAnalysis | None = None
-    """Only the writer has these two."""
-    is_kept: bool = False
+    cache_key: str = ""
+    """The key of the run's cached analyses. It is set only in the primary process."""
+    cached: RunAnalysis | None = None
+    """The analyses that were read from the cache. They are set only in the primary process."""
+    is_cached: bool = False
     model: Model | None = None
 
 
 def analyse_runs(
     folder: RunFolder, arms: Sequence[ArmResults], together: bool, extra: Extras
 ) -> Analyses:
-    """With `together`, every process makes this call, and the writer's result is whole."""
-    prompts, clustered, keys = PromptRequest(), set[str](), list[str]()
+    """Analyse the finished runs of the arms, and cache the results in the runs' folders.
+
+    Args:
+        folder: The study's run folder.
+        arms: The training results of the arms. Damaged runs are reported as left out.
+        together: Whether every process makes this call. If so, only the primary process is sure to
+            get the complete result.
+        extra: The user's own analyses. Their results are not cached.
+    """
+    prompts = PromptRequest()
+    clustered_arms: set[str] = set()
+    keys: list[str] = []
     arm_digests: dict[str, int] = {}
 
-    def agreed(action: Callable[[], Any]) -> Any:
-        """A run that one process cannot read must be left out by all."""
+    def on_all_processes(action: Callable[[], Any]) -> Any:
+        """Run the action. If one process cannot read a run, all must leave that run out."""
         return distributed.together(action) if together else action()
 
     def on_primary(action: Callable[[], Any]) -> Any:
         return distributed.on_primary(action) if together else action()
 
-    def look_up(job: _Job, arm: ArmResults, seed: SeedResults) -> bool:
+    def read_cache(job: _Job, arm: ArmResults, seed: SeedResults) -> bool:
         if arm.name not in arm_digests:
             arm_digests[arm.name] = kept_analyses.arm_digest(job.run)
         reads_history = CIRCUIT in job.names
         steps = job.run.checkpoints.steps() if reads_history else [seed.summary.step]
         settings = {key: value for key, value in arm.settings.items() if key != "seeds"}
         inputs = settings, arm_digests[arm.name], seed.summary, reads_history and seed.metrics
-        job.key = kept_analyses.key_of(job.run, steps, job.names, inputs)
-        job.kept = kept_analyses.read(job.run, job.key)
-        return job.kept is not None
+        job.cache_key = kept_analyses.key_of(job.run, steps, job.names, inputs)
+        job.cached = kept_analyses.read(job.run, job.cache_key)
+        return job.cached is not None
 
     def load(job: _Job) -> Model:
         is_modular = CIRCUIT in job.names
@@ -68,47 +81,52 @@ def analyse_runs(
 
     def prepare(arm: ArmResults, seed: SeedResults) -> _Job:
         names = {*analyses_of("analyze", defaults_only=True), ABLATION}
-        if arm.name in clustered:
+        if arm.name in clustered_arms:
             names.remove("clusters")  # t-SNE is slow, and only the first seed's is drawn.
         names = {CIRCUIT} if arm.settings["task.modulus"] else names
         job = _Job(folder.run(arm.name, seed.seed), names)
-        with _naming(job.run.name):
+        with _blame_run(job.run.name):
             if seed.summary.status == "damaged":
                 raise InputError(seed.summary.error)
-            job.is_kept = on_primary(partial(look_up, job, arm, seed))
-            if extra or not job.is_kept:
-                job.model = agreed(partial(load, job))
+            job.is_cached = on_primary(partial(read_cache, job, arm, seed))
+            if extra or not job.is_cached:
+                job.model = on_all_processes(partial(load, job))
         return job
 
-    def circuit_of(model: Model) -> RunAnalysis | None:
+    def analyse_circuit(model: Model) -> RunAnalysis | None:
         request = Request([CIRCUIT], history=partial(history_of, folder, True))
         return examine(model, request) if distributed.is_primary() or not together else None
 
     def analyse(job: _Job) -> RunAnalysis | None:
-        found = job.kept
-        if job.model and not job.is_kept:
-            with _naming(job.run.name):
+        analysis = job.cached
+        if job.model and not job.is_cached:
+            with _blame_run(job.run.name):
                 if CIRCUIT in job.names:
-                    found = agreed(partial(circuit_of, job.model))
+                    analysis = on_all_processes(partial(analyse_circuit, job.model))
                 else:
-                    found = examine(job.model, Request(job.names, prompts))
-            on_primary(partial(kept_analyses.write, job.run, job.key, found))
-        clustered.add(job.run.arm)
-        keys.append(job.key)
-        if job.model and extra:  # In every process, since the model's devices may be those of all.
-            own = with_extras(found or RunAnalysis(job.run.name, {}, {}), job.model, extra)
-            return found and own
-        return found
+                    analysis = examine(job.model, Request(job.names, prompts))
+            on_primary(partial(kept_analyses.write, job.run, job.cache_key, analysis))
+        clustered_arms.add(job.run.arm)
+        keys.append(job.cache_key)
+        # Every process runs the extras, since the model may use the devices of all processes.
+        if job.model and extra:
+            extended = with_extras(analysis or RunAnalysis(job.run.name, {}, {}), job.model, extra)
+            return analysis and extended
+        return analysis
 
     seeds = [(arm, seed) for arm in arms for seed in arm.seeds]
     ended = [(arm, seed) for arm, seed in seeds if seed.summary.status in ("finished", "damaged")]
-    runs, left_out = analyse_each((partial(prepare, *each) for each in ended), analyse, False)
+    loaders = (partial(prepare, arm, seed) for arm, seed in ended)
+    runs, left_out = analyse_each(loaders, analyse, needs_one=False)
     return Analyses(by_arm(filter(None, runs)), left_out, keys)
 
 
 @contextmanager
-def _naming(run: str) -> Iterator[None]:
-    """The request is the default one, so any fault is the run's."""
+def _blame_run(run: str) -> Iterator[None]:
+    """Report an `InputError` as a fault of this run, with the run's name in the message.
+
+    The request is the default one, so it cannot be the cause.
+    """
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""What a study's report shows of its training."""
+"""Collects the training results that a study's report shows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,14 +21,19 @@ class StudyResults:
 
 
 def study_results(folder: RunFolder) -> StudyResults:
-    study, manifest, arms, dynamics = folder.study(), folder.manifest(), [], []
+    """Read the training results of every arm from a run folder, and compare the arms."""
+    study = folder.study()
+    manifest = folder.manifest()
+    arms, dynamics = [], []
     for name, arm in study.arms.items():
         record = folder.arm_record(name, manifest)
-        runs, schedule = {seed: folder.run(name, seed) for seed in arm.seeds}, record.schedule(arm)
-        found = {seed: inspect(run, schedule) for seed, run in runs.items()}
-        arms.append(arm_results(folder, name, record, arm, found))
-        for seed in (seed for seed in arm.seeds if found[seed].metrics):
-            if len(log := whole_dynamics(runs[seed], schedule, found[seed].passed)) > 1:
+        runs = {seed: folder.run(name, seed) for seed in arm.seeds}
+        schedule = record.schedule(arm)
+        inspections = {seed: inspect(run, schedule) for seed, run in runs.items()}
+        arms.append(arm_results(folder, name, record, arm, inspections))
+        for seed in (seed for seed in arm.seeds if inspections[seed].metrics):
+            log = whole_dynamics(runs[seed], schedule, inspections[seed].passed)
+            if len(log) > 1:
                 dynamics.append(trace_dynamics(name, seed, log))
     grid = compare_grid(arms, study.grid_points)
     sweeps = manifest["sweeps"]

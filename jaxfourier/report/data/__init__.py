@@ -1,1 +1,1 @@
-"""Results as JSON documents and CSV tables."""
+"""Converts results to JSON documents and CSV tables."""

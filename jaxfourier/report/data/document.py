@@ -1,4 +1,4 @@
-"""What a command's function returns: its JSON, which can also give a table and a figure."""
+"""Defines `Document`, the JSON result of a command, which can also give a table and a figure."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Document(dict[str, Any]):
-    """A dictionary. `to_frame` gives its table, and `jaxfourier.plot` its figure."""
+    """A dictionary of results. `to_frame` returns its table, and `jaxfourier.plot` its figure."""
 
     def __init__(
         self,
@@ -23,7 +23,8 @@ class Document(dict[str, Any]):
         figure: "Callable[[], Figure | None]",
     ) -> None:
         super().__init__(content)
-        self.to_frame, self.draw = table, figure
+        self.to_frame = table
+        self.draw = figure
 
     def copy(self) -> "Document":
         return Document(self, self.to_frame, self.draw)
@@ -34,7 +35,7 @@ class Document(dict[str, Any]):
         return Document(deepcopy(dict(self), memo), self.to_frame, self.draw)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the table. It leaves out the arrays behind the figure, which are large."""
+        """Pickle the content and the table, but not the large arrays that the figure needs."""
         return _unpickled, (dict(self), self.to_frame())
 
 
@@ -46,6 +47,6 @@ def _no_figure() -> NoReturn:
     raise InputError("A pickled result keeps its table, but not its figure. Plot it beforehand.")
 
 
-# JSON takes it for a dictionary by itself.
+# YAML must be told to treat a Document as a dictionary. JSON already does so.
 for _dumper in (yaml.SafeDumper, yaml.Dumper):
     yaml.add_representer(Document, _dumper.represent_dict, _dumper)

@@ -1,4 +1,4 @@
-"""Results as JSON documents. The docs of each analysis list its keys."""
+"""Converts results to JSON documents. The documentation of each analysis lists its keys."""
 
 import dataclasses
 import itertools
@@ -24,13 +24,14 @@ from jaxfourier.studies.study_results import StudyResults
 
 
 def study_documents(study: StudyResults, arms: Sequence[ArmAnalysis]) -> dict[str, dict[str, Any]]:
+    """Return the documents about a study's training, by name."""
     analysed = {arm.name: arm for arm in arms}
     documents = {
-        "accuracy": {"arms": [_scores(arm, analysed.get(arm.name)) for arm in study.arms]},
+        "accuracy": {"arms": [_accuracy_entry(arm, analysed.get(arm.name)) for arm in study.arms]},
         "contrasts": {"arms": plain(study.contrasts)},
     }
     if study.dynamics:
-        # The whole spectra are too large for it, and stand in each run's dynamics.jsonl.
+        # The full spectra are too large for the document. Each run's dynamics.jsonl has them.
         keys = "arm", "seed", "steps", "onsets"
         runs = [{key: plain(getattr(run, key)) for key in keys} for run in study.dynamics]
         documents["dynamics"] = {"runs": runs}
@@ -40,37 +41,47 @@ def study_documents(study: StudyResults, arms: Sequence[ArmAnalysis]) -> dict[st
 
 
 def claims_document(claims: Sequence[Claim], page: Path) -> dict[str, Any]:
-    """The pages of one folder share this file, so it keeps what the others have tested."""
-    own, others = [plain(claim) | {"page": page.name} for claim in claims], []
-    with suppress(InputError, KeyError, TypeError):  # There is none yet, or it is not ours.
+    """Return the verdicts of this page, merged with those of the other pages in its folder.
+
+    All pages of a folder share one claims file, so it must keep what the others have tested.
+    """
+    page_rows = [plain(claim) | {"page": page.name} for claim in claims]
+    other_rows = []
+    with suppress(InputError, KeyError, TypeError):  # The file is missing, or has another format.
         rows = storage.read_json(page.parent / "results" / "claims.json")["claims"]
-        pages = set(storage.names_in(page.parent)) - {page.name}
+        other_pages = set(storage.names_in(page.parent)) - {page.name}
         # An earlier version's rows lack these keys.
-        added: dict[str, Any] = {"compared_with": None, "differences": [], "page": "report.html"}
-        rows = [row | added | row for row in rows]
-        others = [row for row in rows if row["arm"] and row["page"] in pages]
+        defaults: dict[str, Any] = {"compared_with": None, "differences": [], "page": "report.html"}
+        rows = [row | defaults | row for row in rows]
+        other_rows = [row for row in rows if row["arm"] and row["page"] in other_pages]
     merged = []
-    for key, group in itertools.groupby(own, itemgetter("key")):
-        rows = [*group, *(row for row in others if row["key"] == key)]
+    for key, group in itertools.groupby(page_rows, itemgetter("key")):
+        rows = [*group, *(row for row in other_rows if row["key"] == key)]
         merged += [row for row in rows if row["arm"]] or rows
     return {"claims": merged}
 
 
 def circuit_document(arms: Sequence[ArmAnalysis], _: str) -> dict[str, Any]:
-    """One run's headline stands at the top, since most sources hold one model."""
+    """Return the document of the circuit analysis, with an entry for each run.
+
+    The main results of one run are repeated at the top level, since most sources hold one model.
+    """
     circuits = circuits_of(arms)
-    fields = map(vars, circuits)
-    runs = [plain({key: own[key] for key in own if key != "arrays"}) for own in fields]
+    runs = [
+        plain({key: value for key, value in vars(circuit).items() if key != "arrays"})
+        for circuit in circuits
+    ]
     first = vars(leading(circuits))
     headline = {key: first[key] for key in ("name", "accuracy", "loss", "key_frequencies")}
     return headline | {"runs": runs}
 
 
 def arms_document(arms: Sequence[ArmAnalysis], name: str) -> dict[str, Any]:
-    return {"arms": [_arm(arm, name) for arm in arms]}
+    """Return the default document of an analysis, with an entry for each arm."""
+    return {"arms": [_arm_entry(arm, name) for arm in arms]}
 
 
-def _scores(arm: ArmResults, analysed: ArmAnalysis | None) -> dict[str, Any]:
+def _accuracy_entry(arm: ArmResults, analysed: ArmAnalysis | None) -> dict[str, Any]:
     keys = (
         "name",
         "finished",
@@ -90,7 +101,7 @@ def _scores(arm: ArmResults, analysed: ArmAnalysis | None) -> dict[str, Any]:
     return plain({key: getattr(arm, key) for key in keys} | added)
 
 
-def _arm(arm: ArmAnalysis, name: str) -> dict[str, Any]:
+def _arm_entry(arm: ArmAnalysis, name: str) -> dict[str, Any]:
     runs = [run for run in arm.runs if name in run.results]
     return {
         "name": arm.name,
@@ -100,15 +111,18 @@ def _arm(arm: ArmAnalysis, name: str) -> dict[str, Any]:
         "scores": plain(arm.scores),
         **plain(arm.spreads.get(name, {})),
         **({"pooled": plain(arm.pooled[name])} if name in arm.pooled else {}),
-        "seeds": [_fields(run.results[name]) | run.identity for run in runs],
+        "seeds": [_json_fields(run.results[name]) | run.identity for run in runs],
     }
 
 
-def _fields(result: Result) -> dict[str, Any]:
-    return plain({key: it for key, it in vars(result).items() if key not in result.NOT_IN_JSON})
+def _json_fields(result: Result) -> dict[str, Any]:
+    return plain(
+        {key: value for key, value in vars(result).items() if key not in result.NOT_IN_JSON}
+    )
 
 
 def ablation_document(arms: Sequence[ArmAnalysis], name: str) -> dict[str, Any]:
+    """Return the document of an ablation, with rows for each run and for each arm."""
     return {
         "rows": [
             run.identity | plain(row) | run.method_of(name)
@@ -126,7 +140,10 @@ def ablation_document(arms: Sequence[ArmAnalysis], name: str) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """What `json.loads` would give back. NaN and infinity, the constant's period, become null."""
+    """Convert a value to plain JSON types, as `json.loads` would return them.
+
+    NaN and infinity become None. For example, the period of the constant component is infinite.
+    """
     if dataclasses.is_dataclass(value):
         return plain(vars(value))
     if isinstance(value, dict):

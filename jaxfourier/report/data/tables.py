@@ -1,4 +1,4 @@
-"""Results as tables, by the name of their CSV file."""
+"""Converts results to tables. Each table is stored under the name of its CSV file."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,14 +14,18 @@ from jaxfourier.studies.pooling import ArmAnalysis
 Row = dict[str, Any]
 Tables = dict[str, pd.DataFrame]
 
-_DYNAMICS = ["arm", "seed", "period", "step", "strength", "accuracy"]
+_DYNAMICS_COLUMNS = ["arm", "seed", "period", "step", "strength", "accuracy"]
 # Scripts may read a CSV file by position, so new columns go at its end.
 _LAST_ABLATION_COLUMNS = "control", "control_spread"
-_PER_NEURON = "frequency", "fit", "writes_to", "write_share"
+_NEURON_COLUMNS = "frequency", "fit", "writes_to", "write_share"
 
 
 def result_tables(arms: Sequence[ArmAnalysis], name: str, _: object = None) -> Tables:
-    """NAME has each run's rows, and NAME-arms their mean and deviation."""
+    """Return the default tables of an analysis.
+
+    The table NAME has the rows of each run. If any column is averaged over seeds, the table
+    NAME-arms has the mean and the standard deviation for each arm.
+    """
     tables = {
         name: pd.concat(
             pd.DataFrame(run.identity | run.method_of(name) | dict(run.results[name].to_frame()))
@@ -32,15 +36,18 @@ def result_tables(arms: Sequence[ArmAnalysis], name: str, _: object = None) -> T
     }
     first = arms[0].first.results[name]
     if first.columns().keys() & first.averaged():
-        tables[f"{name}-arms"] = pd.concat(_over_seeds(arm, name) for arm in arms)
+        tables[f"{name}-arms"] = pd.concat(_table_over_seeds(arm, name) for arm in arms)
     return tables
 
 
 def ablation_tables(_: object, name: str, document: Row) -> Tables:
-    counts = [key for key in AnswerErrors.COLUMNS if key not in ("total", "loss", "accuracy")]
+    """Return the ablation's tables for runs and for arms, with the error counts as columns."""
+    error_columns = [
+        key for key in AnswerErrors.COLUMNS if key not in ("total", "loss", "accuracy")
+    ]
 
     def with_errors(row: Row) -> Row:
-        errors = {key: (row["errors"] or {}).get(key) for key in counts}
+        errors = {key: (row["errors"] or {}).get(key) for key in error_columns}
         last = {key: row[key] for key in _LAST_ABLATION_COLUMNS}
         return {key: row[key] for key in row if key not in ("errors", *last)} | errors | last
 
@@ -49,24 +56,29 @@ def ablation_tables(_: object, name: str, document: Row) -> Tables:
 
 
 def circuit_tables(arms: Sequence[ArmAnalysis], name: str, document: Row) -> Tables:
+    """Return the circuit's main table, and a table for each of its parts, such as its neurons."""
     tables: dict[str, list[Row]] = {}
     results = (run.results[name] for arm in arms for run in arm.runs)
     for result, run in zip(results, document["runs"], strict=True):
-        neurons = pd.DataFrame({key: run["neurons"][key] for key in _PER_NEURON})
-        parts = {key: run[key] for key in ("frequencies", "heads", "progress")}
-        parts["neurons"] = neurons.reset_index(names="neuron").to_dict("records")
+        neurons = pd.DataFrame({key: run["neurons"][key] for key in _NEURON_COLUMNS})
+        run_tables = {key: run[key] for key in ("frequencies", "heads", "progress")}
+        run_tables["neurons"] = neurons.reset_index(names="neuron").to_dict("records")
         if mechanism := run["mechanism"]:
-            parts |= {key: mechanism[key] for key in ("stages", "cancellations", "replacements")}
-            parts["maps"], scores = mechanism["readout"]["maps"], mechanism["ablations"]
-            parts["ablations"] = [{"ablation": key} | scores[key] for key in scores]
-        parts = {f"{name}-{key}": rows for key, rows in parts.items()}
-        lead = {key: run[key] for key in ("name", "arm", "seed", "step")}
-        for key, rows in (parts | {name: result.to_frame().to_dict("records")}).items():
-            tables.setdefault(key, []).extend(lead | row for row in rows)
+            run_tables |= {
+                key: mechanism[key] for key in ("stages", "cancellations", "replacements")
+            }
+            run_tables["maps"] = mechanism["readout"]["maps"]
+            scores = mechanism["ablations"]
+            run_tables["ablations"] = [{"ablation": key} | scores[key] for key in scores]
+        run_tables = {f"{name}-{key}": rows for key, rows in run_tables.items()}
+        identity = {key: run[key] for key in ("name", "arm", "seed", "step")}
+        for key, rows in (run_tables | {name: result.to_frame().to_dict("records")}).items():
+            tables.setdefault(key, []).extend(identity | row for row in rows)
     return {key: _table(rows) for key, rows in tables.items() if rows}
 
 
 def study_tables(documents: Mapping[str, Any]) -> Tables:
+    """Return the table of claims, and the contrasts, grid and dynamics tables if they apply."""
     tables = {"claims": contrasts_table(documents["claims"]["claims"])}
     if "contrasts" in documents:
         tables["contrasts"] = contrasts_table(documents["contrasts"]["arms"])
@@ -76,7 +88,7 @@ def study_tables(documents: Mapping[str, Any]) -> Tables:
         tables["grid"] = _table(rows).join(values)
     if "dynamics" in documents:
         frames = (
-            pd.DataFrame(run | onset | {"step": run["steps"], "onsets": None})[_DYNAMICS]
+            pd.DataFrame(run | onset | {"step": run["steps"], "onsets": None})[_DYNAMICS_COLUMNS]
             for run in documents["dynamics"]["runs"]
             for onset in run["onsets"]
         )
@@ -85,42 +97,51 @@ def study_tables(documents: Mapping[str, Any]) -> Tables:
 
 
 def contrasts_table(rows: Iterable[Row]) -> pd.DataFrame:
+    """Return the rows as a table, with a column that lists the keys of their `differences`."""
     return _table(
-        row | {"differing_keys": " ".join(each["key"] for each in row["differences"])}
+        row | {"differing_keys": " ".join(difference["key"] for difference in row["differences"])}
         for row in rows
     )
 
 
 def as_csv(table: pd.DataFrame) -> str:
+    """Return the table as CSV text. Infinite values become empty cells."""
     cells = table.copy()
     for name in table.select_dtypes(include="floating"):
         cells[name] = table[name].replace([math.inf, -math.inf], math.nan)
     for name in table.select_dtypes(exclude=["number", "bool"]):
-        cells[name] = pd.Series(map(_as_text, table[name]), table.index, object)
-    return cells.to_csv(index=False, header=list(map(_as_text, cells)), lineterminator="\r\n")
+        cells[name] = pd.Series(map(_csv_cell, table[name]), table.index, object)
+    return cells.to_csv(index=False, header=list(map(_csv_cell, cells)), lineterminator="\r\n")
 
 
-def _over_seeds(arm: ArmAnalysis, name: str) -> pd.DataFrame:
-    first, mean, deviation = arm.first.results[name], *vars(arm.spreads[name]).values()
+def _table_over_seeds(arm: ArmAnalysis, name: str) -> pd.DataFrame:
+    first = arm.first.results[name]
+    mean, deviation = arm.spreads[name].mean, arm.spreads[name].deviation
     columns = {"period": vars(first)["periods"]} if "periods" in first.columns() else {}
     for field, column in first.columns().items():
         if field in mean:
             columns[f"{column}_mean"] = mean[field]
             columns[f"{column}_deviation"] = deviation[field] if deviation else math.nan
-    lead = {"name": arm.name, "step": arm.first.step, "seeds": len(arm.compared)}
-    return pd.DataFrame(lead | arm.first.method_of(name) | dict(first.unfold(columns)))
+    identity = {"name": arm.name, "step": arm.first.step, "seeds": len(arm.compared)}
+    return pd.DataFrame(identity | arm.first.method_of(name) | dict(first.unfold(columns)))
 
 
 def _table(rows: Iterable[Row]) -> pd.DataFrame:
-    """Nested keys are joined by "_". Lists fit no cell, and are left to the JSON."""
+    """Return the rows as a table. Nested keys are joined with "_".
+
+    Lists do not fit in a cell, so they appear only in the JSON.
+    """
     flat = (flatten(row).items() for row in rows)
-    cells = [{key.replace(".", "_"): it for key, it in row if type(it) is not list} for row in flat]
+    cells = [
+        {key.replace(".", "_"): value for key, value in row if type(value) is not list}
+        for row in flat
+    ]
     return pd.DataFrame(cells, dtype=object)
 
 
-def _as_text(value: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
-    if isinstance(value, np.ndarray):  # Its own text leaves the middle out.
+def _csv_cell(value: object) -> object:
+    """Prepare a value for a CSV cell. Escape text that a spreadsheet would run as a formula."""
+    if isinstance(value, np.ndarray):  # NumPy abbreviates a long array when it prints one.
         return value.tolist()
     if isinstance(value, float | np.floating) and math.isinf(value):
         return math.nan

@@ -1,1 +1,1 @@
-"""The figures of results."""
+"""Draws the figures of results."""

@@ -1,4 +1,4 @@
-"""Accuracy and errors under each filter, beside its control."""
+"""Draws the accuracy and the errors under each filter, beside those of its control."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,24 +25,29 @@ def _is_layer_sweep(arm: ArmAnalysis) -> bool:
 
 
 def is_informative(row: ArmRow, unfiltered: ArmRow) -> bool:
-    """Not if it is degenerate, or if its control takes half of the accuracy too."""
-    control, whole = row.control_accuracy.mean, unfiltered.accuracy.mean or 0
-    return row is unfiltered or (control is not None and control >= whole / 2)
+    """Return whether a row of the ablation shows anything about its filter.
+
+    It does not if the filter is degenerate, or if its control also removes more than half of the
+    accuracy. The unfiltered row always counts as informative.
+    """
+    control = row.control_accuracy.mean
+    unfiltered_accuracy = unfiltered.accuracy.mean or 0
+    return row is unfiltered or (control is not None and control >= unfiltered_accuracy / 2)
 
 
-def _drawn(arms: Sequence[ArmAnalysis]) -> list[tuple[ArmAnalysis, list[ArmRow]]]:
-    """The arms and the rows that say something, or all if none does."""
+def _rows_to_draw(arms: Sequence[ArmAnalysis]) -> list[tuple[ArmAnalysis, list[ArmRow]]]:
+    """Return the arms that have informative rows, with those rows. If none has, return them all."""
     kept = ([row for row in arm[Ablation] if is_informative(row, arm[Ablation][0])] for arm in arms)
-    telling = [(arm, rows) for arm, rows in zip(arms, kept, strict=True) if len(rows) > 1]
-    return telling or [(arm, arm[Ablation]) for arm in arms]
+    informative = [(arm, rows) for arm, rows in zip(arms, kept, strict=True) if len(rows) > 1]
+    return informative or [(arm, arm[Ablation]) for arm in arms]
 
 
 def draw_ablation(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     if any(map(_is_layer_sweep, arms)):
         return _draw_sweeps(arms, palette)
-    drawn = _drawn(arms)
-    most = max(len(rows) for _, rows in drawn)
-    figure, panels = style.panel_list(len(drawn), 2, 1.0 + 0.25 * most)
+    drawn = _rows_to_draw(arms)
+    max_rows = max(len(rows) for _, rows in drawn)
+    figure, panels = style.panel_list(len(drawn), 2, 1.0 + 0.25 * max_rows)
     for (arm, rows), axes in zip(drawn, panels, strict=True):
         _draw_bars(axes, rows, palette[arm.name])
         style.title(axes, style.short(arm.name))
@@ -60,7 +65,7 @@ def draw_ablation(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
 def draw_ablation_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure | None:
     scored = [
         (arm, row, row.errors)
-        for arm, rows in _drawn(arms)
+        for arm, rows in _rows_to_draw(arms)
         if not _is_layer_sweep(arm)
         for row in rows[1:]
         if row.errors
@@ -75,23 +80,26 @@ def draw_ablation_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) ->
 
 
 def _draw_bars(axes: Axes, rows: Sequence[ArmRow], colour: str) -> None:
-    places = np.arange(len(rows))
-    accuracy, deviation, control = _columns(rows)
-    axes.barh(places, np.nan_to_num(accuracy), xerr=deviation, color=colour, height=0.7)
-    look: dict[str, Any] = {
+    positions = np.arange(len(rows))
+    accuracy, deviation, control = _accuracy_columns(rows)
+    axes.barh(positions, np.nan_to_num(accuracy), xerr=deviation, color=colour, height=0.7)
+    marker_style: dict[str, Any] = {
         "color": "k",
         "mfc": "w",
         "markersize": 5,
         "clip_on": False,
         "zorder": 3,
     }
-    for place, row in enumerate(rows):
+    for position, row in enumerate(rows):
         if row.control:  # Below the bar's middle, so that the two error bars do not overlap.
-            marker, over_draws = _CONTROL_MARKERS[row.control], row.control_spread.mean
-            axes.errorbar(control[place], place + 0.2, xerr=over_draws, fmt=marker, **look)
+            marker = _CONTROL_MARKERS[row.control]
+            control_spread = row.control_spread.mean
+            axes.errorbar(
+                control[position], position + 0.2, xerr=control_spread, fmt=marker, **marker_style
+            )
         if row.degenerate:
-            axes.text(0.02, place, "degenerate", va="center", fontsize=9, color="0.4")
-    axes.set_yticks(places, ["unfiltered", *map(_label, rows[1:])], fontsize=9)
+            axes.text(0.02, position, "degenerate", va="center", fontsize=9, color="0.4")
+    axes.set_yticks(positions, ["unfiltered", *map(_label, rows[1:])], fontsize=9)
     axes.set(xlabel="Accuracy", ylabel="Band, module", xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(False)
@@ -105,12 +113,13 @@ def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     figure, panels = style.panel_list(len(sweeps), 3, 2.8)
     for ((name, band), sites), axes in zip(sweeps.items(), panels, strict=True):
         for index, (site, rows) in enumerate(sites.items()):
-            layers, colour = np.array([row.first_layer for row in rows]), palette[name]
-            accuracy, deviation, control = _columns(rows)
-            look = style.line(index)
-            axes.plot(layers, accuracy, color=colour, label=site, zorder=3, **look)
+            layers = np.array([row.first_layer for row in rows])
+            colour = palette[name]
+            accuracy, deviation, control = _accuracy_columns(rows)
+            line_style = style.line(index)
+            axes.plot(layers, accuracy, color=colour, label=site, zorder=3, **line_style)
             axes.errorbar(layers, accuracy, deviation, color=colour, linestyle="")
-            axes.plot(layers, control, color="0.7", **look)
+            axes.plot(layers, control, color="0.7", **line_style)
         note = " (degenerate)" if rows[0].degenerate else f" ({rows[0].control})"
         style.title(axes, f"{style.short(name, 12)}: {style.short(band, 14)}{note}")
         style.share_axis(axes, "Accuracy")
@@ -121,8 +130,11 @@ def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     return figure
 
 
-def _columns(rows: Sequence[ArmRow]) -> np.ndarray:
-    """Accuracy, its deviation and the control's accuracy. What is missing is NaN, and not drawn."""
+def _accuracy_columns(rows: Sequence[ArmRow]) -> np.ndarray:
+    """Return the accuracy, its deviation and the control's accuracy, as three rows.
+
+    A missing value is NaN, so it is not drawn.
+    """
     cells = [(row.accuracy.mean, row.accuracy.deviation, row.control_accuracy.mean) for row in rows]
     return np.array(cells, float).T
 

@@ -1,4 +1,4 @@
-"""Long answers: accuracy by place, carries and length, and the digit probes."""
+"""Draws results for long answers: accuracy by place, carries and length, and the digit probes."""
 
 from collections.abc import Sequence
 
@@ -19,21 +19,24 @@ _PANELS = {
 
 def draw_places(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     figure, [row] = style.panels(1, len(_PANELS), 3.0)
-    for axes, (field, (across, up, first)) in zip(row, _PANELS.items(), strict=True):
+    for axes, (field, (x_label, y_label, first_x)) in zip(row, _PANELS.items(), strict=True):
         for index, arm in enumerate(arms):
-            spreads, colour = arm.spreads["places"], palette[arm.name]
-            mean, look = spreads.mean[field], style.line(index)
-            values = first + np.arange(len(mean))
-            axes.plot(values, mean, color=colour, label=style.short(arm.name), **look)
+            spreads = arm.spreads["places"]
+            colour = palette[arm.name]
+            mean = spreads.mean[field]
+            line_style = style.line(index)
+            values = first_x + np.arange(len(mean))
+            axes.plot(values, mean, color=colour, label=style.short(arm.name), **line_style)
             if spreads.deviation:
                 style.band(axes, values, mean, spreads.deviation[field], colour)
-        style.share_axis(axes, up)
-        axes.set(xlabel=across, visible=any(len(it.spreads["places"].mean[field]) for it in arms))
+        style.share_axis(axes, y_label)
+        has_values = any(len(arm.spreads["places"].mean[field]) for arm in arms)
+        axes.set(xlabel=x_label, visible=has_values)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))
     handles = row[0].get_legend_handles_labels()[0]
     if row[0].figure is figure:
         style.show_literally(figure.legend(handles=handles, ncols=4, **style.ABOVE))
-    else:  # `plot` has lent it an Axes.
+    else:  # The first panel is an Axes that the user passed to `plot`.
         style.show_literally(row[0].legend(frameon=False))
     return figure
 

@@ -1,4 +1,4 @@
-"""The number embeddings: their spectra, with outliers labelled by period, and their clusters."""
+"""Draws the spectra of the number embeddings, with their outliers labelled, and their clusters."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,15 +16,16 @@ def draw_spectra(models: Sequence[EmbeddingSpectra], colours: Iterable[str]) -> 
     figure, rows = style.panels(len(models), 2, 2.5)
     for colour, model, (left, right) in zip(colours, models, rows, strict=True):
         name = style.short(model.name, 30)
-        _draw(left, model.bare, f"{name}: bare tokens", colour)
+        _draw_spectrum(left, model.bare, f"{name}: bare tokens", colour)
         if model.spaced:
-            _draw(right, model.spaced, f"{name}: spaced tokens", colour)
+            _draw_spectrum(right, model.spaced, f"{name}: spaced tokens", colour)
         else:
             right.set_visible(False)
     return figure
 
 
 def draw_compared(models: Sequence[EmbeddingSpectra]) -> Figure:
+    """Draw the spectra of several models, with a caption for use outside a report."""
     return style.captioned(
         draw_spectra(models, map(style.colour, range(len(models)))),
         "Fourier spectra of the number embeddings. Grey is the low band, which carries a number's "
@@ -33,24 +34,25 @@ def draw_compared(models: Sequence[EmbeddingSpectra]) -> Figure:
 
 
 def draw_embeddings(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
-    return draw_spectra([arm[EmbeddingSpectra] for arm in arms], [palette[a.name] for a in arms])
+    return draw_spectra(
+        [arm[EmbeddingSpectra] for arm in arms], [palette[arm.name] for arm in arms]
+    )
 
 
 def draw_clusters(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     figure, rows = style.panels(len(arms), 2, 3.4)
     for arm, (left, right) in zip(arms, rows, strict=True):
-        found, name = arm.first[NumberClusters], style.short(arm.first.name)
-        x, y = found.points.T
+        result = arm.first[NumberClusters]
+        name = style.short(arm.first.name)
+        x, y = result.points.T
         numbers = np.arange(len(x))
         groups = sorted(
-            (numbers[found.clusters == cluster] for cluster in set(found.clusters)), key=min
+            (numbers[result.clusters == cluster] for cluster in set(result.clusters)), key=min
         )
         for index, members in enumerate(groups):
-            colour, marker, label = (
-                style.other_colour(index),
-                style.MARKERS[index],
-                _describe(members),
-            )
+            colour = style.other_colour(index)
+            marker = style.MARKERS[index]
+            label = _describe_cluster(members)
             left.plot(x[members], y[members], marker, color=colour, markersize=3, label=label)
         left.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
         style.title(left, f"{name}: k-means clusters")
@@ -64,16 +66,16 @@ def draw_clusters(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     return figure
 
 
-def _describe(members: np.ndarray) -> str:
+def _describe_cluster(members: np.ndarray) -> str:
     digits = np.unique(members % 10)
     ending = f", end in {' or '.join(map(str, digits))}" if len(digits) <= 2 < len(members) else ""
     return f"{len(members)} in {members[0]}–{members[-1]}{ending}"
 
 
-def _draw(axes: Axes, spectrum: Spectrum, title: str, colour: str) -> None:
+def _draw_spectrum(axes: Axes, spectrum: Spectrum, title: str, colour: str) -> None:
     style.shade_low_band(axes, spectrum.size)
     axes.plot(range(1, len(spectrum.magnitudes)), spectrum.magnitudes[1:], color=colour, lw=1)
-    peaks = [(each.period, each.magnitude) for each in spectrum.outliers if each.is_outlier]
+    peaks = [(peak.period, peak.magnitude) for peak in spectrum.outliers if peak.is_outlier]
     style.label_periods(axes, spectrum.size, peaks, colour)
     style.title(axes, title)
     style.period_axis(axes, spectrum.size)

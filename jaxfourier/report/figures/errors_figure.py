@@ -1,4 +1,4 @@
-"""Histograms of how far the wrong answers are off."""
+"""Draws histograms of how far the wrong answers are from the correct ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +15,7 @@ from jaxfourier.studies.pooling import ArmAnalysis
 
 _WINDOWS = (12, 25, 55, 110, 260, 520, 1_000, 4_000)
 _SHARE_IN_WINDOW = 0.95
-_MODELS_DRAWN = 6
+_MAX_MODELS = 6
 
 
 def draw_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
@@ -26,17 +26,23 @@ def draw_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
 
 
 def draw_file_errors(name: str, errors: FileErrors) -> Figure:
-    """A row for each model. `name` is for a file that names none, or more than fit."""
+    """Draw the errors in a file of answers, with a row of panels for each model.
+
+    If the file names no model, the row is labelled `name`. If it has more models than fit in the
+    figure, they are pooled in one row.
+    """
     models: Mapping[str, ModelErrors] = errors.by_model
-    if len(models) > _MODELS_DRAWN:
+    if len(models) > _MAX_MODELS:
         models = {f"{len(models):,} models pooled": errors}
     elif len(models) <= 1:
         models = {next(iter(models), name): errors}
     figure, rows = style.panels(len(models), 2, 3.0)
     for index, (model, counts) in enumerate(models.items()):
-        sizes, digits = rows[index]
-        draw_histogram(sizes, style.short(model or "(no name)", 44), counts, style.colour(index))
-        _draw_last_digits(digits, counts, style.colour(index))
+        size_axes, digit_axes = rows[index]
+        draw_histogram(
+            size_axes, style.short(model or "(no name)", 44), counts, style.colour(index)
+        )
+        _draw_last_digits(digit_axes, counts, style.colour(index))
     return style.captioned(
         figure,
         "Errors of 1 or 2 mean that a model estimates the answer but misses its last digit. A bar "
@@ -45,7 +51,7 @@ def draw_file_errors(name: str, errors: FileErrors) -> Figure:
 
 
 def _draw_last_digits(axes: Axes, errors: ModelErrors, colour: str) -> None:
-    """A few answers spread thinly over a histogram, so their last digits stand beside it."""
+    """Draw the errors modulo 10, which stay readable when a histogram has too few answers."""
     share = errors.multiple_of_10_share
     heading = "No wrong answers"
     if share.value is not None and share.low is not None and share.high is not None:
@@ -60,7 +66,8 @@ def _draw_last_digits(axes: Axes, errors: ModelErrors, colour: str) -> None:
 
 
 def draw_histogram(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> None:
-    # A few wild answers would squeeze the rest into one bar.
+    """Draw a histogram of the errors, over the smallest window that holds most of them."""
+    # A few very large errors would squeeze the rest into one bar.
     for window in _WINDOWS:
         counts = [errors.histogram.get(size, 0) for size in range(-window, window + 1)]
         if sum(counts) >= _SHARE_IN_WINDOW * errors.wrong:

@@ -1,4 +1,4 @@
-"""Results by layer: the lens, probes, patching, the helix and steering."""
+"""Draws results by layer: the logit lens, probes, patching, the helix and steering."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from jaxfourier.report.figures import style
 from jaxfourier.runs.run import DIGIT_MODULI
 from jaxfourier.studies.pooling import ArmAnalysis
 
-_LINES = {"exact": ("-", "o"), "within_2": ("--", "s"), "within_10": (":", "^")}
+_LENS_LINES = {"exact": ("-", "o"), "within_2": ("--", "s"), "within_10": (":", "^")}
 _HELIX_FORMS = {
     "full": "full state",
     "helix": "helix",
@@ -27,9 +27,11 @@ _SITES = (*style.MODULES, "residual stream")
 def draw_lens(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     figure, panels = style.panel_list(len(arms), 2, 2.8)
     for arm, axes in zip(arms, panels, strict=True):
-        lens, colour = arm.spreads["lens"], palette[arm.name]
-        for name, (dashes, marker) in _LINES.items():
-            mean, label = lens.mean[name], name.replace("_", " ")
+        lens = arm.spreads["lens"]
+        colour = palette[arm.name]
+        for name, (dashes, marker) in _LENS_LINES.items():
+            mean = lens.mean[name]
+            label = name.replace("_", " ")
             layers = np.arange(len(mean)) - 1
             axes.plot(layers, mean, ls=dashes, marker=marker, ms=4, color=colour, label=label)
             if lens.deviation:
@@ -48,9 +50,16 @@ def draw_probes(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     for arm, row in zip(arms, rows, strict=True):
         for site, axes in enumerate(row):
             for index, modulus in enumerate(DIGIT_MODULI):
-                place = site, slice(None), index
-                named = index, f"mod {modulus}", palette[arm.name]
-                _curve(axes, arm.spreads["probes"], "kappa", place, *named, first=0)
+                _draw_by_layer(
+                    axes,
+                    arm.spreads["probes"],
+                    "kappa",
+                    selection=(site, slice(None), index),
+                    line_index=index,
+                    label=f"mod {modulus}",
+                    colour=palette[arm.name],
+                    first_layer=0,
+                )
             style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
             axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(min(-0.3, axes.get_ylim()[0]), 1.05))
     style.top_legend(figure, rows[0][0])
@@ -62,7 +71,7 @@ def draw_helix(arms: Sequence[ArmAnalysis], palette: style.Palette, name: str = 
     for arm, axes in zip(arms, panels, strict=True):
         spreads = arm.spreads[name]
         for index, form in enumerate(form for form in _HELIX_FORMS if form in spreads.mean):
-            _curve(axes, spreads, form, (), index, _HELIX_FORMS[form], palette[arm.name])
+            _draw_by_layer(axes, spreads, form, (), index, _HELIX_FORMS[form], palette[arm.name])
         style.title(axes, style.short(arm.name))
         axes.set_ylabel("Rise of the right logit")
     style.top_legend(figure, panels[0])
@@ -72,13 +81,22 @@ def draw_helix(arms: Sequence[ArmAnalysis], palette: style.Palette, name: str = 
 def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     figure, panels = style.panel_list(len(arms) * len(PLACES), 4, 2.3)
     for number, axes in enumerate(panels):
-        arm, place = arms[number // len(PLACES)], number % len(PLACES)
-        for turn, periods in enumerate(TURNS):
-            named = turn, f"periods {periods.replace(',', ', ')}", palette[arm.name]
-            _curve(axes, arm.spreads["steering"], "predicted", (place, turn), *named)
-        other = arm.spreads["steering"].mean["other"][place].max(axis=0)
-        axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
-        style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[place]}")
+        arm, position = arms[number // len(PLACES)], number % len(PLACES)
+        for rotation, periods in enumerate(TURNS):
+            _draw_by_layer(
+                axes,
+                arm.spreads["steering"],
+                "predicted",
+                selection=(position, rotation),
+                line_index=rotation,
+                label=f"periods {periods.replace(',', ', ')}",
+                colour=palette[arm.name],
+            )
+        other_shift = arm.spreads["steering"].mean["other"][position].max(axis=0)
+        axes.plot(
+            np.arange(len(other_shift)) - 1, other_shift, ":", color="0.4", label="by another shift"
+        )
+        style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[position]}")
         style.share_axis(axes, "Moves as predicted")
     style.top_legend(figure, panels[0])
     return figure
@@ -87,7 +105,8 @@ def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
 def draw_patching(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     figure, rows = style.panels(len(arms), len(_SITES), 2.6)
     for arm, row in zip(arms, rows, strict=True):
-        rise, tokens = arm.spreads["patching"].mean["rise"], arm.first[PatchingMap].tokens
+        rise = arm.spreads["patching"].mean["rise"]
+        tokens = arm.first[PatchingMap].tokens
         limit = np.abs(rise).max()
         for site, axes in enumerate(row):
             style.signed_heatmap(axes, rise[site], 0, "Rise of the logit", limit)
@@ -98,22 +117,22 @@ def draw_patching(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     return figure
 
 
-def _curve(
+def _draw_by_layer(
     axes: Axes,
     spreads: Spreads,
     field: str,
-    place: tuple,
-    index: int,
+    selection: tuple,
+    line_index: int,
     label: str,
     colour: str,
-    first: int = -1,
+    first_layer: int = -1,
 ) -> None:
-    """Over the layers, where the embedding stands before layer 0."""
-    mean = spreads.mean[field][place]
-    layers = np.arange(len(mean)) + first
-    axes.plot(layers, mean, color=colour, label=label, **style.line(index))
+    """Draw the mean of a field by layer, with its deviation. Layer -1 is the embedding."""
+    mean = spreads.mean[field][selection]
+    layers = np.arange(len(mean)) + first_layer
+    axes.plot(layers, mean, color=colour, label=label, **style.line(line_index))
     if spreads.deviation:
-        style.band(axes, layers, mean, spreads.deviation[field][place], colour)
+        style.band(axes, layers, mean, spreads.deviation[field][selection], colour)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(lambda layer, _: "emb." if layer == -1 else f"{layer:g}")
-    axes.set(xlabel="After layer", xlim=(first - 0.3, layers[-1] + 0.3))
+    axes.set(xlabel="After layer", xlim=(first_layer - 0.3, layers[-1] + 0.3))

@@ -1,4 +1,4 @@
-"""The spectra of modules and heads over a split."""
+"""Draws the spectra of the modules and the attention heads over the prompts of a split."""
 
 import math
 from collections.abc import Sequence
@@ -16,15 +16,17 @@ from jaxfourier.report.figures import style
 from jaxfourier.studies.pooling import ArmAnalysis
 
 _MAX_COLUMNS = 300
-_BRIGHTEST_RATIO = 6.0
+_MAX_RATIO = 6.0
 
 
 def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
+    """Draw the spectra of attention and of the MLPs, pooled over the layers."""
     figure, blocks = style.panel_blocks(len(arms), 2, 2, 2.1)
     for arm, block in zip(arms, blocks, strict=True):
-        pooled, colour = arm[ModuleSpectra], palette[arm.name]
+        pooled = arm[ModuleSpectra]
+        colour = palette[arm.name]
         mean, deviation = pooled.over_layers.mean, pooled.over_layers.deviation
-        size = _size(mean["magnitude"])
+        size = _signal_size(mean["magnitude"])
         components = np.arange(1, size // 2 + 1)
         for row, (site, (top, bottom)) in enumerate(zip(MODULE_SITES, block.T, strict=True)):
             baseline = mean["baseline"][row, 1:]
@@ -49,28 +51,30 @@ def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
 
 
 def draw_layer_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
+    """Draw heatmaps of the spectra of attention and of the MLPs, with a row for each layer."""
     figure, blocks = style.panel_blocks(len(arms), 4, 2, 1.9)
     for arm, block in zip(arms, blocks, strict=True):
-        for row, (whole, low, ratio, explained) in enumerate(block.T):
+        for row, (magnitude_axes, low_axes, ratio_axes, explained_axes) in enumerate(block.T):
             spectra = {name: values[row] for name, values in arm.spreads["spectra"].mean.items()}
             name = f"{style.short(arm.name)}: {style.MODULES[row]}"
-            _draw_maps((whole, ratio, explained), name, spectra)
-            size = _size(spectra["magnitude"])
+            _draw_maps((magnitude_axes, ratio_axes, explained_axes), name, spectra)
+            size = _signal_size(spectra["magnitude"])
             low_band = spectra["magnitude"][:, 1 : max(2, high_band_start(size))]
-            style.heatmap(low, low_band, 1, "Magnitude", vmin=0)
-            style.title(low, f"{name}, low band")
-            low.set_xlabel(f"Component k (period {size} / k)")
+            style.heatmap(low_axes, low_band, 1, "Magnitude", vmin=0)
+            style.title(low_axes, f"{name}, low band")
+            low_axes.set_xlabel(f"Component k (period {size} / k)")
     return figure
 
 
 def draw_head_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
-    most = max(arm.first[HeadSpectra].magnitude[..., 0].size for arm in arms)
-    figure, blocks = style.panel_blocks(len(arms), 3, 1, min(1.5 + most / 60, 10))
+    """Draw heatmaps of the spectra of each arm's first run, with a row for each attention head."""
+    max_heads = max(arm.first[HeadSpectra].magnitude[..., 0].size for arm in arms)
+    figure, blocks = style.panel_blocks(len(arms), 3, 1, min(1.5 + max_heads / 60, 10))
     for arm, block in zip(arms, blocks, strict=True):
-        found = arm.first[HeadSpectra]
-        layers, heads, components = found.magnitude.shape
+        result = arm.first[HeadSpectra]
+        layers, heads, components = result.magnitude.shape
         fields = ("magnitude", "baseline", "explained")
-        spectra = {name: getattr(found, name).reshape(-1, components) for name in fields}
+        spectra = {name: getattr(result, name).reshape(-1, components) for name in fields}
         _draw_maps(list(block[:, 0]), f"{style.short(arm.first.name)}: heads", spectra)
         for axes in block[:, 0]:
             axes.set_yticks(np.arange(layers) * heads, list(map(str, range(layers))))
@@ -79,21 +83,24 @@ def draw_head_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
 
 
 def _draw_maps(panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray]) -> None:
-    whole, ratio, explained = panels
+    """Draw heatmaps of the magnitude, its ratio to the baseline, and the variance explained."""
+    magnitude_axes, ratio_axes, explained_axes = panels
     magnitude, baseline = spectra["magnitude"][:, 1:], spectra["baseline"][:, 1:]
-    size = _size(spectra["magnitude"])
-    # The low band would take the whole colour scale.
-    brightest = magnitude[:, high_band_start(size) - 1 :].max() or 1
+    size = _signal_size(spectra["magnitude"])
+    # The high band sets the colour scale, since the low band would dominate it.
+    high_band_max = magnitude[:, high_band_start(size) - 1 :].max() or 1
     over_baseline = np.divide(magnitude, baseline, out=np.zeros_like(magnitude), where=baseline > 0)
     # Where components outnumber the pixels, a peak could fall between two, so each is widened.
     widening = math.ceil(magnitude.shape[1] / _MAX_COLUMNS)
-    for axes, values, label, top, shown in (
-        (whole, magnitude, "Magnitude", brightest, ""),
-        (ratio, over_baseline, "÷ baseline", _BRIGHTEST_RATIO, ", over the baseline"),
-        (explained, spectra["explained"][:, 1:], "Explained", 1, ", explained"),
+    for axes, values, label, limit, title_suffix in (
+        (magnitude_axes, magnitude, "Magnitude", high_band_max, ""),
+        (ratio_axes, over_baseline, "÷ baseline", _MAX_RATIO, ", over the baseline"),
+        (explained_axes, spectra["explained"][:, 1:], "Explained", 1, ", explained"),
     ):
-        style.heatmap(axes, ndimage.maximum_filter1d(values, widening), 1, label, vmin=0, vmax=top)
-        style.title(axes, name + shown)
+        style.heatmap(
+            axes, ndimage.maximum_filter1d(values, widening), 1, label, vmin=0, vmax=limit
+        )
+        style.title(axes, name + title_suffix)
         style.period_axis(axes, size)
 
 
@@ -109,5 +116,6 @@ def _log_axis(axes: Axes, lines: np.ndarray) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _size(per_component: np.ndarray) -> int:
+def _signal_size(per_component: np.ndarray) -> int:
+    """Return the length of the signal whose components lie along the last axis."""
     return 2 * (per_component.shape[-1] - 1)

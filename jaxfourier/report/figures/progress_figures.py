@@ -1,4 +1,4 @@
-"""Grokking over time: the losses of all seeds, and one seed's progress measures."""
+"""Draws grokking over time: the losses of all seeds, and the progress measures of one seed."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _LINES = (
     ("Gini coefficient", {"embedding_gini": "embedding", "readout_gini": "W_L"}),
     ("Norm of all weights", {"weight_norm": ""}),
 )
-_SEEDS_NAMED = 7
+_MAX_SEEDS_IN_LEGEND = 7
 
 
 def draw_losses(seeds: Sequence[Circuit]) -> Figure | None:
@@ -30,10 +30,12 @@ def draw_losses(seeds: Sequence[Circuit]) -> Figure | None:
     ]
     for index, seed in enumerate(seeds):
         if seed.curve:
-            colour, steps = str(0.7 * index / len(seeds)), seed.curve.steps
+            colour = str(0.7 * index / len(seeds))
+            steps = seed.curve.steps
             [line] = axes.plot(steps, seed.curve.val_loss, color=colour, label=f"seed {seed.seed}")
             axes.plot(steps, np.array(seed.curve.train_loss, float), "--", color=colour, lw=1)
-            legend += [line] * (len(seeds) <= _SEEDS_NAMED)
+            if len(seeds) <= _MAX_SEEDS_IN_LEGEND:
+                legend.append(line)
     axes.set(xlabel="Step", ylabel="Loss", yscale="log", xlim=(0, None))
     figure.legend(handles=legend, loc="outside right center", frameon=False)
     return figure
@@ -60,12 +62,12 @@ def draw_progress(circuit: Circuit) -> Figure | None:
         if len(lines) > 1:
             axes.legend(frameon=False, fontsize="small")
     panels[1].set_visible(bool(circuit.key_frequencies))
-    _spectra_by_step(panels[4], steps, series("embedding_spectrum"), "Embedding")
-    _spectra_by_step(panels[5], steps, series("readout_spectrum"), "Neuron-logit map W_L")
+    _draw_spectra_by_step(panels[4], steps, series("embedding_spectrum"), "Embedding")
+    _draw_spectra_by_step(panels[5], steps, series("readout_spectrum"), "Neuron-logit map W_L")
     return figure
 
 
-def _spectra_by_step(axes: Axes, steps: list[int], spectra: np.ndarray, name: str) -> None:
+def _draw_spectra_by_step(axes: Axes, steps: list[int], spectra: np.ndarray, name: str) -> None:
     power = np.square(spectra[:, 1:])
     shares = np.sqrt(power / np.maximum(power.sum(axis=1, keepdims=True), np.finfo(float).tiny))
     edges = [steps[0], *(np.add(steps[1:], steps[:-1]) / 2), steps[-1]]

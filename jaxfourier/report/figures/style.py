@@ -1,4 +1,7 @@
-"""What all figures share. Matplotlib's global state is left alone."""
+"""The colours, layouts and helpers that all figures share.
+
+Nothing here leaves Matplotlib's global state changed.
+"""
 
 import io
 import math
@@ -26,25 +29,25 @@ from jaxfourier.errors import InputError
 from jaxfourier.fourier.basis import high_band_start
 from jaxfourier.storage import PathLike, exists, locate, require_writable, write_file
 
-# The arms'. Six are Okabe and Ito's, which colour-blind readers can tell apart.
+# The colours of the arms. Six are from Okabe and Ito, and colour-blind readers can tell them apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933")
-# For what is no arm, where dashes and markers would not do. No arm has any of these.
+# Colours for things other than arms, where dashes and markers are not enough. No arm uses them.
 _OTHER_COLOURS = ("#882255", "#332288", "#117733", "#661100", "#AA4499", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _LABEL_SPACING = 0.1
 _WIDTH_INCHES = 9.0
 _DPI = 150
 _CAPTION_COLUMNS = 135
-SIGNED = "RdBu_r"  # Red and blue stay apart for the colour-blind, and white is zero.
+SIGNED = "RdBu_r"  # Colour-blind readers can tell red from blue, and white is zero.
 MARKERS = "os^Dv<>PX*"
 ABOVE: dict[str, Any] = {"loc": "outside upper center", "frameon": False}
-"""For a legend of all panels."""
+"""The options that place one legend above all panels."""
 MODULES = ("attention", "MLP")
 
 _first_panel: ContextVar[Axes | None] = ContextVar("first_panel", default=None)
 
 Palette = Mapping[str, str]
-"""Each arm's colour, which is the same in every figure."""
+"""The colour of each arm by its name, which is the same in every figure."""
 
 
 def colour(index: int) -> str:
@@ -56,7 +59,7 @@ def other_colour(index: int) -> str:
 
 
 def line(index: int) -> dict[str, Any]:
-    """Tells apart the lines of one arm, which all have its colour."""
+    """Return a line style and a marker, to distinguish lines that share one arm's colour."""
     return {
         "linestyle": _DASHES[index % len(_DASHES)],
         "marker": MARKERS[index % len(MARKERS)],
@@ -66,19 +69,20 @@ def line(index: int) -> dict[str, Any]:
 
 
 def dashes(index: int) -> str:
+    """Return the line style of an arm. It changes each time that the colours start to repeat."""
     return _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """A notebook shows it, though pyplot does not know of it."""
+        """Return the figure as PNG, so that a notebook shows it without pyplot."""
         self.savefig(png := io.BytesIO(), format="png", dpi=100)
         return png.getvalue()
 
 
 @contextmanager
 def first_panel_in(axes: Axes | None) -> Iterator[None]:
-    """A figure that is drawn meanwhile puts its first panel there."""
+    """Make any figure that is drawn inside this context put its first panel on these axes."""
     token = _first_panel.set(axes)
     try:
         yield
@@ -87,13 +91,15 @@ def first_panel_in(axes: Axes | None) -> Iterator[None]:
 
 
 def canvas(inches: float) -> Figure:
-    # At the files' resolution from the start, so that text is measured only once.
+    """Return an empty figure of the standard width and of this height."""
+    # Using the resolution of the files from the start means that text is measured only once.
     return _Figure(figsize=(_WIDTH_INCHES, inches), dpi=_DPI, layout="constrained")
 
 
 def panels(
     rows: int, columns: int, row_inches: float, share_axes: bool = False
 ) -> tuple[Figure, list[list[Axes]]]:
+    """Return a figure and its grid of panels, as a list of rows."""
     figure = canvas(0.4 + rows * row_inches)
     shared: dict[str, Any] = {"sharex": "col", "sharey": "row"} if share_axes else {}
     grid = figure.subplots(rows, columns, squeeze=False, **shared)
@@ -106,29 +112,30 @@ def panels(
 
 
 def panel_list(count: int, columns: int, row_inches: float) -> tuple[Figure, list[Axes]]:
+    """Return a figure and a flat list of `count` panels. Unused cells of the grid are hidden."""
     columns = min(count, columns)
     figure, rows = panels(math.ceil(count / columns), columns, row_inches)
-    every = [axes for row in rows for axes in row]
-    for spare in every[count:]:
-        spare.set_visible(False)
-    return figure, every[:count]
+    all_panels = [axes for row in rows for axes in row]
+    for unused in all_panels[count:]:
+        unused.set_visible(False)
+    return figure, all_panels[:count]
 
 
 def panel_blocks(
     count: int, rows: int, columns: int, row_inches: float
 ) -> tuple[Figure, list[np.ndarray]]:
-    """A block of (rows, columns) panels for each of `count` arms, one below the other."""
+    """Return a figure and `count` blocks of (rows, columns) panels, one below the other."""
     figure, grid = panels(count * rows, columns, row_inches)
     return figure, np.split(np.array(grid, object), count)
 
 
 def title(axes: Axes, text: str) -> None:
-    # A stated height spares Matplotlib a slow search for one.
+    # With an explicit y, Matplotlib skips its slow search for a position.
     axes.set_title(text, loc="left", fontsize=10, parse_math=False, y=1)
 
 
 def captioned(figure: Figure, text: str) -> Figure:
-    """For a figure that has no page to explain it."""
+    """Add a caption to a figure that has no page to explain it, and return the figure."""
     figure.set_figheight(figure.get_figheight() + 0.4)
     lines = textwrap.fill(text, _CAPTION_COLUMNS)
     figure.supxlabel(lines, x=0.01, ha="left", fontsize=9, color="0.3", parse_math=False)
@@ -136,18 +143,20 @@ def captioned(figure: Figure, text: str) -> Figure:
 
 
 def short(name: str, length: int = 24) -> str:
-    if len(name) > length:  # A grid's point is told apart by its arm and values, not its keys.
+    """Shorten a name to at most `length` characters."""
+    if len(name) > length:  # The arm and the values identify a grid point, so drop the keys.
         name = re.sub(r"_[a-z_]+-", " ", name)
     return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
 def share_axis(axes: Axes, label: str) -> None:
+    """Label the y axis, and make it run from 0 to 100%."""
     axes.set(ylabel=label, ylim=(0, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def period_ticks(size: int) -> tuple[list[int], list[str]]:
-    """The slowest component and those that carry the last digit, with their periods."""
+    """Return tick positions and period labels for component 1 and those of the last digit."""
     ticks = [size // 10 * multiple for multiple in range(1, 6)]
     return [1, *ticks], [str(size), *(f"{size / k:.3g}" for k in ticks)]
 
@@ -158,14 +167,14 @@ def period_axis(axes: Axes, size: int) -> None:
 
 
 def top_legend(figure: Figure, axes: Axes, *more: Artist) -> None:
-    """One legend for all panels, with the labels of one of them."""
+    """Add one legend above all panels, with the labels of the panel `axes`."""
     handles = [*axes.get_legend_handles_labels()[0], *more]
     if axes.figure is not figure:
         axes.legend(handles=handles, frameon=False)
         return
     legend = figure.legend(handles=handles, ncols=len(handles), **ABOVE)
     for handle in legend.legend_handles:
-        if isinstance(handle, Line2D):  # It stands for the lines of every arm.
+        if isinstance(handle, Line2D):  # Grey, because it represents the lines of every arm.
             handle.set_color("0.25")
 
 
@@ -176,6 +185,7 @@ def show_literally(legend: Legend) -> None:
 
 
 def band(axes: Axes, x: Any, mean: Any, deviation: Any, colour: str, alpha: float = 0.15) -> None:
+    """Shade the area within one deviation of the mean."""
     axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=alpha, linewidth=0)
 
 
@@ -184,21 +194,21 @@ def shade_low_band(axes: Axes, size: int) -> None:
 
 
 def label_periods(axes: Axes, size: int, peaks: Iterable[tuple[float, float]], colour: str) -> None:
-    """Marks each (period, height), and labels it unless an earlier label is in the way."""
+    """Mark each (period, height), and label it unless an earlier label is in the way."""
     labelled: list[float] = []
     for period, height in peaks:
         k = size / period
         axes.plot(k, height, "o", color=colour, markersize=3)
         if all(abs(k - other) > _LABEL_SPACING * size / 2 for other in labelled):
             labelled.append(k)
-            place: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points"}
-            axes.annotate(f"{period:.3g}", (k, height), ha="center", fontsize=9, **place)
+            offset: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points"}
+            axes.annotate(f"{period:.3g}", (k, height), ha="center", fontsize=9, **offset)
 
 
 def heatmap(
     axes: Axes, values: Float[np.ndarray, "rows columns"], first: int, label: str, **options: Any
 ) -> None:
-    """Rows are layers, from the bottom up. The first column stands at x = `first`."""
+    """Draw a heatmap whose rows are layers, from the bottom up. Column 0 is at x = `first`."""
     extent = (first - 0.5, first + values.shape[1] - 0.5, -0.5, len(values) - 0.5)
     image = axes.imshow(
         values, aspect="auto", origin="lower", extent=extent, interpolation="nearest", **options
@@ -216,7 +226,7 @@ def signed_heatmap(
 
 
 def figure_folder(out: PathLike | None, pdf: bool) -> Path | None:
-    """Checks a command's `out` before any work is done."""
+    """Check a command's `out` before any work is done, and return it as a path or None."""
     if out is None:
         if pdf:
             raise InputError("--pdf needs --out, the folder to save the figures in.")
@@ -228,17 +238,19 @@ def figure_folder(out: PathLike | None, pdf: bool) -> Path | None:
 def save_figure(
     figure: Figure, folder: Path, name: str, pdf: bool = False
 ) -> UInt8[np.ndarray, "height width 4"]:
-    """Write the figure as PNG and SVG, or as PDF too, and return its pixels."""
-    pdf = pdf or exists(folder / f"{name}.pdf")  # Or an earlier one would show other results.
+    """Write the figure as PNG and SVG, and as PDF if requested. Return its pixels."""
+    pdf = pdf or exists(folder / f"{name}.pdf")  # An old PDF would show outdated results.
     renderer = FigureCanvasAgg(figure)
     renderer.draw()
     figure.set_layout_engine(None)  # The SVG need not be laid out again.
     pixels = np.array(renderer.buffer_rgba())
     imsave(png := io.BytesIO(), pixels, format="png", dpi=_DPI)
     write_file(folder / f"{name}.png", png.getvalue())
-    # Text stays text, and the same results give the same file.
+    date_keys = {"svg": "Date", "pdf": "CreationDate"} if pdf else {"svg": "Date"}
+    # These settings keep text as text, and make the same results give the same file.
     with mpl.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "svg.hashsalt": name}):
-        for kind, date in [("svg", "Date"), *[("pdf", "CreationDate")] * pdf]:
-            figure.savefig(content := io.BytesIO(), format=kind, dpi=_DPI, metadata={date: None})
-            write_file(folder / f"{name}.{kind}", content.getvalue())
+        for suffix, date_key in date_keys.items():
+            content = io.BytesIO()
+            figure.savefig(content, format=suffix, dpi=_DPI, metadata={date_key: None})
+            write_file(folder / f"{name}.{suffix}", content.getvalue())
     return pixels

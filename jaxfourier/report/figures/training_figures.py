@@ -1,4 +1,4 @@
-"""How the arms trained: accuracy against epoch, and their contrasts."""
+"""Draws how the arms trained: their accuracy by epoch, and the contrasts between them."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,12 @@ from jaxfourier.report.figures import style
 from jaxfourier.studies.arm_results import ArmResults
 from jaxfourier.studies.contrasts import Contrast, Interval
 
-_LONGEST_LABEL = 50
+_MAX_LABEL_LENGTH = 50
 
 
 def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
-    longest = max(len(style.short(arm.name, _LONGEST_LABEL)) for arm in arms)
+    """Draw the validation accuracy by epoch, for each seed and as the mean of each arm."""
+    longest = max(len(style.short(arm.name, _MAX_LABEL_LENGTH)) for arm in arms)
     columns = min(len(arms), 3 if longest <= 26 else 2)
     legend_inches = 0.22 * math.ceil(len(arms) / columns)
     figure, [[axes]] = style.panels(1, 1, 3.8 + legend_inches)
@@ -36,7 +37,7 @@ def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
         axes.fill_between(arm.curve.epochs, low, high, color=colour, alpha=0.15, linewidth=0)
         axes.plot(arm.curve.epochs, mean, color=colour, linestyle=dashes, linewidth=2.4)
         final = "" if arm.val_accuracy.mean is None else f": {arm.val_accuracy.mean:.2%}"
-        label = style.short(arm.name, _LONGEST_LABEL) + final
+        label = style.short(arm.name, _MAX_LABEL_LENGTH) + final
         legend.append(Line2D([], [], color=colour, ls=dashes, lw=2.4, label=label))
     axes.set(xlabel="Epoch", ylabel="Validation accuracy", ylim=(0, 1.02))
     axes.margins(x=0)
@@ -47,15 +48,17 @@ def draw_accuracy(arms: Sequence[ArmResults]) -> Figure:
 
 
 def draw_contrasts(arms: Sequence[Contrast]) -> Figure:
+    """Draw each arm's test accuracy and steps to 99%, with their confidence intervals."""
     figure, [[left, right]] = style.panels(1, 2, 0.5 + 0.42 * len(arms))
     for row, arm in enumerate(arms):
         scores = [seed.test_accuracy for seed in arm.seeds if seed.test_accuracy is not None]
-        _draw(left, row, scores, arm.test_accuracy)
+        _draw_interval(left, row, scores, arm.test_accuracy)
         steps = [seed.steps_to_99 for seed in arm.seeds if seed.steps_to_99 is not None]
-        _draw(right, row, steps, arm.steps_to_99)
+        _draw_interval(right, row, steps, arm.steps_to_99)
         if missing := len(arm.seeds) - arm.reached_99:
-            note, place = f"{missing} of {len(arm.seeds)} never", right.get_yaxis_transform()
-            right.text(1, row, note, transform=place, ha="right", va="center", fontsize=9)
+            note = f"{missing} of {len(arm.seeds)} never"
+            transform = right.get_yaxis_transform()
+            right.text(1, row, note, transform=transform, ha="right", va="center", fontsize=9)
     names = [style.short(arm.name, 30) for arm in arms]
     for axes, labels in ((left, names), (right, [])):
         axes.set_yticks(range(len(arms)), labels, parse_math=False)
@@ -69,9 +72,12 @@ def draw_contrasts(arms: Sequence[Contrast]) -> Figure:
     return figure
 
 
-def _draw(axes: Axes, row: int, seeds: Sequence[float], interval: Interval) -> None:
-    colour, below = style.colour(row), np.full(len(seeds), row + 0.22)
-    axes.plot(seeds, below, "o", color=colour, markersize=3.5, alpha=0.6, markeredgewidth=0)
+def _draw_interval(axes: Axes, row: int, seeds: Sequence[float], interval: Interval) -> None:
+    colour = style.colour(row)
+    seed_positions = np.full(len(seeds), row + 0.22)
+    axes.plot(
+        seeds, seed_positions, "o", color=colour, markersize=3.5, alpha=0.6, markeredgewidth=0
+    )
     if interval.low is not None and interval.high is not None:
         axes.plot([interval.low, interval.high], [row, row], color=colour, linewidth=2)
     if interval.mean is not None:

@@ -1,1 +1,1 @@
-"""The report's page."""
+"""Writes the HTML page of a report."""

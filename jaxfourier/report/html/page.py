@@ -1,4 +1,4 @@
-"""A report: one self-contained page, with its figures and its numbers beside it."""
+"""Writes a report: one self-contained HTML page, with its figures and data files beside it."""
 
 import base64
 import io
@@ -45,10 +45,10 @@ from jaxfourier.studies.pooling import circuits_of, having
 from jaxfourier.studies.study_results import StudyResults
 from jaxfourier.tasks.dataset import example_problem
 
-_LOSSLESS = {"lossless": True, "method": 1, "quality": 20}
-_TALLEST_WEBP = 16_383
-_LONGEST_SETTING = 300
-_CONTENTS = "<!-- contents -->"
+_LOSSLESS_WEBP = {"lossless": True, "method": 1, "quality": 20}
+_MAX_WEBP_HEIGHT = 16_383
+_MAX_SETTING_LENGTH = 300
+_CONTENTS_MARKER = "<!-- contents -->"
 
 logger = logging.getLogger(__name__)
 
@@ -56,25 +56,36 @@ logger = logging.getLogger(__name__)
 def write_report(
     page: Path, title: str, analyses: Analyses, study: StudyResults | None = None, pdf: bool = False
 ) -> tuple[dict[str, Any], list[str]]:
-    """Write the page, with figures/ and results/ beside it.
+    """Write the page, with the folders figures/ and results/ beside it.
 
-    Returns the analyses' documents, and the files that were written.
+    Args:
+        page: The path of the HTML file.
+        title: The title of the page.
+        analyses: The analyses to show.
+        study: The training results, if the report is about a study.
+        pdf: Whether to save the figures as PDF too.
+
+    Returns:
+        The documents of the analyses by name, and the files that were written.
     """
     logger.info("Writing the report.")
-    arms, extras, files = analyses.arms, extras_of(analyses.arms), [page.name]
-    findings, circuits = [arm for arm in arms if arm.first.method], circuits_of(arms)
-    found = documents_of(arms)
+    arms = analyses.arms
+    extras = extras_of(arms)
+    files = [page.name]
+    findings = [arm for arm in arms if arm.first.method]
+    circuits = circuits_of(arms)
+    analysis_documents = documents_of(arms)
     claims = addition_claims(findings, study.arms if study else [])
     claims += grokking_claims(circuits_of(arms, distinct=True))
-    documents = found | {"claims": claims_document(claims, page)}
+    documents = analysis_documents | {"claims": claims_document(claims, page)}
     documents |= study_documents(study, arms) if study else {}
     tables = study_tables(documents)
-    for name, document in found.items():
+    for name, document in analysis_documents.items():
         tables |= view_of(name).tables(having(arms, name), name, document)
-    own = {name: extra.document() for name, extra in extras.items()}
+    extra_documents = {name: extra.document() for name, extra in extras.items()}
     if analyses.revisions:
-        own[REVISIONS] = revisions_document(analyses.revisions)
-        tables[REVISIONS] = own[REVISIONS].to_frame()
+        extra_documents[REVISIONS] = revisions_document(analyses.revisions)
+        tables[REVISIONS] = extra_documents[REVISIONS].to_frame()
     tables |= {name: extra.table for name, extra in extras.items() if len(extra.table.columns)}
     detailed = [leading(circuits_of([arm])) for arm in having(arms, CIRCUIT)[:ARMS_IN_DETAIL]]
 
@@ -83,20 +94,21 @@ def write_report(
         write(page.parent / "results" / name, content)
 
     def draw(figure: Figure, name: str) -> str:
-        files.extend(f"figures/{name}.{kind}" for kind in ("png", "svg", *["pdf"] * pdf))
+        suffixes = ["png", "svg", "pdf"] if pdf else ["png", "svg"]
+        files.extend(f"figures/{name}.{suffix}" for suffix in suffixes)
         return _saved(figure, page.parent / "figures", name, pdf)
 
     for name, arrays in _arrays(arms, detailed):
-        save(f"{name}.npz", _npz(arrays))
+        save(f"{name}.npz", _npz_bytes(arrays))
     for name, table in tables.items():
         save(f"{name}.csv", as_csv(table))
-    for name, content in (documents | own).items():
+    for name, content in (documents | extra_documents).items():
         save(f"{name}.json", content, write_json)
     pictures: dict[str, dict[Any, str]] = {}
     for name, part, figure in draw_all(arms, study):
         pictures.setdefault(name, {})[part] = draw(figure, file_name(name, part))
-    if analyses.revisions and (drawn := own[REVISIONS].draw()):
-        pictures[REVISIONS] = {0: draw(drawn, REVISIONS)}
+    if analyses.revisions and (revisions_figure := extra_documents[REVISIONS].draw()):
+        pictures[REVISIONS] = {0: draw(revisions_figure, REVISIONS)}
     for name, extra in extras.items():
         for part, (run, figure) in enumerate(list(extra.figures.items())):
             try:
@@ -104,14 +116,14 @@ def write_report(
             except Exception as error:  # Drawing runs the user's formatters, and parses their TeX.
                 extra.failures[run] = f"{type(error).__name__}: {error}"
 
-    shared, differing = _settings(study.arms) if study else ({}, [])
-    shown = [name for name in VIEWS | found if name in found]
+    shared, differing = _split_settings(study.arms) if study else ({}, [])
+    section_names = [name for name in VIEWS | analysis_documents if name in analysis_documents]
     record = provenance.of_analyses(arms) | {"left_out": list(analyses.left_out)}
     html = page_template().render(
         title=title,
         study=study,
         findings=findings,
-        sections=[(name, having(arms, name), view_of(name).figures) for name in shown],
+        sections=[(name, having(arms, name), view_of(name).figures) for name in section_names],
         extras=extras,
         revisions=analyses.revisions,
         tables=tables,
@@ -131,24 +143,27 @@ def write_report(
     )
     write_file(page, _with_contents(html))
     write_json(provenance.file_of(page), record)
-    return found | own, files
+    return analysis_documents | extra_documents, files
 
 
 def _with_contents(html: str) -> str:
-    """Gives each heading an anchor, and lists them. Users' text is escaped, so it has none."""
+    """Give each heading an anchor, and insert a table of contents that links to them.
+
+    Text from users is escaped, so it cannot contain a heading.
+    """
     links: list[str] = []
 
-    def anchored(heading: re.Match[str]) -> str:
+    def add_anchor(heading: re.Match[str]) -> str:
         links.append(f'<a href="#section-{len(links) + 1}">{heading[1]}</a>')
         return f'<h2 id="section-{len(links)}">{heading[1]}</h2>'
 
-    before, _, after = html.partition(_CONTENTS)
-    after = re.sub("<h2>(.*?)</h2>", anchored, after)
+    before, _, after = html.partition(_CONTENTS_MARKER)
+    after = re.sub("<h2>(.*?)</h2>", add_anchor, after)
     return f"{before}<h2>Contents</h2>\n<nav>{' '.join(links)}</nav>{after}"
 
 
 def _arrays(arms: Arms, detailed: list[Circuit]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """What the figures draw, and no other file holds."""
+    """Yield the arrays that the figures draw and no other file holds, with their file names."""
     for part, circuit in enumerate(detailed):
         yield file_name("circuit-arrays", part), circuit.arrays | {"name": circuit.name}
     for part, arm in enumerate(arms[:ARMS_IN_DETAIL]):
@@ -158,22 +173,26 @@ def _arrays(arms: Arms, detailed: list[Circuit]) -> Iterator[tuple[str, dict[str
                 yield file_name(f"{name}-arrays", part), arrays | {"name": arm.first.name}
 
 
-def _npz(arrays: dict[str, Any]) -> bytes:
-    np.savez(content := io.BytesIO(), **arrays)
+def _npz_bytes(arrays: dict[str, Any]) -> bytes:
+    content = io.BytesIO()
+    np.savez(content, **arrays)
     return content.getvalue()
 
 
 def _saved(figure: Figure, folder: Path, name: str, pdf: bool = False) -> str:
-    """Saves the figure's files, and returns the picture as the page holds it."""
-    pixels, content = save_figure(figure, folder, name, pdf), io.BytesIO()
+    """Save the figure's files, and return the image as a data URL for the page."""
+    pixels = save_figure(figure, folder, name, pdf)
+    content = io.BytesIO()
     # Lossless WebP is half the size of PNG.
-    kind, options = ("webp", _LOSSLESS) if len(pixels) <= _TALLEST_WEBP else ("png", {})
-    imsave(content, pixels, format=kind, pil_kwargs=options)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+    image_format, options = (
+        ("webp", _LOSSLESS_WEBP) if len(pixels) <= _MAX_WEBP_HEIGHT else ("png", {})
+    )
+    imsave(content, pixels, format=image_format, pil_kwargs=options)
+    return f"data:image/{image_format};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def _settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str]]:
-    """The settings that all arms share, and the keys of the others."""
+def _split_settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str]]:
+    """Return the settings that all arms share, and the keys of the settings that differ."""
     first = arms[0].settings
     differing = [key for key in first if any(arm.settings[key] != first[key] for arm in arms)]
     shared = {key: value for key, value in first.items() if value is not None}
@@ -181,6 +200,7 @@ def _settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str]]:
 
 
 def page_template() -> jinja2.Template:
+    """Return the page's Jinja template, with the filters, tests and constants that it uses."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxfourier.report.html", "templates"),
         autoescape=True,
@@ -189,10 +209,10 @@ def page_template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "figure": _figure,
-        "field": _field,
-        "interval": _interval,
-        "setting": _setting,
+        "figure": _format_number,
+        "field": _field_spread,
+        "interval": _format_interval,
+        "setting": _format_setting,
         "example": example_problem,
     }
     environment.tests["telling"] = ablation_figures.is_informative
@@ -216,25 +236,27 @@ def page_template() -> jinja2.Template:
     return environment.get_template("page.html.jinja", globals=constants)
 
 
-def _field(spreads: Spreads, name: str) -> Spread:
+def _field_spread(spreads: Spreads, name: str) -> Spread:
     deviation = float(spreads.deviation[name]) if spreads.deviation else None
     return Spread(float(spreads.mean[name]), deviation)
 
 
-def _figure(value: Spread | float | None, form: str) -> str:
+def _format_number(value: Spread | float | None, format_spec: str) -> str:
     if isinstance(value, Spread):
-        deviation = "" if value.deviation is None else f" ± {_figure(value.deviation, form)}"
-        return _figure(value.mean, form) + deviation
-    if value is not None and form == ".4f" and 0 < value < 1e-3:
-        form = ".1e"  # A grokked model's loss would read as zero.
-    return "–" if value is None else format(value, form)
+        deviation = (
+            "" if value.deviation is None else f" ± {_format_number(value.deviation, format_spec)}"
+        )
+        return _format_number(value.mean, format_spec) + deviation
+    if value is not None and format_spec == ".4f" and 0 < value < 1e-3:
+        format_spec = ".1e"  # A grokked model's loss would read as zero.
+    return "–" if value is None else format(value, format_spec)
 
 
-def _interval(interval: Interval, form: str) -> str:
-    mean, low, high = (_figure(value, form) for value in vars(interval).values())
+def _format_interval(interval: Interval, format_spec: str) -> str:
+    mean, low, high = (_format_number(value, format_spec) for value in vars(interval).values())
     return mean if low == high else f"{mean} ({low} to {high})"
 
 
-def _setting(value: object) -> str:
+def _format_setting(value: object) -> str:
     text = "–" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"
+    return text if len(text) <= _MAX_SETTING_LENGTH else f"{text[:_MAX_SETTING_LENGTH]}…"

@@ -1,4 +1,7 @@
-"""The file beside a page that says what made it, and for a run folder, which files are its own."""
+"""Reads and writes the provenance file, which lies beside a page and records what made it.
+
+For the report of a run folder, the file also lists the files that belong to the page.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +19,7 @@ def file_of(page: Path) -> Path:
 
 
 def of_analyses(arms: Sequence[ArmAnalysis]) -> dict[str, Any]:
+    """Return the provenance record, with the Hub commit and the prompt templates of each arm."""
     models = {
         arm.name: {
             "hub_commit": arm.first.hub_commit,
@@ -27,7 +31,7 @@ def of_analyses(arms: Sequence[ArmAnalysis]) -> dict[str, Any]:
 
 
 def current_key(page: Path, files: list[str]) -> str | None:
-    """Return the key of what the page's `files` show, if none of them has changed since."""
+    """Return the key that was recorded with the page, or None if its `files` have changed since."""
     with suppress(InputError, KeyError, TypeError):
         record = storage.read_json(file_of(page))
         return record["key"] if record["crc32"] == _digest(page, files) else None
@@ -35,14 +39,17 @@ def current_key(page: Path, files: list[str]) -> str | None:
 
 
 def left_runs_out(page: Path) -> bool:
-    """They may have been mended since, which the summary does not always show."""
+    """Return whether the page left out any runs.
+
+    Such runs may have been repaired since, and the summary does not always show that.
+    """
     with suppress(InputError, KeyError, TypeError):
         return bool(storage.read_json(file_of(page))["left_out"])
     return False
 
 
 def record_files(page: Path, files: list[str], earlier: list[str], key: str | None) -> None:
-    """Deletes the `earlier` files that the page no longer has."""
+    """Record the page's files and key, and delete the `earlier` files that it no longer has."""
     for name in set(earlier) - set(files):
         storage.remove(page.parent / name)
     listing = {"key": key, "crc32": _digest(page, files), "files": files}

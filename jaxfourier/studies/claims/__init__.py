@@ -1,1 +1,1 @@
-"""The papers' claims, and whether a run bears them out. docs/claims.md states every rule."""
+"""Tests the claims of the papers against the runs. docs/claims.md states every rule."""

@@ -1,4 +1,4 @@
-"""The claims of Zhou, Fu, Sharan and Jia."""
+"""Tests the claims of Zhou, Fu, Sharan and Jia about how language models add."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -21,22 +21,24 @@ from jaxfourier.tasks.table import TASKS
 
 SOURCE = "Zhou et al."
 _PERIODS = {2, 2.5, 5, 10}
-_ABLE = 0.5
+_MIN_ACCURACY = 0.5
 _MIN_ERRORS = 20
-_HAS_EMBEDDING = ("pretrained", "frozen", "prompted")
-_ADDER = "a model with an unedited pre-trained embedding that gets half of its sums right"
-_FILTER = (
-    f"{_ADDER}, and a default filter that is not degenerate and whose control keeps half of that"
+_PRETRAINED_STARTS = ("pretrained", "frozen", "prompted")
+_NEEDS_ADDER = "a model with an unedited pre-trained embedding that gets half of its sums right"
+_NEEDS_FILTER = (
+    f"{_NEEDS_ADDER}, and a default filter that is not degenerate and whose control keeps half of "
+    "that"
 )
-_SCRATCH = "an arm that has learned from scratch to do the sums"
-_ERRORS = f"with {_MIN_ERRORS} wrong answers or more"
-_FOLLOWED = f"with {EXPLAINED:.0%} of the variance explained by the answer"
-_LOST = "accuracy lost to the filter, beyond its control"
+_NEEDS_SCRATCH = "an arm that has learned from scratch to do the sums"
+_WITH_ENOUGH_ERRORS = f"with {_MIN_ERRORS} wrong answers or more"
+_WITH_EXPLAINED_VARIANCE = f"with {EXPLAINED:.0%} of the variance explained by the answer"
+_ACCURACY_LOST = "accuracy lost to the filter, beyond its control"
 
 Measure = Callable[[RunAnalysis], float | None]
 
 
 def addition_claims(findings: Sequence[ArmAnalysis], arms: Sequence[ArmResults]) -> list[Claim]:
+    """Judge every claim, from the arms' analyses (`findings`) and training results (`arms`)."""
     claims = []
     for rule, measure in RULES.items():
         if measure is None:
@@ -47,7 +49,7 @@ def addition_claims(findings: Sequence[ArmAnalysis], arms: Sequence[ArmResults])
     return claims
 
 
-def _adds(task: str) -> bool:
+def _is_addition(task: str) -> bool:
     return task in TASKS and TASKS[task].is_sum
 
 
@@ -55,34 +57,38 @@ def _can_do_task(run: RunAnalysis) -> bool:
     return run.scores is not None and run.scores.can_do_task
 
 
-def _is_adder(run: RunAnalysis) -> bool:
-    return run.scores is not None and run.scores.accuracy >= _ABLE
+def _is_accurate(run: RunAnalysis) -> bool:
+    return run.scores is not None and run.scores.accuracy >= _MIN_ACCURACY
 
 
-def _of(
+def _measure_of(
     starts: Sequence[str],
     kind: type[Kind],
     measure: Callable[[Kind], Any],
     needs: Callable[[RunAnalysis], bool] = lambda _: True,
     operation: Callable[[Any, Any], Any] = operator.add,
 ) -> Measure:
-    """A measure of one analysis, in the runs that the claim is about."""
+    """Return a measure of one type of result, which is None for runs that cannot test the claim.
 
-    def measured(run: RunAnalysis) -> float | None:
+    A run can test it if it has that result, started in one of the ways in `starts`, is a fair test,
+    has a task with this `operation`, and satisfies `needs`.
+    """
+
+    def measure_run(run: RunAnalysis) -> float | None:
         if not run.find(kind) or run.start not in starts or not run.is_fair_test:
             return None
         if TASKS[run.method["task"]].operation is not operation:
             return None
         return measure(run[kind]) if needs(run) else None
 
-    return measured
+    return measure_run
 
 
-def _in_embedding(spectra: EmbeddingSpectra) -> set[float]:
+def _embedding_outliers(spectra: EmbeddingSpectra) -> set[float]:
     return {round(peak.period, 2) for peak in spectra.bare.outliers if peak.is_outlier}
 
 
-def _in_modules(probes: Probes) -> set[float]:
+def _module_outliers(probes: Probes) -> set[float]:
     return {round(peak.period, 2) for peak in probes.outliers if peak.explained >= EXPLAINED}
 
 
@@ -90,53 +96,68 @@ def _share_of_errors(errors: Any, kind: str) -> float | None:
     return getattr(errors, kind) / errors.wrong if errors.wrong >= _MIN_ERRORS else None
 
 
-def _filtered(band: str, site: str, measure: Callable[[AblationRow], Any]) -> Measure:
-    def in_table(table: Ablation) -> float | None:
+def _ablation_measure(band: str, site: str, measure: Callable[[AblationRow], Any]) -> Measure:
+    """Return a measure of the ablation row that filters this band at this site.
+
+    The row must come from the default filters and must not be degenerate, and its control must keep
+    half of the unfiltered accuracy.
+    """
+
+    def measure_table(table: Ablation) -> float | None:
         for row in table.rows:
             is_fair = (row.control_accuracy or 0) >= (table.rows[0].accuracy or 0) / 2
             if (row.band, row.site) == (band, site) and not row.degenerate and is_fair:
                 return measure(row)
         return None
 
-    measured = _of(_HAS_EMBEDDING, Ablation, in_table, _is_adder)
-    return lambda run: measured(run) if run.method["default_filters"] else None
+    measure_run = _measure_of(_PRETRAINED_STARTS, Ablation, measure_table, _is_accurate)
+    return lambda run: measure_run(run) if run.method["default_filters"] else None
 
 
-def _lost(row: AblationRow) -> float:
+def _accuracy_lost(row: AblationRow) -> float:
     return (row.control_accuracy or 0) - (row.accuracy or 0)
 
 
-def _few_shot_tens(run: RunAnalysis) -> float | None:
+def _few_shot_errors_by_tens(run: RunAnalysis) -> float | None:
     measure = partial(_share_of_errors, kind="multiple_of_10")
     return (
-        _of(["prompted"], AnswerErrors, measure, _can_do_task)(run) if run.method["shots"] else None
+        _measure_of(["prompted"], AnswerErrors, measure, _can_do_task)(run)
+        if run.method["shots"]
+        else None
     )
 
 
 def _beats_scratch(
     rule: Rule, findings: Sequence[ArmAnalysis], arms: Sequence[ArmResults]
 ) -> list[Claim]:
+    """Judge the claim that a frozen pre-trained embedding beats training from scratch."""
     runs = (run for arm in findings for run in arm.compared)
-    able = {(run.arm, run.seed) for run in runs if run.is_fair_test and _can_do_task(run)}
-    rivals = {arm.name: (arm, rival) for arm, rival in _scratch_rivals(arms)}
+    able_runs = {(run.arm, run.seed) for run in runs if run.is_fair_test and _can_do_task(run)}
+    baselines = {arm.name: (arm, baseline) for arm, baseline in _scratch_baselines(arms)}
     leads = {
         name: [
-            lead(ours, theirs)
-            for ours, theirs in pair_seeds(arm, rival)
-            if able & {(arm.name, ours.seed), (rival.name, ours.seed)}
+            lead(frozen_seed, scratch_seed)
+            for frozen_seed, scratch_seed in pair_seeds(arm, baseline)
+            if able_runs & {(arm.name, frozen_seed.seed), (baseline.name, frozen_seed.seed)}
         ]
-        for name, (arm, rival) in rivals.items()
+        for name, (arm, baseline) in baselines.items()
     }
 
-    def named(claim: Claim) -> Claim:
-        arm, rival = rivals[str(claim.arm)]
-        return replace(claim, compared_with=rival.name, differences=differences(arm, rival))
+    def with_baseline(claim: Claim) -> Claim:
+        arm, baseline = baselines[str(claim.arm)]
+        return replace(claim, compared_with=baseline.name, differences=differences(arm, baseline))
 
-    return [named(claim) if claim.arm else claim for claim in judge(rule, SOURCE, leads.items())]
+    return [
+        with_baseline(claim) if claim.arm else claim for claim in judge(rule, SOURCE, leads.items())
+    ]
 
 
-def _scratch_rivals(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults, ArmResults]]:
-    """Each frozen arm, and the best scratch arm of its task, shape and epochs, by validation."""
+def _scratch_baselines(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults, ArmResults]]:
+    """Yield each frozen arm of addition, with the scratch arm to compare it with.
+
+    That is the scratch arm with the best validation accuracy among those with the same task, model
+    shape and number of epochs.
+    """
 
     def budget(arm: ArmResults) -> list[Any]:
         keys = [f"model.{key}" for key in ("base", "width", "layers", "heads")] + ["train.epochs"]
@@ -144,10 +165,10 @@ def _scratch_rivals(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults, Ar
 
     scratch = [(budget(arm), arm) for arm in arms if arm.start == "scratch" and arm.finished]
     for arm in arms:
-        own = budget(arm)
-        rivals = [other for theirs, other in scratch if theirs == own]
-        if arm.start == "frozen" and rivals and _adds(arm.settings["task.name"]):
-            yield arm, max(rivals, key=lambda other: other.val_accuracy.mean or 0)
+        arm_budget = budget(arm)
+        baselines = [other for other_budget, other in scratch if other_budget == arm_budget]
+        if arm.start == "frozen" and baselines and _is_addition(arm.settings["task.name"]):
+            yield arm, max(baselines, key=lambda other: other.val_accuracy.mean or 0)
 
 
 RULES: dict[Rule, Measure | None] = {
@@ -158,7 +179,7 @@ RULES: dict[Rule, Measure | None] = {
         "99.74%",
         "an arm that fine-tunes pre-trained weights on sums",
         Threshold(0.99),
-    ): _of(["pretrained"], AnswerErrors, lambda errors: errors.accuracy),
+    ): _measure_of(["pretrained"], AnswerErrors, lambda errors: errors.accuracy),
     Rule(
         "frozen",
         "A frozen pre-trained embedding is enough",
@@ -166,7 +187,7 @@ RULES: dict[Rule, Measure | None] = {
         "100%",
         "an arm with random weights and the frozen pre-trained embedding",
         Threshold(0.99),
-    ): _of(["frozen"], AnswerErrors, lambda errors: errors.accuracy),
+    ): _measure_of(["frozen"], AnswerErrors, lambda errors: errors.accuracy),
     Rule(
         "beats-scratch",
         "That embedding beats training from scratch",
@@ -183,101 +204,130 @@ RULES: dict[Rule, Measure | None] = {
         "4",
         "an unedited pre-trained embedding",
         Threshold(4, 4, is_share=False),
-    ): _of(_HAS_EMBEDDING, EmbeddingSpectra, lambda result: len(_in_embedding(result) & _PERIODS)),
+    ): _measure_of(
+        _PRETRAINED_STARTS,
+        EmbeddingSpectra,
+        lambda result: len(_embedding_outliers(result) & _PERIODS),
+    ),
     Rule(
         "module-outliers",
         "The modules' logits have outliers at the same periods",
-        f"how many of the four are outliers in some module, {_FOLLOWED}",
+        f"how many of the four are outliers in some module, {_WITH_EXPLAINED_VARIANCE}",
         "4",
-        _ADDER,
+        _NEEDS_ADDER,
         Threshold(4, 4, is_share=False),
-    ): _of(_HAS_EMBEDDING, Probes, lambda found: len(_in_modules(found) & _PERIODS), _is_adder),
+    ): _measure_of(
+        _PRETRAINED_STARTS,
+        Probes,
+        lambda probes: len(_module_outliers(probes) & _PERIODS),
+        _is_accurate,
+    ),
     Rule(
         "estimate-first",
         "The model estimates the sum before it pins it",
         "the lens's largest lead of within 10 over exact",
         "a plot",
-        _ADDER,
+        _NEEDS_ADDER,
         Threshold(0.25),
-    ): _of(_HAS_EMBEDDING, Lens, lambda lens: max(lens.within_10 - lens.exact), _is_adder),
+    ): _measure_of(
+        _PRETRAINED_STARTS, Lens, lambda lens: max(lens.within_10 - lens.exact), _is_accurate
+    ),
     Rule(
-        "mlp-low", "The MLPs need their low band", _LOST, "64%", _FILTER, Threshold(0.1)
-    ): _filtered("low", "mlp", _lost),
+        "mlp-low",
+        "The MLPs need their low band",
+        _ACCURACY_LOST,
+        "64%",
+        _NEEDS_FILTER,
+        Threshold(0.1),
+    ): _ablation_measure("low", "mlp", _accuracy_lost),
     Rule(
         "attention-low",
         "Attention does without its low band",
-        _LOST,
+        _ACCURACY_LOST,
         "1%",
-        _FILTER,
+        _NEEDS_FILTER,
         Threshold(high=0.05),
-    ): _filtered("low", "attn", _lost),
+    ): _ablation_measure("low", "attn", _accuracy_lost),
     Rule(
-        "attention-high", "Attention needs its high band", _LOST, "21%", _FILTER, Threshold(0.1)
-    ): _filtered("high", "attn", _lost),
+        "attention-high",
+        "Attention needs its high band",
+        _ACCURACY_LOST,
+        "21%",
+        _NEEDS_FILTER,
+        Threshold(0.1),
+    ): _ablation_measure("high", "attn", _accuracy_lost),
     Rule(
         "mlp-high",
         "The MLPs do without their high band",
-        _LOST,
+        _ACCURACY_LOST,
         "2%",
-        _FILTER,
+        _NEEDS_FILTER,
         Threshold(high=0.05),
-    ): _filtered("high", "mlp", _lost),
+    ): _ablation_measure("high", "mlp", _accuracy_lost),
     Rule(
         "low-errors",
         "Without the MLPs' low band, answers are off by tens",
         "multiples of 10 among the errors",
         "10, 50 and 100",
-        f"{_FILTER}, {_ERRORS}",
+        f"{_NEEDS_FILTER}, {_WITH_ENOUGH_ERRORS}",
         Threshold(0.5),
-    ): _filtered("low", "mlp", lambda row: _share_of_errors(row.errors, "multiple_of_10")),
+    ): _ablation_measure("low", "mlp", lambda row: _share_of_errors(row.errors, "multiple_of_10")),
     Rule(
         "high-errors",
         "Without attention's high band, answers are a little off",
         "errors below 6 among the errors",
         "all",
-        f"{_FILTER}, {_ERRORS}",
+        f"{_NEEDS_FILTER}, {_WITH_ENOUGH_ERRORS}",
         Threshold(0.9),
-    ): _filtered("high", "attn", lambda row: _share_of_errors(row.errors, "within_5")),
+    ): _ablation_measure("high", "attn", lambda row: _share_of_errors(row.errors, "within_5")),
     Rule(
         "scratch-embedding",
         "An embedding learned from scratch has no outliers",
         "periods that are outliers",
         "0",
-        _SCRATCH,
+        _NEEDS_SCRATCH,
         Threshold(0, 0, is_share=False),
-    ): _of(["scratch"], EmbeddingSpectra, lambda result: len(_in_embedding(result)), _can_do_task),
+    ): _measure_of(
+        ["scratch"], EmbeddingSpectra, lambda result: len(_embedding_outliers(result)), _can_do_task
+    ),
     Rule(
         "scratch-modules",
         "Nor have the modules of a model from scratch",
-        f"periods that are outliers in some module, {_FOLLOWED}",
+        f"periods that are outliers in some module, {_WITH_EXPLAINED_VARIANCE}",
         "0",
-        _SCRATCH,
+        _NEEDS_SCRATCH,
         Threshold(0, 0, is_share=False),
-    ): _of(["scratch"], Probes, lambda result: len(_in_modules(result)), _can_do_task),
+    ): _measure_of(["scratch"], Probes, lambda result: len(_module_outliers(result)), _can_do_task),
     Rule(
         "scratch-errors",
         "A model from scratch misses only by 1 or 2",
         "errors within 2 among the errors",
         "100%",
-        f"{_SCRATCH}, {_ERRORS}",
+        f"{_NEEDS_SCRATCH}, {_WITH_ENOUGH_ERRORS}",
         Threshold(0.9),
-    ): _of(["scratch"], AnswerErrors, partial(_share_of_errors, kind="within_2"), _can_do_task),
+    ): _measure_of(
+        ["scratch"], AnswerErrors, partial(_share_of_errors, kind="within_2"), _can_do_task
+    ),
     Rule(
         "products",
         "Multiplication adds an outlier at period 3.33",
-        f"1 if some module has it, {_FOLLOWED}",
+        f"1 if some module has it, {_WITH_EXPLAINED_VARIANCE}",
         "a plot",
         "an unedited pre-trained embedding, in a model that gets half of its products right",
         Threshold(1, is_share=False),
-    ): _of(
-        _HAS_EMBEDDING, Probes, lambda found: 3.33 in _in_modules(found), _is_adder, operator.mul
+    ): _measure_of(
+        _PRETRAINED_STARTS,
+        Probes,
+        lambda probes: 3.33 in _module_outliers(probes),
+        _is_accurate,
+        operator.mul,
     ),
     Rule(
         "prompted",
         "A prompted model's errors are multiples of 10",
         "multiples of 10 among the errors",
         "73% to 93%",
-        f"a Hugging Face model that can do the sums after shots, {_ERRORS}",
+        f"a Hugging Face model that can do the sums after shots, {_WITH_ENOUGH_ERRORS}",
         Threshold(0.5),
-    ): _few_shot_tens,
+    ): _few_shot_errors_by_tens,
 }

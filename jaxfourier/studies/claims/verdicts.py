@@ -1,4 +1,8 @@
-"""One rule for all claims: more than half of the seeds meet a threshold that was set beforehand."""
+"""Decides whether a claim holds.
+
+The rule is the same for all claims: more than half of the seeds must meet a threshold that was set
+in advance.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,6 +16,8 @@ HOLDS, FAILS, NOT_TESTED = "holds", "does not hold", "not tested"
 
 
 class Threshold(NamedTuple):
+    """The range in which a measured value supports a claim. Both ends are included."""
+
     low: float = -math.inf
     high: float = math.inf
     is_share: bool = True
@@ -24,18 +30,21 @@ class Threshold(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """A claim of a paper, and how it is tested."""
+
     key: str
     claim: str
     measure: str
     paper: str
-    """The paper's own figure."""
+    """The value that the paper reports."""
     needs: str
+    """A description of the model or the run that the test requires."""
     threshold: Threshold
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A claim that nothing here can test has no arm."""
+    """The verdict on one claim for one arm. If no arm can test the claim, `arm` is None."""
 
     key: str
     source: str
@@ -52,22 +61,41 @@ class Claim:
     needs: str
     compared_with: str | None = None
     differences: Sequence[Difference] = ()
-    """Of a claim that compares two arms: every key in which they differ."""
+    """For a claim that compares two arms, every setting in which they differ."""
 
 
 def judge(
     rule: Rule, source: str, arms: Iterable[tuple[str, Sequence[float | None]]]
 ) -> list[Claim]:
-    """Each arm comes with a value for each seed, or None where the seed cannot test the claim."""
+    """Return a verdict for each arm that can test the claim, or one "not tested" if none can.
 
-    def row(arm: str | None, values: list[float]) -> Claim:
+    Args:
+        rule: The claim and its threshold.
+        source: The paper that makes the claim.
+        arms: The name of each arm, and a measured value for each of its seeds. The value is None if
+            that seed cannot test the claim.
+    """
+
+    def judge_arm(arm: str | None, values: list[float]) -> Claim:
         agreeing = sum(rule.threshold.low <= value <= rule.threshold.high for value in values)
         verdict = (HOLDS if agreeing > len(values) / 2 else FAILS) if values else NOT_TESTED
-        stated = rule.key, source, rule.claim, rule.measure, rule.paper, str(rule.threshold)
-        counts = spread(values), len(values), agreeing
-        return Claim(*stated, rule.threshold.is_share, arm, *counts, verdict, rule.needs)
+        return Claim(
+            key=rule.key,
+            source=source,
+            claim=rule.claim,
+            measure=rule.measure,
+            paper=rule.paper,
+            bar=str(rule.threshold),
+            is_share=rule.threshold.is_share,
+            arm=arm,
+            ours=spread(values),
+            seeds=len(values),
+            seeds_agreeing=agreeing,
+            verdict=verdict,
+            needs=rule.needs,
+        )
 
     measured = (
         (arm, [float(value) for value in values if value is not None]) for arm, values in arms
     )
-    return [row(arm, values) for arm, values in measured if values] or [row(None, [])]
+    return [judge_arm(arm, values) for arm, values in measured if values] or [judge_arm(None, [])]
