@@ -1,4 +1,4 @@
-"""JAX's settings and devices in this process, and arrays on their way to and from a mesh."""
+"""Configures JAX and its devices in this process, and moves arrays to and from a mesh."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @cache
 def prepare_jax() -> None:
-    """Start JAX. What the user has chosen stands, and so does a JAX that has already started.
+    """Start JAX. The user's own settings are kept, and so is a backend that has already started.
 
     Raises:
         InputError: If JAX cannot start its backend.
@@ -31,7 +31,7 @@ def prepare_jax() -> None:
     use_every_core()
     try:
         jax.devices()
-    except (RuntimeError, AssertionError) as error:  # The second, if it finds no backend at all.
+    except (RuntimeError, AssertionError) as error:  # AssertionError: there is no backend at all.
         cause = str(error).partition("\n")[0].partition(" (set JAX_PLATFORMS")[0][:400].rstrip(".")
         cause = cause or f"it has no backend for {jax.config.values['jax_platforms']!r}"
         raise InputError(
@@ -42,7 +42,10 @@ def prepare_jax() -> None:
 
 
 def use_every_core() -> None:
-    """Small models scale far better with a run on each core than with threads inside one run."""
+    """Create one CPU device for each core, unless the user has chosen the number of devices.
+
+    Small models scale far better with one run on each core than with several threads in one run.
+    """
     chosen_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if chosen_by_flag or jax.config.values["jax_num_cpu_devices"] > 0:
         return
@@ -57,7 +60,10 @@ def usable_cores() -> int:
 
 
 def keep_compilations() -> None:
-    """Whoever can write the cache can run code here, so it must be the user's alone."""
+    """Turn on JAX's persistent compilation cache, in a folder that only the user can write to.
+
+    Anyone who can write to the cache can run code in this process.
+    """
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
@@ -65,14 +71,14 @@ def keep_compilations() -> None:
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         return
     try:
-        home = Path(os.environ.get("XDG_CACHE_HOME", ""))
-        folder = (home if home.is_absolute() else Path.home() / ".cache") / "jaxfourier"
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        folder = (cache_home if cache_home.is_absolute() else Path.home() / ".cache") / "jaxfourier"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = folder.stat()
+        folder_stat = folder.stat()
     except (OSError, RuntimeError):  # Without a home to write to, programs are compiled again.
         return
-    others_write = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if hasattr(os, "getuid") and (others_write or found.st_uid != os.getuid()):
+    others_can_write = folder_stat.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if hasattr(os, "getuid") and (others_can_write or folder_stat.st_uid != os.getuid()):
         logger.warning("Others can write to %s, so it is not used as a compilation cache.", folder)
     else:
         # JAX can evict only entries that were written under a limit, so those get their own folder.
@@ -85,14 +91,18 @@ def keep_compilations() -> None:
 
 
 def shard_map(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:
-    """JAX's, unchecked. The compiler of JAX 0.11.2 crashes if it reads an input of size zero."""
+    """Apply `jax.shard_map` without its `check_vma` checks.
 
-    def unread_if_empty(part: jax.Array) -> jax.Array:
-        return part if part.size else jnp.zeros(part.shape, part.dtype)
+    Inputs of size zero are replaced by constants, because the compiler of JAX 0.11.2 crashes if it
+    reads one.
+    """
+
+    def replace_if_empty(shard: jax.Array) -> jax.Array:
+        return shard if shard.size else jnp.zeros(shard.shape, shard.dtype)
 
     @wraps(function)
-    def on_device(*parts: Any) -> Any:
-        return function(*jax.tree.map(unread_if_empty, parts))
+    def on_device(*shards: Any) -> Any:
+        return function(*jax.tree.map(replace_if_empty, shards))
 
     return jax.shard_map(
         on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
@@ -100,10 +110,10 @@ def shard_map(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs
 
 
 def placed(tree: Any, mesh: Mesh, spec: Any) -> Any:
-    """Gives each device that is addressable here its part of the arrays."""
+    """Shard the arrays over the mesh. Each device that this process addresses gets its shard."""
     sharding = NamedSharding(mesh, spec)
     return jax.tree.map(
-        lambda whole: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__), tree
+        lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__), tree
     )
 
 
@@ -112,7 +122,10 @@ def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
 
 
 def addressable(array: Any) -> jax.Array | np.ndarray:
-    """Replicates an array that is not addressable here. That is a collective of its whole mesh."""
+    """Return the array in a form that this process can read in full, replicating it if necessary.
+
+    Replicating is a collective operation, so every process of the array's mesh must take part.
+    """
     if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return array
     return _replicating(array.sharding.mesh)(array)

@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 
 class Unanalysable(InputError):
-    """An analysis does not apply to this model, though it may to others of the same source."""
+    """An analysis does not apply to this model, though it may to others from the same source."""
 
 
 class StorageError(OSError):
@@ -29,7 +29,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class PeerLost(Interrupted):
-    """The processes have lost step with each other, so JAX cannot shut down in order."""
+    """The processes are no longer synchronised, so JAX cannot shut down cleanly."""
 
 
 def failure_of(what: str, error: Exception) -> InputError:
@@ -47,7 +47,7 @@ def calling_user_code(what: str) -> Iterator[None]:
 
 
 def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """The sentence that follows an unknown name: the nearest choice, or else all of them."""
+    """Return the hint for an unknown name. It gives the closest choice, or else lists them all."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {prefix + nearest[0]!r}?"
@@ -55,7 +55,7 @@ def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:
 
 
 def listed(given: Any) -> list[Any]:
-    """Where a list is wanted, one entry may stand alone."""
+    """Return an iterable as a list. A string or any other single value becomes a list of one."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 

@@ -1,4 +1,4 @@
-"""How much memory the host and the devices have, and what to tell a user when it is too little."""
+"""Finds how much memory the host and the devices have, and explains out-of-memory errors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,12 +16,18 @@ _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class ModelTooLarge(MemoryError):
-    """Not an InputError until it leaves the API: a report takes those for the fault of one run."""
+    """The weights of a model do not fit the device.
+
+    This becomes an InputError only when it leaves the API, because a report treats an InputError as
+    the fault of a single run.
+    """
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_of_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
-    return is_of_xla and not isinstance(error, InputError) and "RESOURCE_EXHAUSTED" in str(error)
+    may_be_from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    return (
+        may_be_from_xla and not isinstance(error, InputError) and "RESOURCE_EXHAUSTED" in str(error)
+    )
 
 
 @contextlib.contextmanager
@@ -36,52 +42,60 @@ def explaining_lack_of_memory() -> Iterator[None]:
             raise
         device = jax.local_devices()[0]
         if isinstance(error, MemoryError) or device.platform == "cpu":
-            place, limit, larger = "This machine", host_memory_bytes(), "a larger machine"
+            hardware = "This machine"
+            limit = host_memory_bytes()
+            remedy = "a larger machine"
         else:
-            place, limit = f"The {device.device_kind}", device_memory_bytes(device)
-            larger = "JAX_PLATFORMS=cpu"
+            hardware = f"The {device.device_kind}"
+            limit = device_memory_bytes(device)
+            remedy = "JAX_PLATFORMS=cpu"
         request = str(error).removeprefix("RESOURCE_EXHAUSTED: ").partition("\n")[0][:200]
         raise InputError(
-            f"{place} ran out of memory, of which it has {limit / GB:,.1f} GB "
+            f"{hardware} ran out of memory, of which it has {limit / GB:,.1f} GB "
             f"({request.rstrip('.') or type(error).__name__}). Nothing that was saved is lost. It "
             "may fit with fewer prompts (--limit) or captured sites, with a Hugging Face model in "
-            f"16 bits (--dtype bfloat16), or with {larger}."
+            f"16 bits (--dtype bfloat16), or with {remedy}."
         ) from error
 
 
 def require_room_for_model(name: str, parameters: int, dtype: str, device: Any) -> None:
     """Raise ModelTooLarge, with what would fit, unless the weights fit the device."""
-    needed, limit = parameters * jnp.dtype(dtype).itemsize, device_memory_bytes(device)
+    needed = parameters * jnp.dtype(dtype).itemsize
+    limit = device_memory_bytes(device)
     if needed <= limit:
         return
-    ways = []
+    remedies = []
     if 2 * parameters <= limit:
-        ways.append("--dtype bfloat16 (a run must be exported first)")
+        remedies.append("--dtype bfloat16 (a run must be exported first)")
     if device.platform != "cpu" and needed <= host_memory_bytes():
-        ways.append("JAX_PLATFORMS=cpu")
-    place = "this machine" if device.platform == "cpu" else f"the {device.device_kind}"
+        remedies.append("JAX_PLATFORMS=cpu")
+    hardware = "this machine" if device.platform == "cpu" else f"the {device.device_kind}"
     raise ModelTooLarge(
-        f"The weights of {name} take {needed / GB:,.1f} GB in {dtype}, and {place} has "
+        f"The weights of {name} take {needed / GB:,.1f} GB in {dtype}, and {hardware} has "
         f"{limit / GB:,.1f} GB. A loaded model must fit one device. It would fit with "
-        f"{', or with '.join([*ways, 'a device that has more memory'])}."
+        f"{', or with '.join([*remedies, 'a device that has more memory'])}."
     )
 
 
 def device_memory_bytes(device: Any) -> int:
-    """Return what JAX may use of the device. CPU devices share their host's memory."""
+    """Return how many bytes JAX may use on the device. CPU devices share their host's memory."""
     return (device.memory_stats() or {}).get("bytes_limit") or host_memory_bytes()
 
 
 def host_memory_bytes() -> int:
-    """The machine's, or less where a container or a Slurm job limits this process's cgroup."""
+    """Return the machine's memory in bytes, or the limit of this process's cgroup if it is lower.
+
+    A container or a Slurm job may set such a limit.
+    """
     limits = [psutil.virtual_memory().total]
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
-        # Any level may have the lowest limit, and a container sees its own as the root.
-        for level in (own := Path(group.lstrip("/")), *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # It has none, or "max".
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # cgroup v1, or v2.
+        group_path = Path(group.lstrip("/"))
+        # Any level may have the lowest limit, and a container sees its own cgroup as the root.
+        for level in (group_path, *group_path.parents):
+            with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
                 limits.append(int((_CGROUPS / controllers / level / name).read_text()))
     return min(limits)

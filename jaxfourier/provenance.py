@@ -1,4 +1,4 @@
-"""Which code made a result, by which command, and when."""
+"""Records which code and which command made a result, and when."""
 
 import datetime
 import hashlib
@@ -19,10 +19,10 @@ _PACKAGE = Path(__file__).parent
 
 
 def provenance() -> dict[str, Any]:
-    """From Python, the command is that of the script."""
+    """Return the command, date, version and commit. In a script, the command is the script's."""
     program, *arguments = sys.argv or [""]
-    is_ours = Path(program).parent == _PACKAGE  # As with python -m.
-    words = ["jaxfourier" if is_ours else os.path.basename(program), *arguments]
+    is_package_main = Path(program).parent == _PACKAGE  # As with python -m.
+    words = ["jaxfourier" if is_package_main else os.path.basename(program), *arguments]
     return {
         "command": shlex.join(words).encode(errors="replace").decode(),
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -33,7 +33,7 @@ def provenance() -> dict[str, Any]:
 
 @cache
 def code_digest() -> str:
-    """Changes with any edit to the package, which the version does not."""
+    """Return a hash of the package's source. Unlike the version, it changes with every edit."""
     digest = hashlib.sha256()
     for path in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.jinja")]):
         digest.update(path.read_bytes())
@@ -42,12 +42,12 @@ def code_digest() -> str:
 
 @cache
 def _commit() -> str | None:
-    """Of the clone that this runs from, or that pip installed it from by a git URL."""
+    """Return the commit of the clone that this code runs from, or that pip installed by git URL."""
     with suppress(OSError, subprocess.SubprocessError):
         if (_PACKAGE.parent / ".git").exists():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            found = subprocess.run(command, cwd=_PACKAGE, capture_output=True, timeout=10)
-            return found.stdout.decode().strip() or None
+            completed = subprocess.run(command, cwd=_PACKAGE, capture_output=True, timeout=10)
+            return completed.stdout.decode().strip() or None
     with suppress(metadata.PackageNotFoundError, KeyError):
         origin = metadata.distribution("jaxfourier").read_text("direct_url.json")
         return json.loads(origin or "{}")["vcs_info"]["commit_id"]

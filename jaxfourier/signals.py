@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Handles Ctrl-C and SIGTERM."""
 
 import signal
 import threading
@@ -8,16 +8,24 @@ from typing import Any
 
 
 def handling(handler: Any, numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)) -> ExitStack:
-    """Closing the result brings the earlier handlers back. Only the main thread can set any."""
+    """Install a handler for these signals. Closing the result restores the earlier handlers.
+
+    Only the main thread can set handlers, so this does nothing in any other thread.
+    """
     stack = ExitStack()
-    for number in numbers if threading.current_thread() is threading.main_thread() else ():
-        stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            previous_handler = signal.signal(number, handler) or signal.SIG_DFL
+            stack.callback(signal.signal, number, previous_handler)
     return stack
 
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether to stop. A second signal has its usual effect."""
+    """Yield a function that returns whether a signal has asked the program to stop.
+
+    A second signal has its usual effect.
+    """
     requested = threading.Event()
 
     def request(*_: object) -> None:

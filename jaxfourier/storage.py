@@ -1,4 +1,7 @@
-"""Files on a disk or in Cloud Storage. A write is whole or absent, and outlasts a power cut."""
+"""Reads and writes files on a disk or in Cloud Storage.
+
+A write is atomic: the file is either complete or absent. A finished write survives a power cut.
+"""
 
 import errno
 import json
@@ -23,7 +26,7 @@ Result = TypeVar("Result")
 PARTIAL_SUFFIX = ".partial"
 # A request to a bucket mostly waits, so many can be under way on a few cores.
 CONCURRENT_TASKS = 32
-# How a file system, or Windows, says that it cannot flush a folder.
+# A file system, or Windows, reports one of these errors if it cannot flush a folder.
 _CANNOT_FLUSH_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF)
 _BUCKET_PATH = re.compile(r"gs://[a-z0-9][\w.-]+(/[^*?#\[\]\n]*)?")
 
@@ -31,7 +34,10 @@ _guards: dict[Path, Callable[[Path], None]] = {}
 
 
 def locate(path: PathLike) -> Path:
-    """An absolute path, as Orbax wants. One on gs:// has only the methods of `etils.epath`."""
+    """Return the path as an absolute path, which Orbax requires.
+
+    For a path on gs://, the result has only the methods of `etils.epath`.
+    """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"Expected one path or name; got {path!r:.80}.")
     text = os.fspath(path)
@@ -53,7 +59,7 @@ def locate(path: PathLike) -> Path:
     # errors and its own cache. epath remembers its choice from the first use of any path.
     os.environ["EPATH_USE_TF"] = "false"
     epath.gpath._is_tf_installed.cache_clear()
-    # Other processes, and Orbax's own client, write behind the back of a cached listing.
+    # Other processes and Orbax's own client also write, so a cached listing would be out of date.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return cast(Path, epath.Path(text))
 
@@ -76,7 +82,7 @@ def exists(path: Path) -> bool:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Sorted, and none if there is no such folder."""
+    """Return the sorted names in a folder, or an empty list if there is no such folder."""
     with reaching(folder):
         try:
             names = {entry.name for entry in folder.iterdir()}
@@ -98,7 +104,7 @@ def read_if_present(path: Path) -> bytes | None:
     """Return None if there is no such file. In a bucket this takes a single request.
 
     Raises:
-        InputError: If a folder stands in the file's place.
+        InputError: If the path is a folder.
         StorageError: If the file cannot be read, which says nothing about its content.
     """
     with reaching(path):
@@ -111,7 +117,7 @@ def read_if_present(path: Path) -> bytes | None:
 
 
 def files_digest(paths: Iterable[Path], running: int = 0) -> int:
-    """A CRC-32 of these files, and of all in those that are folders."""
+    """Return a CRC-32 of these files. For a folder, all the files inside it are included."""
     for path in paths:
         if path.is_dir():
             running = files_digest((path / name for name in names_in(path)), running)
@@ -123,7 +129,7 @@ def files_digest(paths: Iterable[Path], running: int = 0) -> int:
 def map_concurrently(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = CONCURRENT_TASKS
 ) -> Generator[Result, None, None]:
-    """Like `map`, but work on up to `threads` items ahead, so that their requests overlap."""
+    """Yield results like `map`, but work on up to `threads` items at once to overlap requests."""
     with ThreadPoolExecutor(threads) as pool:
         started: deque[Future[Result]] = deque()
         for item in items:
@@ -135,7 +141,10 @@ def map_concurrently(
 
 
 def decoded(content: bytes, errors: str = "strict") -> str:
-    """A user's file. PowerShell redirects to UTF-16, and Notepad may add a byte-order mark."""
+    """Decode the content of a user's text file, and detect its encoding.
+
+    PowerShell redirects output as UTF-16, and Notepad may add a byte-order mark.
+    """
     return content.decode(json.detect_encoding(content), errors)
 
 
@@ -148,17 +157,23 @@ def read_json(path: Path) -> Any:
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is missing or damaged ({_brief(cause)}). Restore it from a copy.")
+    return InputError(
+        f"{path} is missing or damaged ({_short_reason(cause)}). Restore it from a copy."
+    )
 
 
 def unreachable(path: Path, cause: object) -> StorageError:
     return StorageError(
-        f"Cannot read {path}: {_brief(cause)}. Check the access to it, and run the command again."
+        f"Cannot read {path}: {_short_reason(cause)}. Check the access to it, and run the command "
+        "again."
     )
 
 
 def require_writable(path: Path, way_out: str = "Choose another with --out.") -> None:
-    """Try it in a way that leaves nothing behind for a refused command."""
+    """Raise an InputError unless the folder can be written.
+
+    The check leaves nothing behind, in case the command is then refused.
+    """
     try:
         if is_remote(path):
             trial = path / f"{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
@@ -167,11 +182,11 @@ def require_writable(path: Path, way_out: str = "Choose another with --out.") ->
         else:
             existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
             tempfile.TemporaryFile(dir=existing).close()
-    except _failures(path) as error:
+    except _error_type(path) as error:
         if is_remote(path):
             way_out = "Check that the bucket exists, and that your credentials may write to it."
         raise InputError(
-            f"Cannot write to the folder {path}: {_brief(error)}. {way_out}"
+            f"Cannot write to the folder {path}: {_short_reason(error)}. {way_out}"
         ) from error
 
 
@@ -194,17 +209,20 @@ def require_ownership(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Every change to a run folder is made in this block, which explains a failure."""
+    """Check that the path may be written, and raise a failure in the block as a StorageError.
+
+    Every change to a run folder is made inside this block.
+    """
     require_ownership(path)
     try:
         yield
     except (StorageError, InputError):
         raise
-    except _failures(path) as error:
+    except _error_type(path) as error:
         require_ownership(path)  # The folder may have been moved in the middle of the write.
         raise StorageError(
-            f"Cannot write {path}: {_brief(error)}. What was saved before is intact: "
-            "mend the cause, and run the same command again."
+            f"Cannot write {path}: {_short_reason(error)}. What was saved before is intact: "
+            "fix the cause, and run the same command again."
         ) from error
 
 
@@ -219,7 +237,7 @@ def write_file(path: Path, content: str | bytes) -> None:
         try:
             partial.write_bytes(data)
             flush(partial)
-            require_ownership(path)  # Again, since flushing takes long.
+            require_ownership(path)  # Check again, since flushing can take a long time.
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -256,7 +274,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file or a whole folder, if it is there."""
+    """Remove a file or a whole folder, if it exists."""
     from etils import epath
 
     with writing(path):
@@ -268,20 +286,21 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def reaching(path: Path) -> Iterator[None]:
+    """Raise a failure to read the path inside this block as a StorageError."""
     try:
         yield
     except InputError:
         raise
-    except _failures(path) as error:
+    except _error_type(path) as error:
         raise unreachable(path, error) from error
 
 
-def _failures(path: Path) -> type[Exception]:
-    # Cloud Storage's clients raise many kinds: of HTTP, of the network and of credentials.
+def _error_type(path: Path) -> type[Exception]:
+    # Cloud Storage's clients raise many kinds of error, for HTTP, the network and credentials.
     return Exception if is_remote(path) else OSError
 
 
-def _brief(cause: object) -> str:
+def _short_reason(cause: object) -> str:
     if isinstance(cause, FileNotFoundError) and not cause.strerror:
         return "Not found"  # A bucket's client gives only the address that it tried.
     reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__

@@ -1,1 +1,1 @@
-"""The validated study: its keys, its file, grids and presets."""
+"""Reads and validates studies: their settings, files, grids and presets."""

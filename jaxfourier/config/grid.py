@@ -1,4 +1,4 @@
-"""A grid: one arm for each combination of some keys' values."""
+"""Expands a grid into one arm for each combination of the values of its keys."""
 
 import hashlib
 import itertools
@@ -11,19 +11,19 @@ from typing import Any
 
 from jaxfourier.errors import InputError
 
-_LONGEST_LABEL = 16
+_MAX_LABEL_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class GridPoint:
-    """Where an arm came from."""
+    """The origin of an arm that a grid made: the arm in the study file, and the grid's keys."""
 
     arm: str
     keys: list[str]
 
 
 def grid_size(grid: Mapping[str, Any]) -> int:
-    """Checks a table from dotted key to values."""
+    """Validate a grid, which maps dotted keys to lists of values. Return its number of points."""
     for key, values in grid.items():
         if key == "seeds":
             raise InputError("Every arm trains once for each of `seeds`, so it needs no grid.")
@@ -35,7 +35,10 @@ def grid_size(grid: Mapping[str, Any]) -> int:
 
 
 def combinations(grid: Mapping[str, list[Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each point's name and its keys. A name stays the same when the grid gains values."""
+    """Yield the name of each grid point, and the value that it gives each key.
+
+    A point keeps its name when more values are added to the grid.
+    """
     keys = sorted(grid)
     for values in itertools.product(*(grid[key] for key in keys)):
         point = dict(zip(keys, values, strict=True))
@@ -49,8 +52,8 @@ def _label(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, default=str, sort_keys=True)
     if isinstance(value, float):
         text = text.replace("+", "")
-    if len(text) <= _LONGEST_LABEL and re.fullmatch(r"[\w.-]*\w", text, re.ASCII):
+    if len(text) <= _MAX_LABEL_LENGTH and re.fullmatch(r"[\w.-]*\w", text, re.ASCII):
         return text
-    # What cannot name a folder is cut down, and a hash keeps it apart from its like.
-    words = "-".join(re.findall(r"[A-Za-z0-9]+", text))[-_LONGEST_LABEL:].lstrip("-")
+    # Shorten a value that cannot name a folder, and add a hash so that similar values differ.
+    words = "-".join(re.findall(r"[A-Za-z0-9]+", text))[-_MAX_LABEL_LENGTH:].lstrip("-")
     return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:6]}".lstrip("-")

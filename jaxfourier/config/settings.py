@@ -1,4 +1,4 @@
-"""The keys of an arm, with their defaults and limits. docs/study.md explains each."""
+"""Defines the settings of an arm, with their defaults and limits. docs/study.md explains each."""
 
 import difflib
 import json
@@ -28,9 +28,9 @@ MODULUS_AND_BASE = (
     f'task.modulus and model.base = "{GROKKING_BASE}" go together: set both or neither'
 )
 SIBLING = "arms."
-"""Before the name of a parent that is an arm of the same study."""
+"""The prefix of a parent's name, if the parent is an arm of the same study."""
 CUSTOM = "custom"
-"""The value of train.optimizer or train.loss that stands for a function of the user's."""
+"""The value of train.optimizer or train.loss that selects a function given by the user."""
 CUSTOM_KEYS = ("optimizer", "loss")
 ARCHITECTURE_KEYS = (
     *("width", "layers", "heads", "context", "mlp_width"),
@@ -38,7 +38,7 @@ ARCHITECTURE_KEYS = (
 )
 """The keys of `model` that change the base's architecture."""
 _ADAMW_KEYS: dict[str, Any] = {"weight_decay": 0.01, "betas": [0.9, 0.999], "eps": 1e-8}
-# The keys that an optimiser reads, and their defaults. One with no entry reads AdamW's.
+# The keys that each optimiser reads, with their defaults. Any other optimiser reads AdamW's keys.
 OPTIMIZER_KEYS: dict[str, dict[str, Any]] = {
     "sgd": {"weight_decay": 0.01, "momentum": 0.0},
     "muon": _ADAMW_KEYS | {"momentum": 0.95},
@@ -70,20 +70,28 @@ class _Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, table: Any) -> Any:
-        """None unsets a key. An unknown key stays, to be refused."""
+        """Fill in the defaults. A key set to None counts as unset.
+
+        An unknown key is kept even if it is None, so that validation refuses it.
+        """
         if not isinstance(table, dict):
             return table
         known = cls.model_fields
-        given = {key: it for key, it in table.items() if it is not None or key not in known}
-        return cls._defaults_for(given) | given
+        values = {
+            key: value for key, value in table.items() if value is not None or key not in known
+        }
+        return cls._defaults_for(values) | values
 
     @classmethod
-    def _defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Those that depend on other keys."""
+    def _defaults_for(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the defaults that depend on the values of other keys."""
         return {}
 
-    def _changed(self, *keys: str) -> list[str]:
-        """Those that differ from their default. A saved study writes every key out."""
+    def _non_default_keys(self, *keys: str) -> list[str]:
+        """Return those of `keys` whose value differs from the default.
+
+        Whether a key is present says nothing, because a saved study lists every key.
+        """
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
 
@@ -98,10 +106,11 @@ class SplitSettings(_Table):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.train is not None:
-            if others := self._changed("by", "test", "train_fraction"):
+            if conflicting := self._non_default_keys("by", "test", "train_fraction"):
                 raise ValueError(
                     "train is a random share of all pairs, and the test takes what validation "
-                    f"leaves, so {others[0]} does not apply. Change train instead, or leave it out"
+                    f"leaves, so {conflicting[0]} does not apply. Change train instead, or leave "
+                    "it out"
                 )
             if self.train + self.validation >= 1:
                 raise ValueError("train + validation must be below 1, to leave pairs for the test")
@@ -117,42 +126,47 @@ class SplitSettings(_Table):
 
 class TaskSettings(_Table):
     name: Text = "addition"
-    """Its entry in the table of tasks checks the rest."""
+    """The name of the task. Its entry in the table of tasks checks the other settings."""
     modulus: int | None = Field(default=None, ge=3, le=MAX_MODULUS)
     templates: list[Text] | None = Field(default=None, min_length=1, max_length=1_000)
     suffix: Text = ""
     min_operand: Operand = 0
     max_operand: Operand = PAPER_MAX_OPERAND
     order: Order | None = "either"
-    """None with a modulus or a table of answers, which hold every ordered pair."""
+    """The order of the operands. It is None for a modular task or a table of answers.
+
+    Those tasks hold every ordered pair.
+    """
     answers: str | None = Field(default=None, max_length=3_000_000)
     symmetric: bool = False
-    """Whether a pair and its mirror image share a split, in a table of answers."""
+    """Whether the pairs (a, b) and (b, a) of a table of answers go into the same split."""
     digits: int | None = Field(default=None, ge=1, le=MAX_DIGITS)
     examples: int | None = Field(default=None, ge=3, le=MAX_EXAMPLES)
     number_tokens: int | str | None = None
-    """Without it, an answer is one token and has no end mark."""
+    """How numbers are divided into tokens. If None, an answer is one token with no end marker."""
     reverse_answer: bool = False
     data_seed: Seed = 0
     split: SplitSettings = SplitSettings()
 
     @classmethod
-    def _defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("modulus") or given.get("answers"):
+    def _defaults_for(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("modulus") or values.get("answers"):
             return {"order": None}
-        if given.get("digits"):
+        if values.get("digits"):
             return {"number_tokens": "tokenizer"}
-        # A negative difference is no single token.
-        is_one_way = given.get("name") == "subtraction" and not given.get("number_tokens")
-        return {"order": "ascending"} if is_one_way else {}
+        # A negative difference is not a single token.
+        needs_ascending_order = values.get("name") == "subtraction" and not values.get(
+            "number_tokens"
+        )
+        return {"order": "ascending"} if needs_ascending_order else {}
 
     @field_validator("number_tokens", mode="before")
     @classmethod
-    def _check_number_tokens(cls, given: Any) -> Any:
+    def _check_number_tokens(cls, value: Any) -> Any:
         # Pydantic would give one error for each half of the union. ENCODINGS checks the value.
-        if type(given) not in (int, str):
-            raise ValueError(f"should be a name or a number of digits; got {given!r:.80}")
-        return given
+        if type(value) not in (int, str):
+            raise ValueError(f"should be a name or a number of digits; got {value!r:.80}")
+        return value
 
     @property
     def operands(self) -> range:
@@ -162,7 +176,7 @@ class TaskSettings(_Table):
 
     @property
     def modular_words(self) -> list[str]:
-        """The one template of a modular task, token by token."""
+        """Return the tokens of the template of a modular task, which has only one template."""
         return (self.templates or [MODULAR_TEMPLATE])[0].replace("=", " = ").split()
 
     @model_validator(mode="after")
@@ -197,16 +211,20 @@ class TaskSettings(_Table):
             if self.examples or self.split.by == "length":
                 raise ValueError('examples and split.by = "length" go with digits. Set that')
             return
-        if others := self._changed("min_operand", "max_operand", "modulus", "answers"):
-            raise ValueError(f"{others[0]} does not apply with digits. Leave one of them out")
+        if conflicting := self._non_default_keys(
+            "min_operand", "max_operand", "modulus", "answers"
+        ):
+            raise ValueError(f"{conflicting[0]} does not apply with digits. Leave one of them out")
         if self.split.by in ("operands", "range"):
             raise ValueError('with digits, split.by is "random" or "length"')
         if any(not 1 <= length <= self.digits for length in self.split.held_out or ()):
             raise ValueError(f"split.held_out names lengths, from 1 to digits = {self.digits}")
 
     def _check_modular(self) -> None:
-        if others := self._changed("min_operand", "max_operand", "suffix", "number_tokens"):
-            raise ValueError(f"{others[0]} does not apply with a modulus. Leave it out")
+        if conflicting := self._non_default_keys(
+            "min_operand", "max_operand", "suffix", "number_tokens"
+        ):
+            raise ValueError(f"{conflicting[0]} does not apply with a modulus. Leave it out")
         operands = sorted(word for word in self.modular_words if word != "=")
         if len(self.templates or ()) > 1 or operands != ["{a}", "{b}"]:
             raise ValueError(
@@ -234,9 +252,9 @@ class ModelSettings(_Table):
     attention_rate: float = Field(default=1.0, ge=0, le=1)
 
     @classmethod
-    def _defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
-        width = given.get("width", GROKKING_WIDTH)
-        is_grokking = given.get("base") == GROKKING_BASE and isinstance(width, int) and width > 0
+    def _defaults_for(cls, values: dict[str, Any]) -> dict[str, Any]:
+        width = values.get("width", GROKKING_WIDTH)
+        is_grokking = values.get("base") == GROKKING_BASE and isinstance(width, int) and width > 0
         return {"init_std": width**-0.5} if is_grokking else {}
 
 
@@ -257,7 +275,7 @@ class EmbeddingEdit(_Table):
 
     @property
     def action(self) -> str:
-        return self._changed(*self.actions())[0]
+        return self._non_default_keys(*self.actions())[0]
 
     @field_validator("remove", "keep", "sparing", mode="before")
     @classmethod
@@ -275,18 +293,20 @@ class EmbeddingEdit(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(self._changed(*self.actions())) != 1:
+        if len(self._non_default_keys(*self.actions())) != 1:
             raise ValueError(f"each edit has exactly one of {', '.join(self.actions())}")
         if self.sparing and not self.remove:
             raise ValueError("sparing goes with remove")
         return self
 
     @pydantic.model_serializer
-    def _brief(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in self._changed(*type(self).model_fields)}
+    def _non_default_values(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self._non_default_keys(*type(self).model_fields)}
 
     def __str__(self) -> str:
-        return ", ".join(f"{key} = {json.dumps(value)}" for key, value in self._brief().items())
+        return ", ".join(
+            f"{key} = {json.dumps(value)}" for key, value in self._non_default_values().items()
+        )
 
 
 class EmbeddingSettings(_Table):
@@ -302,9 +322,13 @@ class EmbeddingSettings(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        meant = difflib.get_close_matches((self.source or "").lower(), EMBEDDING_SOURCES, 1, 0.85)
-        if self.is_from_a_run and meant:
-            raise ValueError(f"there is no source {self.source!r}. Did you mean {meant[0]!r}")
+        close_matches = difflib.get_close_matches(
+            (self.source or "").lower(), EMBEDDING_SOURCES, 1, 0.85
+        )
+        if self.is_from_a_run and close_matches:
+            raise ValueError(
+                f"there is no source {self.source!r}. Did you mean {close_matches[0]!r}"
+            )
         if self.step is not None and not self.is_from_a_run:
             raise ValueError("step is for a source that is a run. Leave it out")
         return self
@@ -326,7 +350,7 @@ class TrainSettings(_Table):
     betas: list[Rate] | None = Field(default=None, min_length=2, max_length=2)
     eps: float | None = Field(default=None, gt=0)
     momentum: Rate | None = None
-    """These four are None where the optimiser does not read them."""
+    """weight_decay, betas, eps and momentum default to None if the optimiser does not read them."""
     grokfast: GrokfastSettings | None = None
     orthogonal_gradients: bool = False
     loss: Loss = "cross-entropy"
@@ -342,16 +366,21 @@ class TrainSettings(_Table):
     stop_after_steps: int = Field(default=0, ge=0)
 
     @classmethod
-    def _defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return OPTIMIZER_KEYS.get(str(given.get("optimizer")), _ADAMW_KEYS)
+    def _defaults_for(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return OPTIMIZER_KEYS.get(str(values.get("optimizer")), _ADAMW_KEYS)
 
     @property
     def ignored_keys(self) -> list[str]:
-        """Those that are set, though the optimiser does not read them. A decay of 0 is true."""
-        read = OPTIMIZER_KEYS.get(self.optimizer, _ADAMW_KEYS)
+        """Return the keys that are set although the optimiser does not read them.
+
+        A weight decay of 0 is not listed, because such an optimiser indeed applies no decay.
+        """
+        optimizer_keys = OPTIMIZER_KEYS.get(self.optimizer, _ADAMW_KEYS)
         values = {"betas": self.betas, "eps": self.eps, "momentum": self.momentum}
         values["weight_decay"] = self.weight_decay or None
-        return [key for key, value in values.items() if value is not None and key not in read]
+        return [
+            key for key, value in values.items() if value is not None and key not in optimizer_keys
+        ]
 
     @field_validator("freeze", mode="before")
     @classmethod
@@ -377,7 +406,7 @@ class TrainSettings(_Table):
                 'loss_on = "sequence" also predicts the words of a prompt, which head = "numbers" '
                 'leaves out of the softmax. Set train.head = "vocabulary"'
             )
-        # A saved study writes AdamW's defaults out, so those get only a warning.
+        # A saved study lists AdamW's defaults, so an ignored key with that value only warns.
         for key in self.ignored_keys:
             if getattr(self, key) != _ADAMW_KEYS.get(key):
                 raise ValueError(
@@ -393,7 +422,10 @@ class CheckpointSettings(_Table):
 
 
 class LayoutSettings(_Table):
-    """These change no result beyond rounding, so a run may resume under others."""
+    """How training is divided among the devices.
+
+    These settings change results only by rounding, so a run may resume with different ones.
+    """
 
     data: int | None = Field(default=None, ge=1, le=MAX_DEVICES)
     shard: bool | None = None
@@ -420,7 +452,7 @@ class Arm(_Table):
 
     @property
     def start(self) -> str:
-        """What the arm starts from, in the terms of the paper's comparisons."""
+        """Return what the arm starts from, in the terms of the paper's comparisons."""
         if self.embedding.edits:
             return "edited"
         # No other weight's name starts like "embedding", so these patterns match it alone.
@@ -430,8 +462,8 @@ class Arm(_Table):
             return "other"
         has_embedding = self.embedding_source != "random"
         if self.model.weights == "pretrained":
-            is_whole = self.embedding_source == "pretrained" and not self.embedding.base
-            return "pretrained" if is_whole else "other"
+            uses_base_embedding = self.embedding_source == "pretrained" and not self.embedding.base
+            return "pretrained" if uses_base_embedding else "other"
         if self.freezes("embedding"):
             return "frozen" if has_embedding else "other"
         return "other" if has_embedding else "scratch"
@@ -442,24 +474,29 @@ class Arm(_Table):
 
     @property
     def needs_base_weights(self) -> bool:
-        """Whether it takes any weights from model.base, which embedding.base may spare it."""
+        """Return whether the arm takes any weights from model.base.
+
+        If embedding.base is set, the embedding comes from there instead.
+        """
         if self.embedding.base:
             return self.model.weights == "pretrained"
         return self.needs_pretrained
 
     @property
     def custom_keys(self) -> list[str]:
-        """The keys of `train` that stand for a function of the user's."""
+        """Return the keys of `train` that select a function given by the user."""
         return [key for key in CUSTOM_KEYS if getattr(self.train, key) == CUSTOM]
 
     @property
     def siblings(self) -> list[str]:
-        """The arms of its own study that it starts from."""
+        """Return the names of the arms of the same study that this arm starts from."""
         sources = self.model.base, self.embedding_source
         return [name.removeprefix(SIBLING) for name in sources if name.startswith(SIBLING)]
 
     def freezes(self, weight: str) -> bool:
-        patterns = [*self.train.freeze, *["embedding"] * self.embedding.frozen]
+        patterns = list(self.train.freeze)
+        if self.embedding.frozen:
+            patterns.append("embedding")
         return any(fnmatchcase(weight, pattern) for pattern in patterns)
 
     @model_validator(mode="after")
@@ -473,7 +510,7 @@ class Arm(_Table):
                 'and embedding.source "random", or name a Hugging Face model as model.base or '
                 "embedding.base"
             )
-        # Any other base may be a run, which is known once it is opened.
+        # Any other base may be a run, and can be checked only after it has been opened.
         is_known = base in (*OWN_BASES, DEFAULT_BASE)
         if is_known and (base == GROKKING_BASE) != bool(self.task.modulus):
             raise ValueError(MODULUS_AND_BASE)

@@ -1,4 +1,4 @@
-"""A study: its table of shared keys, arms and grids, validated into whole arms."""
+"""Validates a study's table of shared keys, arms and grids, and expands it into complete arms."""
 
 import graphlib
 import re
@@ -14,13 +14,13 @@ from jaxfourier.config.settings import SIBLING, Arm, EmbeddingEdit
 from jaxfourier.errors import InputError, listed, suggestion
 
 STUDY_FORMAT = 2
-"""In format 1, a task without `order` has only a <= b."""
+"""The current format of a study. In format 1, a task without `order` has only pairs a <= b."""
 DEFAULT_ARM = "main"
 MAX_ARMS = 1_000
 MAX_ARM_NAME = 200
 KEYS_THAT_SET_THE_ORDER = ("modulus", "answers", "digits")
 """The keys of a task that bring their own default for its `order`."""
-# An arm is a folder that stands beside these.
+# Each arm gets a subfolder of the run folder, which already uses these names.
 RESERVED_ARM_NAMES = (
     "figures results manifest.json report.html report.provenance.json study.toml summary.json"
 )
@@ -31,17 +31,17 @@ class Study:
     description: str
     arms: dict[str, Arm]
     grid_points: dict[str, GridPoint] = field(default_factory=dict)
-    """For the arms that a grid made."""
+    """The origin of each arm that a grid made, by the arm's name."""
 
     @property
     def names(self) -> list[str]:
-        """The name of an arm with a grid stands for all its points."""
+        """Return the names that select arms. The name of an arm with a grid selects all points."""
         return list(
             dict.fromkeys([*(point.arm for point in self.grid_points.values()), *self.arms])
         )
 
     def select(self, names: Sequence[str] | None) -> dict[str, Arm]:
-        """The named arms, or all."""
+        """Return the named arms, or all arms if no names are given."""
         wanted = listed(names or self.arms)
         parents = {name: point.arm for name, point in self.grid_points.items()}
         known = self.names
@@ -53,7 +53,10 @@ class Study:
         }
 
     def stages(self, names: Sequence[str] | None) -> list[dict[str, Arm]]:
-        """The named arms and those that they start from, each in a later stage than its parents."""
+        """Return the named arms and the arms that they start from, divided into stages.
+
+        Each arm is in a later stage than its parents.
+        """
         parents: dict[str, list[str]] = {}
         waiting = list(self.select(names))
         while waiting:
@@ -86,7 +89,10 @@ class Study:
         return {name: arm for stage in self.stages(names) for name, arm in stage.items()}
 
     def to_table(self) -> dict[str, Any]:
-        """Every arm in full, so that a saved study does not depend on later defaults."""
+        """Return the study as a table that lists every setting of every arm.
+
+        A saved study therefore does not change if a later version has other defaults.
+        """
         arms = {name: arm.model_dump(exclude_none=True) for name, arm in self.arms.items()}
         table = {"format": STUDY_FORMAT, "description": self.description, "arms": arms}
         points = {name: asdict(point) for name, point in self.grid_points.items()}
@@ -95,8 +101,10 @@ class Study:
 
 def parse_study(table: Mapping[str, Any]) -> Study:
     """Validate a study's table, and report all its problems together."""
-    own_keys = ("description", "arms", "grid")
-    shared = {key: it for key, it in table.items() if it is not None or key not in own_keys}
+    study_keys = ("description", "arms", "grid")
+    shared = {
+        key: value for key, value in table.items() if value is not None or key not in study_keys
+    }
     if (version := shared.pop("format", STUDY_FORMAT)) not in range(1, STUDY_FORMAT + 1):
         raise InputError(
             f"The study has format = {version!r}, and this jaxfourier reads formats up to "
@@ -109,20 +117,23 @@ def parse_study(table: Mapping[str, Any]) -> Study:
     drafts = _draft_arms(shared.pop("arms", {}), shared.pop("grid", {}))
     _check_names([draft.name for draft in drafts])
 
-    arms, problems = {}, []
+    arms = {}
+    problems = []
     for draft in drafts:
         try:
             table = merged(shared, draft.override)
-            # A value in a table's place is an error, which the grid must not paper over.
+            # A single value where a table belongs is an error, which the grid must not hide.
             if not any(
-                key.startswith(f"{given}.") for given in flatten(table) for key in draft.point
+                key.startswith(f"{table_key}.")
+                for table_key in flatten(table)
+                for key in draft.point
             ):
-                table = merged(table, _nested(draft.point))
+                table = merged(table, _unflatten(draft.point))
             if version == 1:
                 table = _from_format_1(table)
-            arms[draft.name] = Arm.model_validate(_with_parents_points(table, draft, drafts))
+            arms[draft.name] = Arm.model_validate(_resolve_parent_points(table, draft, drafts))
         except ValidationError as error:
-            problems += [_explain(problem, draft) for problem in error.errors()]
+            problems += [_explain_problem(problem, draft) for problem in error.errors()]
     if problems:
         raise InputError("\n  ".join(["The study is not valid:", *dict.fromkeys(problems)]))
     points = {
@@ -132,7 +143,7 @@ def parse_study(table: Mapping[str, Any]) -> Study:
 
 
 def _from_format_1(arm: dict[str, Any]) -> dict[str, Any]:
-    """Write out the order that was then the default. The oldest run folders store none."""
+    """Add the task.order that was the default in format 1. The oldest run folders store none."""
     task = arm.get("task") or {}
     if not isinstance(task, Mapping) or any(map(task.get, ("order", *KEYS_THAT_SET_THE_ORDER))):
         return arm
@@ -140,7 +151,7 @@ def _from_format_1(arm: dict[str, Any]) -> dict[str, Any]:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one table of dotted keys."""
+    """Convert nested tables to one table with dotted keys."""
     flat = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
@@ -151,12 +162,13 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def flat_settings(arm: Arm) -> dict[str, Any]:
-    """Every single key, also those of a table that is unset."""
-    given = flatten(arm.model_dump())
-    return {key: given.get(key) for key in _single_keys()}
+    """Return every setting of an arm by its dotted key. Keys of an unset table are None."""
+    values = flatten(arm.model_dump())
+    return {key: values.get(key) for key in _leaf_keys()}
 
 
 def merged(shared: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `shared` updated with `override`. Nested tables are merged key by key."""
     table = dict(shared)
     for key, value in override.items():
         both_tables = isinstance(value, Mapping) and isinstance(table.get(key), Mapping)
@@ -179,36 +191,44 @@ def _draft_arms(arms: object, shared_grid: object) -> list[_Draft]:
         raise InputError("arms must hold one table for each arm, such as [arms.scratch].")
     tables = {name: dict(table) for name, table in arms.items()} or {DEFAULT_ARM: {}}
     shared = _flat_grid(shared_grid)
-    given = {name: shared | _flat_grid(table.pop("grid", None)) for name, table in tables.items()}
+    merged_grids = {
+        name: shared | _flat_grid(table.pop("grid", None)) for name, table in tables.items()
+    }
     grids = {
         name: {key: values for key, values in grid.items() if values is not None}
-        for name, grid in given.items()
+        for name, grid in merged_grids.items()
     }
     if (count := sum(map(grid_size, grids.values()))) > MAX_ARMS:
         raise InputError(f"The study has {count:,} arms; the limit is {MAX_ARMS:,}.")
     return [
-        _Draft(f"{name}_{label}" if point else name, name, table, point)
+        _Draft(name=f"{name}_{label}" if point else name, arm=name, override=table, point=point)
         for name, table in tables.items()
         for label, point in combinations(grids[name])
     ]
 
 
-def _with_parents_points(
+def _resolve_parent_points(
     table: dict[str, Any], child: _Draft, drafts: Sequence[_Draft]
 ) -> dict[str, Any]:
-    """A parent with a grid stands for its point that has the child's own values."""
-    given = flatten(table)
+    """Replace the name of a parent that has a grid by its point with the child's grid values."""
+    flat_table = flatten(table)
     for key in ("model.base", "embedding.source"):
-        for draft in drafts if str(given.get(key)).startswith(SIBLING) else ():
-            if given[key] == SIBLING + draft.arm and draft.point.items() <= child.point.items():
-                table = merged(table, _nested({key: SIBLING + draft.name}))
+        for draft in drafts if str(flat_table.get(key)).startswith(SIBLING) else ():
+            if (
+                flat_table[key] == SIBLING + draft.arm
+                and draft.point.items() <= child.point.items()
+            ):
+                table = merged(table, _unflatten({key: SIBLING + draft.name}))
     return table
 
 
 def _flat_grid(grid: object) -> dict[str, Any]:
-    if not isinstance(grid := {} if grid is None else grid, Mapping):
+    if grid is None:
+        grid = {}
+    if not isinstance(grid, Mapping):
         raise InputError("grid must be a table of lists, such as grid.train.lr = [1e-4, 1e-3].")
-    flat, known = flatten(grid), _single_keys()
+    flat = flatten(grid)
+    known = _leaf_keys()
     for key in flat:
         if key not in known:
             inner = [name for name in known if name.startswith(f"{key}.")]
@@ -217,7 +237,7 @@ def _flat_grid(grid: object) -> dict[str, Any]:
     return flat
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+def _unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in flat.items():
         for part in reversed(key.split(".")):
@@ -253,29 +273,33 @@ def _check_names(names: list[str]) -> None:
         )
 
 
-def _explain(problem: Mapping[str, Any], draft: _Draft) -> str:
+def _explain_problem(problem: Mapping[str, Any], draft: _Draft) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    from_arm = any(f"{own}.".startswith(f"{key}.") or not key for own in flatten(draft.override))
+    from_arm = any(
+        f"{arm_key}.".startswith(f"{key}.") or not key for arm_key in flatten(draft.override)
+    )
     prefix = "grid." if key in draft.point else f"arms.{draft.arm}." if from_arm else ""
     if problem["type"] == "extra_forbidden":
         return f"{prefix}{key}: unknown key. {_suggest_key(key)}"
     if problem["type"] == "value_error":
-        place = f"{prefix}{key}".rstrip(".")
-        return f"{place}: {problem['ctx']['error']}." if place else f"{problem['ctx']['error']}."
-    wanted = "should be a table" if problem["type"] == "model_type" else problem["msg"]
-    return f"{prefix}{key}: {wanted.removeprefix('Input ')}; got {problem['input']!r:.80}."
+        location = f"{prefix}{key}".rstrip(".")
+        return (
+            f"{location}: {problem['ctx']['error']}." if location else f"{problem['ctx']['error']}."
+        )
+    requirement = "should be a table" if problem["type"] == "model_type" else problem["msg"]
+    return f"{prefix}{key}: {requirement.removeprefix('Input ')}; got {problem['input']!r:.80}."
 
 
 # What other trainers call the same setting.
-_OTHER_NAMES = {"learning_rate": "lr", "seed": "seeds", "dtype": "precision", "wd": "weight_decay"}
+_KEY_ALIASES = {"learning_rate": "lr", "seed": "seeds", "dtype": "precision", "wd": "weight_decay"}
 
 
 def _suggest_key(key: str) -> str:
     table, _, name = key.rpartition(".")
     if table == "embedding.edits":
         return suggestion(name, EmbeddingEdit.model_fields)
-    name = _OTHER_NAMES.get(name.lower(), name.lower())
-    known = [*_keys(Arm), "arms", "grid", "description", "format"]
+    name = _KEY_ALIASES.get(name.lower(), name.lower())
+    known = [*_dotted_keys(Arm), "arms", "grid", "description", "format"]
     if misplaced := [other for other in known if other.rpartition(".")[2] == name]:
         return f"Did you mean {misplaced[0]!r}?"
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
@@ -283,14 +307,14 @@ def _suggest_key(key: str) -> str:
 
 
 @cache
-def _single_keys() -> list[str]:
-    keys = list(_keys(Arm))
+def _leaf_keys() -> list[str]:
+    keys = list(_dotted_keys(Arm))
     return [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def _dotted_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, declared in model.model_fields.items():
         yield prefix + name
         for kind in (declared.annotation, *get_args(declared.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not EmbeddingEdit:
-                yield from _keys(kind, f"{prefix}{name}.")
+                yield from _dotted_keys(kind, f"{prefix}{name}.")

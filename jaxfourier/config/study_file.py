@@ -1,4 +1,4 @@
-"""Studies as users give them: a preset or a TOML file, with keys overridden."""
+"""Reads a study from a preset or a TOML file, and applies the user's overrides."""
 
 import csv
 import difflib
@@ -40,8 +40,8 @@ def read_study(
 ) -> Study:
     """Read a preset or a TOML file, and set the dotted keys in `overrides`.
 
-    `custom_keys` are the keys of `train` for which the user has given a function. It is for the
-    arms that ask for it. If none does, it is the default.
+    `custom_keys` are the keys of `train` for which the user has given a function. Each function is
+    used by the arms that set its key to "custom". If no arm does, it becomes the study's default.
     """
     if is_preset := isinstance(source, str) and source in preset_names():
         text = preset_text(str(source))
@@ -56,17 +56,17 @@ def read_study(
     overrides = overrides or {}
     _nest_grid_keys(table)
     _refuse_misspelt_arms(table, overrides)
-    given = flatten(overrides)
-    if is_preset and any(given.get(f"task.{key}") for key in KEYS_THAT_SET_THE_ORDER):
+    flat_overrides = flatten(overrides)
+    if is_preset and any(flat_overrides.get(f"task.{key}") for key in KEYS_THAT_SET_THE_ORDER):
         table.get("task", {}).pop("order", None)  # It was meant for the preset's own task.
     for key, value in overrides.items():
         _assign(table, key, value)
     study = parse_study(table)
     for key in custom_keys:
-        if not _asks_for(study, key) and (table.get("train") or {}).get(key) is None:
+        if not _uses_custom(study, key) and (table.get("train") or {}).get(key) is None:
             table = merged(table, {"train": {key: CUSTOM}})
             study = parse_study(table)
-        if not _asks_for(study, key):
+        if not _uses_custom(study, key):
             raise InputError(
                 f"Every arm names a train.{key}, so yours would not be used. Set that key to "
                 f'"{CUSTOM}" in the arms that should use it.'
@@ -75,7 +75,7 @@ def read_study(
     return study
 
 
-def _asks_for(study: Study, key: str) -> bool:
+def _uses_custom(study: Study, key: str) -> bool:
     return any(key in arm.custom_keys for arm in study.arms.values())
 
 
@@ -85,20 +85,30 @@ def study_to_resume(
     folder_holds_another: Callable[[Study], bool],
     custom_keys: Collection[str] = (),
 ) -> Study:
-    """Read a study as `read_study` does. Under a preset, stored runs keep their task.order."""
+    """Read a study as `read_study` does, for a folder that may already hold runs.
+
+    If the study is a preset, and the folder's runs were trained with task.order = "ascending", they
+    keep that order.
+    """
     study = read_study(source, overrides, custom_keys)
-    has_both = any(arm.task.order == "either" for arm in study.arms.values())
-    is_open = source in preset_names() and has_both and "task.order" not in flatten(overrides or {})
-    if not is_open or not folder_holds_another(study):
+    has_either_order = any(arm.task.order == "either" for arm in study.arms.values())
+    order_may_change = (
+        source in preset_names()
+        and has_either_order
+        and "task.order" not in flatten(overrides or {})
+    )
+    if not order_may_change or not folder_holds_another(study):
         return study
     try:
-        stored = read_study(source, {"task.order": "ascending", **(overrides or {})}, custom_keys)
+        ascending_study = read_study(
+            source, {"task.order": "ascending", **(overrides or {})}, custom_keys
+        )
     except InputError:  # The overrides do not go with that order.
         return study
-    if folder_holds_another(stored):
+    if folder_holds_another(ascending_study):
         return study
     logger.warning('The runs in the folder have task.order = "ascending", and keep it.')
-    return stored
+    return ascending_study
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -106,7 +116,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, such as train.lr=1e-3; got {assignment!r}.")
-    if text.strip().lower() in ("null", "none"):  # TOML has no word for it.
+    if text.strip().lower() in ("null", "none"):  # TOML has no null value.
         return key.strip(), None
     try:
         return key.strip(), tomllib.loads(f"value = {text}")["value"]
@@ -128,11 +138,13 @@ def _read_text(path: Path) -> str:
     try:
         return storage.decoded(content)
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it so.") from error
+        raise InputError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 def _assign(table: dict[str, Any], key: str, value: Any) -> None:
-    *parents, name = _parts(key)
+    *parents, name = _split_key(key)
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
@@ -142,17 +154,17 @@ def _assign(table: dict[str, Any], key: str, value: Any) -> None:
         del table[name]
         return
     value = _as_toml(value)
-    # A table changes the keys that it names, as an arm does. Only `arms` is replaced whole.
+    # A table changes only the keys that it names, as an arm does. But `arms` is replaced entirely.
     table[name] = value if key == "arms" else merged(table, {name: value})[name]
 
 
-def _parts(key: str) -> list[str]:
-    """As in TOML, a part with a dot in it stands in double quotes."""
+def _split_key(key: str) -> list[str]:
+    """Split a dotted key. As in TOML, a part that contains a dot is written in double quotes."""
     return next(csv.reader([key.replace("\n", " ").replace("\r", " ")], delimiter=".")) or [""]
 
 
 def _nest_grid_keys(table: dict[str, Any]) -> None:
-    """A grid's key may be quoted, as in "train.lr". An override must find it all the same."""
+    """Turn quoted grid keys, such as "train.lr", into nested tables so that overrides find them."""
     arms = table.get("arms")
     for owner in (table, *(arms.values() if isinstance(arms, dict) else ())):
         if isinstance(owner, dict) and isinstance(owner.get("grid"), dict):
@@ -161,7 +173,7 @@ def _nest_grid_keys(table: dict[str, Any]) -> None:
 
 
 def _as_toml(value: Any) -> Any:
-    """A copy in TOML's types, since scripts pass paths, ranges and NumPy values too."""
+    """Copy a value into TOML's types, since scripts also pass paths, ranges and NumPy values."""
     if isinstance(value, Mapping):
         return {str(key): _as_toml(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple | range):
@@ -172,12 +184,12 @@ def _as_toml(value: Any) -> Any:
 
 
 def _refuse_misspelt_arms(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """An override may add an arm, so a slip in an arm's name would train an unwanted one."""
+    """Refuse an override whose arm name looks like a typo, since it would add an unwanted arm."""
     arms = table.get("arms")
     if not isinstance(arms, dict) or "arms" in overrides:
         return
     for key in overrides:
-        section, name, *_ = [*_parts(key), ""]
+        section, name, *_ = [*_split_key(key), ""]
         if section != "arms" or name in arms or f"arms.{name}" in overrides:
             continue
         nearest = difflib.get_close_matches(name, arms, n=1, cutoff=0.8)
@@ -194,7 +206,12 @@ def _warn_of_shadowed_keys(
 ) -> None:
     overrides = flatten(overrides)
     points = study.grid_points.values() if "grid_points" not in table else ()
-    varied = {f"{arm}{key}" for p in points for key in p.keys for arm in ("", f"arms.{p.arm}.")}
+    varied = {
+        f"{prefix}{key}"
+        for point in points
+        for key in point.keys
+        for prefix in ("", f"arms.{point.arm}.")
+    }
     for key in overrides:
         if key in varied:
             logger.warning("The grid's values replace %s. To change them, set the grid's key.", key)

@@ -1,4 +1,4 @@
-"""Several processes as one. No other code touches JAX's private modules."""
+"""Lets several processes work together. No other package uses JAX's private modules."""
 
 from jaxfourier.distributed.accelerators import installed_accelerator as installed_accelerator
 from jaxfourier.distributed.agreement import *  # noqa: F403

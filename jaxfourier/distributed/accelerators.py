@@ -1,4 +1,4 @@
-"""Which accelerator this machine has, whether or not JAX can use it."""
+"""Detects which accelerator this machine has, whether or not JAX can use it."""
 
 from jax._src import hardware_utils
 

@@ -1,6 +1,6 @@
-"""The one network address at which the coordinator listens.
+"""Chooses the one network address at which the coordinator listens.
 
-The coordinator has no authentication, and JAX would have it listen on every interface.
+The coordinator has no authentication, and by default JAX makes it listen on every interface.
 """
 
 import ipaddress
@@ -22,7 +22,7 @@ def coordinator_options(coordinator: str, process_id: int | None) -> dict[str, s
 
     Args:
         coordinator: Process 0's HOST:PORT, as every process was given it.
-        process_id: This process. Only process 0 listens.
+        process_id: The index of this process. Only process 0 listens.
 
     Raises:
         InputError: If this is process 0, and HOST is not an address of its machine.
@@ -36,23 +36,26 @@ def coordinator_options(coordinator: str, process_id: int | None) -> dict[str, s
     if _is_loopback_only(addresses) and not _names_loopback(host.strip("[]")):
         # Many systems map their own name to loopback, which no other host can reach.
         addresses = _outward_address() or addresses
-        logger.info("%s resolves to loopback here, so %s stands for it.", host, addresses[0])
-    own = next(filter(_is_own, sorted(addresses, key=_is_loopback)), None)
-    if own is None:
+        logger.info("%s resolves to loopback here, so %s is used instead.", host, addresses[0])
+    local_address = next(filter(_is_own, sorted(addresses, key=_is_loopback)), None)
+    if local_address is None:
         raise InputError(
             f"Process 0 must run on the coordinator's host, but {host} is no address of this "
             "machine. Check --coordinator. Behind a proxy or in a container, set "
             "JAX_COORDINATOR_BIND_ADDRESS to the ADDRESS:PORT to listen on."
         )
-    address = f"[{own}]:{port}" if ":" in own else f"{own}:{port}"
+    address = f"[{local_address}]:{port}" if ":" in local_address else f"{local_address}:{port}"
     return {"coordinator_address": address, "coordinator_bind_address": address}
 
 
 def _resolve(host: str) -> list[str]:
-    """IPv4 addresses come first, so that all processes on one host choose alike."""
+    """Return the addresses of a host.
+
+    They are sorted, with IPv4 first, so that all processes on one host choose the same one.
+    """
     with suppress(OSError, UnicodeError):
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        return sorted({str(entry[4][0]) for entry in found}, key=lambda text: (":" in text, text))
+        entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return sorted({str(entry[4][0]) for entry in entries}, key=lambda text: (":" in text, text))
     return []
 
 

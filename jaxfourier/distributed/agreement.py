@@ -1,7 +1,7 @@
-"""Several processes as one: how they agree.
+"""Shares results and errors between processes, so that all of them make the same decisions.
 
-Every process runs the same code, and calls `each` and `on_primary` in the same order. With one
-process, both just call their action. A second thread needs a channel of its own.
+Every process runs the same code, and calls `each` and `on_primary` in the same order. With a single
+process, both functions just call their action. A second thread needs its own channel.
 """
 
 import itertools
@@ -15,11 +15,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-from jax._src import distributed  # No public name gives a barrier with a timeout.
+from jax._src import distributed  # The public API has no barrier with a timeout.
 
 from jaxfourier.errors import InputError, Interrupted, PeerLost, StorageError
 
-# For a process that lives but is stuck. It must outlast a download or a save of many gigabytes.
+# The timeout for a process that is alive but stuck. It must allow a download or save of many GB.
 BARRIER_SECONDS = 3_600
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _SHARED_ERRORS = {kind.__name__: kind for kind in (InputError, StorageError, Interrupted)}
 _NETWORK_FAULT = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Bb]arrier|Coordination")
 _channel = ContextVar("channel", default="main")
-_exchanges: dict[str, Iterator[int]] = defaultdict(itertools.count)
+_exchange_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
 process_count, process_index = jax.process_count, jax.process_index
 
 
@@ -36,35 +36,41 @@ def devices_by_host() -> list[list[Any]]:
 
 
 def uses_gloo() -> bool:
-    """Whether collectives run between CPU processes."""
+    """Return whether collectives run between CPU processes."""
     return jax.distributed.is_initialized() and jax.default_backend() == "cpu"
 
 
 def is_primary() -> bool:
-    """Whether this process writes the run folder. The others only read it."""
+    """Return whether this process writes the run folder. The other processes only read it."""
     return jax.process_index() == 0
 
 
 def shows_output() -> bool:
-    """Whether this process shows progress and results. On a TPU pod it may not be the writer."""
+    """Return whether this process shows progress and results.
+
+    On a TPU pod, this may not be the primary process.
+    """
     return distributed.global_state.process_id == 0
 
 
 def use_channel(name: str) -> None:
-    """From now on, this thread agrees with the other processes' threads of this name."""
+    """Make this thread exchange messages with the other processes' threads that use this name."""
     _channel.set(name)
 
 
 def each(action: Callable[[], Result]) -> list[Result]:
-    """Every process's result, by way of JSON. An error in one process is raised in all."""
+    """Call `action` in every process, and return the results of all processes in order.
+
+    The results are sent as JSON. If the action raises an error in one process, all processes raise.
+    """
     if jax.process_count() == 1:
         return [action()]
     share = partial(exchange, own=jax.process_index(), count=jax.process_count())
     try:
         result = action()
     except (Exception, KeyboardInterrupt) as error:
-        shared = (name for name, kind in _SHARED_ERRORS.items() if isinstance(error, kind))
-        name = "Interrupted" if isinstance(error, KeyboardInterrupt) else next(shared, "")
+        matching_names = (name for name, kind in _SHARED_ERRORS.items() if isinstance(error, kind))
+        name = "Interrupted" if isinstance(error, KeyboardInterrupt) else next(matching_names, "")
         share({"error": name, "message": str(error) or "Stopped."})
         raise
     replies = share({"result": result})
@@ -76,20 +82,24 @@ def each(action: Callable[[], Result]) -> list[Result]:
 
 
 def on_primary(action: Callable[[], Result]) -> Result:
-    """The writer acts, and all get its result or its error."""
+    """Call `action` in the primary process only. Every process gets its result or its error."""
     results: list[Any] = each(lambda: action() if is_primary() else None)
     return results[0]
 
 
 def together(action: Callable[[], Result]) -> Result:
-    """All act and keep their own result, or all raise."""
-    own: list[Result] = []
-    each(lambda: own.append(action()))
-    return own[0]
+    """Call `action` in every process, and return this process's own result.
+
+    If the action raises an error in one process, all processes raise.
+    """
+    local_results: list[Result] = []
+    each(lambda: local_results.append(action()))
+    return local_results[0]
 
 
 @contextmanager
 def explaining_lost_peers() -> Iterator[None]:
+    """Raise PeerLost for a network fault or a Ctrl-C while several processes work together."""
     try:
         yield
     except (InputError, Interrupted):
@@ -97,9 +107,9 @@ def explaining_lost_peers() -> Iterator[None]:
     except KeyboardInterrupt as error:
         if not jax.distributed.is_initialized():
             raise
-        # The others may be inside a computation, and would never come to say goodbye.
+        # The other processes may be inside a computation, and would never reach the shutdown.
         raise PeerLost("Stopped. Nothing that was saved is lost.") from error
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors come as either.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA raises either of these.
         if jax.process_count() == 1 or not _NETWORK_FAULT.search(str(error)):
             raise
         reason = str(error).partition("\n")[0][:200]
@@ -110,18 +120,27 @@ def explaining_lost_peers() -> Iterator[None]:
 
 
 def exchange(message: Any, own: int, count: int) -> list[Any]:
-    """Every process's message, in the order of their numbers. This starts no device."""
+    """Send a message to all processes, and return the messages of all processes in order.
+
+    This does not start any device.
+
+    Args:
+        message: A value that can be written as JSON.
+        own: The index of this process.
+        count: The number of processes.
+    """
     client: Any = distributed.global_state.client
     if client is None:
         raise InputError(
             "These devices span several hosts, and their processes have not joined. Leave out "
             "--processes 1. In a script, call jax.distributed.initialize() before JAX computes."
         )
-    channel, number = f"jaxfourier-{_channel.get()}", next(_exchanges[_channel.get()])
-    place = f"{channel}/{number}"
-    client.key_value_set(f"{place}/{own}", json.dumps(message))
+    channel = f"jaxfourier-{_channel.get()}"
+    number = next(_exchange_counters[_channel.get()])
+    key_prefix = f"{channel}/{number}"
+    client.key_value_set(f"{key_prefix}/{own}", json.dumps(message))
     client.wait_at_barrier(channel, BARRIER_SECONDS * 1_000)
-    replies = dict(client.key_value_dir_get(f"{place}/"))
-    if number:  # All have passed this barrier, so all have read the messages before it.
+    replies = dict(client.key_value_dir_get(f"{key_prefix}/"))
+    if number:  # Every process has reached this barrier, so all have read the previous messages.
         client.key_value_delete(f"{channel}/{number - 1}/{own}")
-    return [json.loads(replies[f"{place}/{index}"]) for index in range(count)]
+    return [json.loads(replies[f"{key_prefix}/{index}"]) for index in range(count)]

@@ -1,4 +1,4 @@
-"""How a process finds the others: by flags, on a TPU VM, or under Slurm."""
+"""Connects this process to the others, from command-line flags, on a TPU VM, or under Slurm."""
 
 import hashlib
 import logging
@@ -41,20 +41,24 @@ class _NoCluster(InputError):
 def join(
     coordinator: str | None, processes: int | None, process_id: int | None, command: str
 ) -> None:
-    """Join the processes that are named, or those of a TPU pod, or Slurm tasks of this command."""
-    named = _named_cluster(coordinator, processes, process_id)
+    """Connect to the other processes, if there are any.
+
+    They are the processes that the arguments describe, or else those of a TPU pod, or else the
+    Slurm tasks that run the same `command`.
+    """
+    cluster_options = _named_cluster(coordinator, processes, process_id)
     if processes != 1 and not jax.distributed.is_initialized():
-        _find_peers(named, command)
+        _find_peers(cluster_options, command)
     _keep_cpu_processes_in_step()
 
 
-def _find_peers(named: dict[str, Any] | None, command: str) -> None:
-    if named:
-        _initialize(named)
+def _find_peers(cluster_options: dict[str, Any] | None, command: str) -> None:
+    if cluster_options:
+        _initialize(cluster_options)
     elif xla_bridge.backends_are_initialized():
-        return  # A script that has computed already can join no one.
+        return  # A script that has already computed with JAX cannot join other processes.
     elif cloud_tpu_init.running_in_cloud_tpu_vm and not _is_only_tpu_process():
-        with suppress(_NoCluster):  # A notebook's TPU has no cluster, and a pod's fails later.
+        with suppress(_NoCluster):  # A notebook's TPU has no cluster. A pod reports it later.
             _initialize({})
     elif os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         _join_slurm_step(command)
@@ -77,24 +81,27 @@ def _is_only_tpu_process() -> bool:
 
 
 def _keep_cpu_processes_in_step() -> None:
-    """Turns off even a cache that the user has chosen, where it would hang the run.
+    """Turn off the compilation cache where it would hang the run, even if the user chose it.
 
-    On CPUs each process has its own cache keys and only the first writes, so it loads a program
-    that the others compile. Since JAX 0.12, the two wait for each other in a collective for ever.
+    On CPUs, each process has its own cache keys, and only the first process writes the cache. So
+    the first process loads a program that the others compile. Since JAX 0.12, they then wait for
+    each other in a collective forever.
     """
     settings = jax.config.values
-    is_on = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
-    if is_on and jax.__version_info__ >= (0, 12) and uses_gloo() and jax.process_count() > 1:
+    cache_is_on = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
+    if cache_is_on and jax.__version_info__ >= (0, 12) and uses_gloo() and jax.process_count() > 1:
         logger.info("The compilation cache is off, since CPU processes can hang with one.")
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()  # JAX reads that setting at its first compilation only.
 
 
 def _initialize(options: dict[str, Any]) -> None:
-    # It would take SIGTERM for itself. The training loop shares stop requests on its own.
+    # The preemption service would take over SIGTERM. The training loop shares stop requests itself.
     jax.config.update("jax_enable_preemption_service", False)
-    place = f" at {options['coordinator_address']}" if "coordinator_address" in options else ""
-    logger.info("Waiting up to %d s for all processes to join%s.", JOIN_SECONDS, place)
+    address_note = (
+        f" at {options['coordinator_address']}" if "coordinator_address" in options else ""
+    )
+    logger.info("Waiting up to %d s for all processes to join%s.", JOIN_SECONDS, address_note)
     try:
         with handling(signal.SIG_DFL):  # Python's handlers would not run until the wait is over.
             jax.distributed.initialize(
@@ -125,13 +132,16 @@ def _join_slurm_step(command: str) -> None:
     visible = {name: jax.config.values[name] for name in _VISIBLE_DEVICES}
     gpus, problem = _gpus_of_task()
     _initialize({"cluster_detection_method": "slurm", "local_device_ids": gpus})
-    state, digest = distributed.global_state, hashlib.sha256(os.fsencode(command)).hexdigest()
+    state = distributed.global_state
+    digest = hashlib.sha256(os.fsencode(command)).hexdigest()
     replies = exchange([digest, problem], state.process_id, state.num_processes)
     digests, problems = zip(*replies, strict=True)
     if len(set(digests)) > 1:
         logger.info("The step's tasks have different commands, so each trains alone.")
         jax.distributed.shutdown()
-        state.process_id, state.num_processes, state.coordinator_address = 0, 1, None
+        state.process_id = 0
+        state.num_processes = 1
+        state.coordinator_address = None
         for name, value in visible.items():
             jax.config.update(name, value)
     elif any(problems):  # Raised in every task, so that none waits for another.
@@ -139,26 +149,30 @@ def _join_slurm_step(command: str) -> None:
 
 
 def _gpus_of_task() -> tuple[tuple[()] | None, str | None]:
-    """JAX's `local_device_ids`, and why they cannot work.
+    """Return JAX's `local_device_ids` for this Slurm task, and a message if they cannot work.
 
-    With None, a node's Nth task takes the Nth GPU that it sees. With (), it takes all of them.
+    With None, the Nth task of a node takes the Nth GPU that it sees. With (), it takes all of them.
     """
     variables = os.environ
     if variables.get("JAX_LOCAL_DEVICE_IDS"):
         return None, None
     if variables["SLURM_STEP_NUM_TASKS"] == variables.get("SLURM_STEP_NUM_NODES"):
         return (), None
-    listed = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("ROCR_VISIBLE_DEVICES")
-    if not listed:
+    visible_gpus = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("ROCR_VISIBLE_DEVICES")
+    if not visible_gpus:
         return None, None
-    count, task = len(listed.split(",")), int(variables.get("SLURM_LOCALID", 0))
+    gpu_count = len(visible_gpus.split(","))
+    local_task = int(variables.get("SLURM_LOCALID", 0))
     # Where Slurm binds GPUs to tasks, each sees only its own, numbered from 0.
-    if count == 1 or str(count) == variables.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]:
+    if (
+        gpu_count == 1
+        or str(gpu_count) == variables.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    ):
         return (), None
-    if task < count:
+    if local_task < gpu_count:
         return None, None
     return None, (
-        f"A node runs at least {task + 1} tasks, and they see only {count} GPUs. Make "
+        f"A node runs at least {local_task + 1} tasks, and they see only {gpu_count} GPUs. Make "
         "--ntasks-per-node equal --gpus-per-node, and give --gpu-bind=none."
     )
 
@@ -180,6 +194,6 @@ def _named_cluster(
         "coordinator_address": coordinator,
         "num_processes": processes,
         "process_id": process_id,
-        # Left to itself, JAX asks a metadata server who it is.
+        # Otherwise, JAX would ask a metadata server which process this is.
         "cluster_detection_method": "deactivate",
     }

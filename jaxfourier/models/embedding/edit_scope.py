@@ -1,4 +1,4 @@
-"""Which rows an arm's embedding edits must reach: all that its task uses."""
+"""Finds the rows that an arm's embedding edits must change, which are all that its task uses."""
 
 import numpy as np
 from jaxtyping import Int
@@ -14,28 +14,43 @@ from jaxfourier.tasks.tokenizer import Tokenizer
 def edit_scope(
     task: TaskSettings, dataset: Dataset, tokenizer: Tokenizer, tied_head: bool
 ) -> EditScope:
-    """The first N of each form, as in a transform, and on to the last that the task uses."""
-    if task.number_tokens:  # Any of them may be a piece of a longer number.
+    """Return the number tokens whose rows the edits change, for each form of number token.
+
+    For each form, these are the first N numbers, where N is the length of its Fourier transform,
+    and any further numbers up to the largest that the task uses. If a number may take several
+    tokens, all number tokens are included.
+    """
+    if task.number_tokens:  # Any number token may be a piece of a longer number.
         forms = number_forms(tokenizer, len(tokenizer.spaced_number_ids))
-        forms |= {} if tied_head else {UNTIED_HEAD: forms["bare"]}
-        is_read = np.isin(forms.get("spaced", []), dataset.token_ids).any()
-        return EditScope(forms, [] if is_read else ["spaced"])
+        if not tied_head:
+            forms[UNTIED_HEAD] = forms["bare"]
+        uses_spaced = np.isin(forms.get("spaced", []), dataset.token_ids).any()
+        return EditScope(forms, unused=[] if uses_spaced else ["spaced"])
     forms = number_forms(tokenizer, max(task.max_operand + 1, MIN_COUNT))
-    examples, read = dataset.joined(), dataset.token_ids
+    examples = dataset.joined()
+    task_token_ids = dataset.token_ids
     _require_whole_operands(task, examples, forms)
-    used = {form: np.flatnonzero(np.isin(ids, read)) for form, ids in forms.items()}
+    used_numbers = {
+        form: np.flatnonzero(np.isin(ids, task_token_ids)) for form, ids in forms.items()
+    }
     if tied_head:
-        used["bare"] = np.union1d(used["bare"], examples.answers)
+        used_numbers["bare"] = np.union1d(used_numbers["bare"], examples.answers)
     else:
-        forms[UNTIED_HEAD], used[UNTIED_HEAD] = forms["bare"], examples.answers
+        forms[UNTIED_HEAD] = forms["bare"]
+        used_numbers[UNTIED_HEAD] = examples.answers
     tokens = {
-        form: ids[: max(basis_for(len(ids)).size, used[form].max(initial=0) + 1)]
+        form: ids[: max(basis_for(len(ids)).size, used_numbers[form].max(initial=0) + 1)]
         for form, ids in forms.items()
     }
-    return EditScope(tokens, [form for form in forms if not len(used[form])])
+    return EditScope(tokens, unused=[form for form in forms if not len(used_numbers[form])])
 
 
 def number_forms(tokenizer: Tokenizer, most_spaced: int) -> dict[str, Int[np.ndarray, " _numbers"]]:
+    """Return the ids of the bare number tokens, and of up to `most_spaced` spaced ones.
+
+    The spaced form is left out if it has too few tokens for a transform, or is the same as the bare
+    form.
+    """
     bare, spaced = tokenizer.number_ids, tokenizer.spaced_number_ids[:most_spaced]
     has_spaced = len(spaced) >= MIN_COUNT and spaced[0] != bare[0]
     return {"bare": bare, "spaced": spaced} if has_spaced else {"bare": bare}
@@ -44,18 +59,18 @@ def number_forms(tokenizer: Tokenizer, most_spaced: int) -> dict[str, Int[np.nda
 def _require_whole_operands(
     task: TaskSettings, examples: Examples, forms: dict[str, Int[np.ndarray, " _numbers"]]
 ) -> None:
-    numbers = np.full(examples.prompts.max() + 2, -1)  # The last is the padding's.
+    numbers = np.full(examples.prompts.max() + 2, -1)  # The last entry is for padding.
     for ids in forms.values():
-        is_read = ids <= examples.prompts.max()
-        numbers[ids[is_read]] = np.flatnonzero(is_read)
-    spelt = numbers[examples.prompts]
+        in_range = ids <= examples.prompts.max()
+        numbers[ids[in_range]] = np.flatnonzero(in_range)
+    prompt_numbers = numbers[examples.prompts]
     for operands in examples.operands.T:
-        if len(missed := np.flatnonzero((spelt != operands[:, None]).all(axis=1))):
-            place = missed[operands[missed].argmin()]
-            a, b = examples.operands[place].tolist()
-            prompt = prompt_text(task, int(examples.templates[place]), a, b)
+        if len(missed := np.flatnonzero((prompt_numbers != operands[:, None]).all(axis=1))):
+            example_index = missed[operands[missed].argmin()]
+            a, b = examples.operands[example_index].tolist()
+            prompt = prompt_text(task, int(examples.templates[example_index]), a, b)
             raise InputError(
-                f"embedding.edits cannot reach the operand {operands[place]} of {prompt!r:.80}, "
-                "which is not one of the number tokens. Lower task.max_operand, or change "
-                "task.templates."
+                f"embedding.edits cannot reach the operand {operands[example_index]} of "
+                f"{prompt!r:.80}, which is not one of the number tokens. Lower task.max_operand, "
+                "or change task.templates."
             )

@@ -1,4 +1,4 @@
-"""Edits of the number tokens' embedding rows, before training starts. EDITS is their table."""
+"""Edits the embedding rows of the number tokens before training. `EDITS` lists the edits."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ Rows = Float[np.ndarray, "numbers width"]
 
 MAX_ARRAY_BYTES = 2**30
 UNTIED_HEAD = "head"
-"""Beside "bare" and "spaced": the bare tokens' rows in a head of their own."""
+"""A third form besides "bare" and "spaced": the bare tokens' rows in an untied output layer."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,9 @@ class EditEffect:
 class EditInput:
     edit: EmbeddingEdit
     rows: Rows
-    """As the edits before this one have left them."""
+    """The rows after all earlier edits."""
     start: Rows
+    """The rows before any edit."""
     arrays: Mapping[str, np.ndarray]
     random: np.random.RandomState
     reaches_all: bool
@@ -46,49 +47,62 @@ class EditScope:
     """The rows that an arm's edits change."""
 
     tokens: Mapping[str, Int[np.ndarray, " _numbers"]]
-    """By their form. Entry n is the token of n."""
+    """The token ids of each form. Entry n is the token of the number n."""
     unused: Collection[str] = ()
-    """The forms of which the task reads no row."""
+    """The forms that the task never uses."""
     reaches_all: bool = True
-    """False for an arm that was begun when edits stopped at the first N, and a shuffle could leave
-    a row in place. Its further seeds must start like the others."""
+    """False for an arm that was started under the older rules for edits.
+
+    Under those rules, edits changed only the first N rows, and a shuffle could leave a row in
+    place. New seeds of such an arm must start in the same way as its existing ones.
+    """
 
 
-def _filter(given: EditInput) -> tuple[Rows, float]:
-    """The first N rows are filtered together, and any after those as the end of the last N."""
-    rows, size = given.rows, basis_for(len(given.rows)).size
-    removed, part = sorted(_removed(given.edit, size)), np.empty_like(rows)
+def _filter(inputs: EditInput) -> tuple[Rows, float]:
+    """Remove Fourier components from the rows.
+
+    The first N rows are filtered together, where N is the length of the transform. Any later rows
+    take their values from a transform of the last N rows.
+    """
+    rows = inputs.rows
+    size = basis_for(len(rows)).size
+    components = sorted(_removed_components(inputs.edit, size))
+    removed_part = np.empty_like(rows)
     for window in (slice(-size, None), slice(size)):
-        part[window] = keep_frequencies(rows[window], removed)
-    return rows - part, float(np.square(part).sum() / (_energy(rows) or 1))
+        removed_part[window] = keep_frequencies(rows[window], components)
+    return rows - removed_part, float(np.square(removed_part).sum() / (_energy(rows) or 1))
 
 
-def _shuffle(given: EditInput) -> tuple[Rows, float]:
-    places = np.arange(len(given.rows))
-    order = given.random.permutation(places)
-    while given.reaches_all and (order == places).any():
-        order = given.random.permutation(places)
-    return given.rows[order], 0.0
+def _shuffle(inputs: EditInput) -> tuple[Rows, float]:
+    indices = np.arange(len(inputs.rows))
+    order = inputs.random.permutation(indices)
+    while inputs.reaches_all and (order == indices).any():
+        order = inputs.random.permutation(indices)
+    return inputs.rows[order], 0.0
 
 
-def _match_norms(given: EditInput) -> tuple[Rows, float]:
-    norms, wanted = (np.linalg.norm(rows, axis=1)[:, None] for rows in (given.rows, given.start))
-    wanted = np.sqrt(np.square(norms).mean()) if given.edit.match_norms == "equal" else wanted
-    return given.rows * wanted / np.where(norms > 0, norms, 1), 0.0
+def _match_norms(inputs: EditInput) -> tuple[Rows, float]:
+    norms, target_norms = (
+        np.linalg.norm(rows, axis=1)[:, None] for rows in (inputs.rows, inputs.start)
+    )
+    target_norms = (
+        np.sqrt(np.square(norms).mean()) if inputs.edit.match_norms == "equal" else target_norms
+    )
+    return inputs.rows * target_norms / np.where(norms > 0, norms, 1), 0.0
 
 
-def _sinusoids(given: EditInput) -> tuple[Rows, float]:
-    angles = 2 * np.pi * np.arange(len(given.rows))[:, None] / np.array(given.edit.sinusoids)
+def _sinusoids(inputs: EditInput) -> tuple[Rows, float]:
+    angles = 2 * np.pi * np.arange(len(inputs.rows))[:, None] / np.array(inputs.edit.sinusoids)
     waves = np.hstack([np.cos(angles), np.sin(angles)])
-    mixing = given.random.standard_normal((waves.shape[1], given.rows.shape[1]))
-    return given.rows.mean(axis=0) + (waves - waves.mean(axis=0)) @ mixing, 1.0
+    mixing = inputs.random.standard_normal((waves.shape[1], inputs.rows.shape[1]))
+    return inputs.rows.mean(axis=0) + (waves - waves.mean(axis=0)) @ mixing, 1.0
 
 
-def _array(given: EditInput) -> tuple[Rows, float]:
-    return given.arrays[str(given.edit.array)][: len(given.rows)], 1.0
+def _array(inputs: EditInput) -> tuple[Rows, float]:
+    return inputs.arrays[str(inputs.edit.array)][: len(inputs.rows)], 1.0
 
 
-# By the edit's key. Each gives the new rows, and the share of the energy that it removed.
+# The function for each edit's key. It returns the new rows, and the share of the energy removed.
 EDITS: dict[str, Callable[[EditInput], tuple[Rows, float]]] = {
     "remove": _filter,
     "keep": _filter,
@@ -100,6 +114,7 @@ EDITS: dict[str, Callable[[EditInput], tuple[Rows, float]]] = {
 
 
 def read_array(name: str, count: int, width: int) -> Float[np.ndarray, "_count width"]:
+    """Read the first `count` rows of a .npy file, and check their shape and values."""
     path = os.path.expanduser(name)
     try:
         if os.path.getsize(path) > MAX_ARRAY_BYTES:
@@ -121,12 +136,12 @@ def read_array(name: str, count: int, width: int) -> Float[np.ndarray, "_count w
 
 
 def check_edits(edits: Sequence[EmbeddingEdit], scope: EditScope) -> None:
-    """Refuses what it can without the embedding."""
+    """Raise an InputError for any invalid edit that can be detected without the embedding."""
     if edits and edits[0].match_norms == "start" and scope.reaches_all:
         raise InputError(f"embedding.edits, {edits[0]}: it goes after the edits that it corrects.")
     for edit in edits:
         require_choice("embedding edit", edit.action, EDITS)
-        forms = _forms(edit, scope)
+        forms = _edited_forms(edit, scope)
         if set(forms) <= set(scope.unused):
             raise InputError(
                 f"embedding.edits, {edit}: no prompt of the task has a {edit.tokens} number token, "
@@ -134,9 +149,9 @@ def check_edits(edits: Sequence[EmbeddingEdit], scope: EditScope) -> None:
             )
         for form in forms:
             with _with_edit_name(edit, form):
-                removed = _removed(edit, basis_for(len(scope.tokens[form])).size)
-                is_idle = EDITS[edit.action] is _filter and not removed
-                if is_idle and scope.reaches_all and form not in scope.unused:
+                removed = _removed_components(edit, basis_for(len(scope.tokens[form])).size)
+                removes_nothing = EDITS[edit.action] is _filter and not removed
+                if removes_nothing and scope.reaches_all and form not in scope.unused:
                     raise InputError("it removes no component, so it would change nothing.")
 
 
@@ -147,31 +162,42 @@ def apply_edits(
     arrays: Mapping[str, np.ndarray],
     seed: int,
 ) -> tuple[Weights, list[EditEffect]]:
-    """`weights` has the whole embedding, and the whole head if that is in the scope."""
-    names = {form: HEAD if form == UNTIED_HEAD else EMBEDDING for form in scope.tokens}
-    start = {form: weights[names[form]][ids].astype(float) for form, ids in scope.tokens.items()}
-    current, effects = dict(start), []
-    for number, edit in enumerate(edits):
-        for form in _forms(edit, scope):
-            # All forms draw the same, so that they share the directions of their sinusoids.
-            random = np.random.RandomState([seed, 3, number])
+    """Apply the edits in order. Return the edited weights, and the effect of each edit.
+
+    `weights` must hold the whole embedding, and the whole output layer if that is in the scope.
+    """
+    weight_names = {form: HEAD if form == UNTIED_HEAD else EMBEDDING for form in scope.tokens}
+    start = {
+        form: weights[weight_names[form]][ids].astype(float) for form, ids in scope.tokens.items()
+    }
+    current = dict(start)
+    effects = []
+    for edit_index, edit in enumerate(edits):
+        for form in _edited_forms(edit, scope):
+            # Every form gets the same random numbers, so their sinusoids have the same directions.
+            random = np.random.RandomState([seed, 3, edit_index])
             with _with_edit_name(edit, form):
-                given = EditInput(
-                    edit, current[form], start[form], arrays, random, scope.reaches_all
+                inputs = EditInput(
+                    edit=edit,
+                    rows=current[form],
+                    start=start[form],
+                    arrays=arrays,
+                    random=random,
+                    reaches_all=scope.reaches_all,
                 )
-                rows, removed = EDITS[edit.action](given)
+                rows, energy_removed = EDITS[edit.action](inputs)
                 if edit.restore_norm and not edit.match_norms:
-                    rows = _as_spread_as(current[form], rows)
+                    rows = _restore_norm(current[form], rows)
             current[form] = rows
             if form not in scope.unused:
-                effects.append(EditEffect(str(edit), form, removed))
-    edited = {name: weights[name].copy() for name in set(names.values())}
+                effects.append(EditEffect(str(edit), form, energy_removed))
+    edited = {name: weights[name].copy() for name in set(weight_names.values())}
     for form, rows in current.items():
-        edited[names[form]][scope.tokens[form]] = rows
+        edited[weight_names[form]][scope.tokens[form]] = rows
     return weights | edited, effects
 
 
-def _forms(edit: EmbeddingEdit, scope: EditScope) -> list[str]:
+def _edited_forms(edit: EmbeddingEdit, scope: EditScope) -> list[str]:
     if edit.tokens not in ("both", *scope.tokens):
         raise InputError(f"embedding.edits: there are no {edit.tokens} number tokens to edit.")
     kinds = {form: "bare" if form == UNTIED_HEAD else form for form in scope.tokens}
@@ -186,7 +212,7 @@ def _with_edit_name(edit: EmbeddingEdit, form: str) -> Iterator[None]:
         raise InputError(f"embedding.edits, {edit} on the {form} tokens: {error}") from error
 
 
-def _removed(edit: EmbeddingEdit, size: int) -> set[int]:
+def _removed_components(edit: EmbeddingEdit, size: int) -> set[int]:
     if edit.keep:
         return set(range(1, size // 2 + 1)) - _components(edit.keep, size)
     return _components(edit.remove, size) - _components(edit.sparing, size)
@@ -199,8 +225,8 @@ def _components(band: Band | None, size: int) -> set[int]:
     return set(parse_band(text, size, high_band_start(size)).removed)
 
 
-def _as_spread_as(before: Rows, rows: Rows) -> Rows:
-    """With the same mean row and energy, the rows have the same norm together."""
+def _restore_norm(before: Rows, rows: Rows) -> Rows:
+    """Give `rows` the mean row and the energy of `before`, and therefore its total norm."""
     if _energy(rows) <= 1e-20 * np.square(rows).sum():
         raise InputError("it leaves all numbers alike, so no norm can be restored.")
     centred = rows - rows.mean(axis=0)

@@ -1,4 +1,4 @@
-"""Where a token embedding starts from."""
+"""Creates the initial token embedding, and the fixed Fourier output layer."""
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,17 +11,25 @@ _ROWS_PER_DRAW = 1_024
 def random_embedding(
     vocabulary: int, width: int, seed: int, std: float, for_head: bool = False
 ) -> Float[np.ndarray, "vocabulary width"]:
-    """Part of the run folder's format: rows that a run never trains are drawn again on load."""
-    stream = np.random.RandomState([seed, 2 if for_head else 0])
+    """Return a random normal embedding, or a random output layer if `for_head` is true.
+
+    These values are part of the run folder's format, because rows that a run never trains are drawn
+    again when the run is loaded.
+    """
+    generator = np.random.RandomState([seed, 2 if for_head else 0])
     embedding = np.empty((vocabulary, width), np.float32)
-    for first in range(0, vocabulary, _ROWS_PER_DRAW):  # All at once would take 5 times the memory.
+    # Drawing all rows at once would take 5 times the memory.
+    for first in range(0, vocabulary, _ROWS_PER_DRAW):
         rows = embedding[first : first + _ROWS_PER_DRAW]
-        rows[:] = std * stream.standard_normal(rows.shape)
+        rows[:] = std * generator.standard_normal(rows.shape)
     return embedding
 
 
 def fourier_head(places: int, width: int) -> Float[np.ndarray, "classes width"]:
-    """Row 10 i + j has the cosine and sine of 2πj / 10 in entries 2i and 2i + 1."""
+    """Return a fixed output layer that has ten logits for each of `places` digits.
+
+    Row 10 i + j has the cosine and sine of 2πj / 10 in entries 2i and 2i + 1.
+    """
     angles = 2 * np.pi * np.arange(10) / 10
     head = np.kron(np.eye(places), np.c_[np.cos(angles), np.sin(angles)])
     return np.pad(head, ((0, 0), (0, width - 2 * places))).astype(np.float32)
@@ -45,5 +53,5 @@ def reduce_by_pca(
     axes = np.linalg.svd(sample - mean, full_matrices=False).Vh[:width]
     # An axis's sign is arbitrary. Fix it, or it would vary with the LAPACK build.
     axes *= np.sign(axes[np.arange(width), np.abs(axes).argmax(axis=1)])[:, None]
-    pieces = np.array_split(embedding, 16)  # Bounds the float64 copy.
+    pieces = np.array_split(embedding, 16)  # This limits the size of the float64 copy.
     return np.concatenate([((piece - mean) @ axes.T).astype(np.float32) for piece in pieces])

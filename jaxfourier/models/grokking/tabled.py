@@ -1,7 +1,8 @@
-"""The grokking model's logits, from tables over the tokens. The decoder is their reference.
+"""Computes the grokking model's logits from tables over the tokens.
 
-In one layer, a query, key or value depends on its token and position alone, so each is computed
-once and looked up. With no norm between them, matrices that follow each other are multiplied once.
+The transformer is the reference for these logits. In a model of one layer, a query, key or value
+depends only on its token and position, so each is computed once and then looked up. The model has
+no norms, so consecutive matrices are multiplied with each other once for all prompts.
 """
 
 from collections.abc import Mapping
@@ -45,52 +46,60 @@ def tabled_logits(
     tokens: Int[Array, "prompts length"],
     precision: Precision = EXACT,
 ) -> Float[Array, "prompts classes"]:
-    times = precision.linear
+    """Return the logits at the last position of each prompt."""
+    linear = precision.linear
     block = {name.removeprefix("blocks.0."): weight for name, weight in weights.items()}
-    # For each position: the states that it can have, and which one each prompt has.
-    states, picks = [], []
+    # For each position, list the states that it can have, and the index of each prompt's state.
+    states, state_indices = [], []
     for position, word in enumerate(form):
         embedded = weights[EMBEDDING][-1:] if word == "=" else weights[EMBEDDING]
         states.append(embedded + weights["positions"][position])
-        picks.append(jnp.zeros(1, tokens.dtype) if word == "=" else tokens[:, position])
+        state_indices.append(jnp.zeros(1, tokens.dtype) if word == "=" else tokens[:, position])
 
-    def plus(value: Array, bias: str) -> Array:
+    def add_bias(value: Array, bias: str) -> Array:
         return value + block[bias] if bias in block else value
 
-    def by_head(name: str, state: Array) -> Float[Array, "tokens heads head_width"]:
-        product = times(state, block[f"attention.{name}.weight"])
-        return plus(product, f"attention.{name}.bias").reshape(len(state), config.heads, -1)
+    def project_heads(name: str, state: Array) -> Float[Array, "tokens heads head_width"]:
+        projected = linear(state, block[f"attention.{name}.weight"])
+        return add_bias(projected, f"attention.{name}.bias").reshape(len(state), config.heads, -1)
 
-    queries, scores = by_head("query", states[-1]) * config.attention_scale(0), []
-    for state, pick in zip(states, picks, strict=True):
-        table = precision.einsum("qhd,khd->qkh", queries, by_head("key", state))
-        looked_up = table.reshape(-1, config.heads)[picks[-1] * len(state) + pick]
+    queries = project_heads("query", states[-1]) * config.attention_scale(0)
+    scores = []
+    for state, state_index in zip(states, state_indices, strict=True):
+        table = precision.einsum("qhd,khd->qkh", queries, project_heads("key", state))
+        looked_up = table.reshape(-1, config.heads)[state_indices[-1] * len(state) + state_index]
         scores.append(jnp.broadcast_to(looked_up, (len(tokens), config.heads)))
     rate = config.attention_rate
     pattern = rate * jax.nn.softmax(jnp.stack(scores), axis=0) + (1 - rate)
     mixed = sum(
-        share[..., None] * by_head("value", state)[pick]
-        for share, state, pick in zip(pattern, states, picks, strict=True)
+        share[..., None] * project_heads("value", state)[state_index]
+        for share, state, state_index in zip(pattern, states, state_indices, strict=True)
     )
-    heads = jnp.reshape(mixed, (len(tokens), -1))
+    attention_values = jnp.reshape(mixed, (len(tokens), -1))
 
-    def read(matrix: Array, bias: Array) -> Array:
-        """The residual stream after attention, times the matrix."""
-        own = (times(plus(states[-1], "attention.output.bias"), matrix) + bias)[picks[-1]]
-        return times(heads, times(block["attention.output.weight"], matrix)) + own
+    def project_residual(matrix: Array, bias: Array) -> Array:
+        """Return the residual stream after attention, times the matrix, plus the bias."""
+        direct_table = linear(add_bias(states[-1], "attention.output.bias"), matrix) + bias
+        direct_path = direct_table[state_indices[-1]]
+        attention_path = linear(attention_values, linear(block["attention.output.weight"], matrix))
+        return attention_path + direct_path
 
-    head = weights[HEAD].T
-    inputs = read(block["mlp_input.weight"], block["mlp_input.bias"])
-    written = times(ACTIVATIONS[config.activation](inputs), times(block["mlp_output.weight"], head))
-    return written + read(head, plus(times(block["mlp_output.bias"][None], head)[0], HEAD_BIAS))
+    unembedding = weights[HEAD].T
+    preactivations = project_residual(block["mlp_input.weight"], block["mlp_input.bias"])
+    mlp_logits = linear(
+        ACTIVATIONS[config.activation](preactivations),
+        linear(block["mlp_output.weight"], unembedding),
+    )
+    logit_bias = add_bias(linear(block["mlp_output.bias"][None], unembedding)[0], HEAD_BIAS)
+    return mlp_logits + project_residual(unembedding, logit_bias)
 
 
 compiled_logits = jax.jit(tabled_logits, static_argnums=(0, 1))
 
 
 def tabled_products(config: TransformerConfig, form: Form, prompts: int) -> int:
-    """The multiplications in the forward pass's matrix products."""
+    """Return the number of scalar multiplications in the forward pass's matrix multiplications."""
     width, neurons, tokens = config.width, config.mlp_width, config.vocabulary
-    each_prompt = width * (neurons + tokens) + neurons * tokens
+    per_prompt = width * (neurons + tokens) + neurons * tokens
     tables = 2 * width**2 * sum(1 if word == "=" else tokens for word in form)
-    return (prompts + width) * each_prompt + tables
+    return (prompts + width) * per_prompt + tables

@@ -1,1 +1,1 @@
-"""Hugging Face models, read without torch. Each family has one file."""
+"""Reads Hugging Face models without PyTorch. Each model family has one file in `families`."""

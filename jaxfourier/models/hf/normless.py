@@ -1,8 +1,10 @@
-"""The grokking model as a GPT-2 with the same logits, since transformers has none without norms.
+"""Converts the grokking model to a GPT-2 that has the same logits.
 
-A layer norm whose epsilon dwarfs every variance only centres its input. So the model is made twice
-as wide: the second half holds what makes every state's mean zero, and nothing reads it. The second
-half of the heads attend evenly, and give the constant part of an attention rate below 1.
+The grokking model has no norms, and transformers has no architecture without them. However, a layer
+norm whose epsilon is far larger than every variance only centres its input. So the model is made
+twice as wide. The second half of the residual stream holds the negative of the first, which makes
+the mean zero, and no layer reads it. The added attention heads attend uniformly, and supply the
+constant part of the attention pattern when the attention rate is below 1.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,13 +23,19 @@ _GAIN = 2.0**30
 def with_idle_norms(
     config: TransformerConfig, weights: Mapping[str, Any], prompt_length: int
 ) -> tuple[TransformerConfig, Weights]:
-    """With an attention rate below 1, only the logits at the end of a prompt are the same."""
+    """Return the config and weights of an equivalent model whose layer norms change nothing.
+
+    If the attention rate is below 1, the two models have the same logits only at the last position
+    of a prompt of `prompt_length` tokens.
+    """
     rate = config.attention_rate
     if rate != 1 and config.layers > 1:
         raise InputError("transformers cannot express model.attention_rate in several layers.")
     if config.inner_width:
-        raise InputError("transformers cannot express heads that are together of another width.")
-    wide = replace(
+        raise InputError(
+            "transformers cannot express attention heads whose total width is not the model's."
+        )
+    wide_config = replace(
         config,
         width=2 * config.width,
         heads=2 * config.heads,
@@ -39,38 +47,40 @@ def with_idle_norms(
         attention_rate=1.0,
     )
 
-    def balanced(writer: np.ndarray) -> np.ndarray:
-        return np.concatenate([writer, -writer], axis=-1)
+    def append_negated(output_weight: np.ndarray) -> np.ndarray:
+        return np.concatenate([output_weight, -output_weight], axis=-1)
 
-    def deaf(reader: np.ndarray) -> np.ndarray:
-        return np.vstack([reader, 0 * reader])
+    def append_zero_rows(input_weight: np.ndarray) -> np.ndarray:
+        return np.vstack([input_weight, 0 * input_weight])
 
-    changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-        "query.weight": lambda weight: deaf(np.hstack([weight, 0 * weight])),
-        "key.weight": lambda weight: deaf(np.hstack([weight, 0 * weight])),
-        "value.weight": lambda weight: deaf(np.hstack([weight, weight])),
+    converters: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "query.weight": lambda weight: append_zero_rows(np.hstack([weight, 0 * weight])),
+        "key.weight": lambda weight: append_zero_rows(np.hstack([weight, 0 * weight])),
+        "value.weight": lambda weight: append_zero_rows(np.hstack([weight, weight])),
         "query.bias": lambda bias: np.hstack([bias, 0 * bias]),
         "key.bias": lambda bias: np.hstack([bias, 0 * bias]),
         "value.bias": lambda bias: np.hstack([bias, bias]),
-        "output.weight": lambda weight: balanced(
+        "output.weight": lambda weight: append_negated(
             np.vstack([rate * weight, (1 - rate) * prompt_length * weight])
         ),
-        "mlp_input.weight": deaf,
+        "mlp_input.weight": append_zero_rows,
         "mlp_input.bias": lambda bias: bias,
-        HEAD: lambda head: deaf(head.T).T,
+        HEAD: lambda head: append_zero_rows(head.T).T,
     }
-    changed = {}
-    for name, shape in weight_shapes(wide).items():
+    wide_weights = {}
+    for name, shape in weight_shapes(wide_config).items():
         if name in weights:
-            change = changes.get(".".join(name.split(".")[-2:]), balanced)
-            changed[name] = change(np.asarray(weights[name]))
+            convert = converters.get(".".join(name.split(".")[-2:]), append_negated)
+            wide_weights[name] = convert(np.asarray(weights[name]))
         else:
-            changed[name] = np.full(shape, _GAIN if name.endswith(".gain") else 0, np.float32)
+            wide_weights[name] = np.full(shape, _GAIN if name.endswith(".gain") else 0, np.float32)
     if config.head_bias or config.head_rows:
-        # One entry of the final norm's second half is made 1. A token that has no logit never wins.
-        lacking = config.vocabulary - len(changed[HEAD])
-        bias = weights.get(HEAD_BIAS, np.zeros(len(changed[HEAD])))
-        changed[HEAD] = np.pad(changed[HEAD], ((0, lacking), (0, 0)))
-        changed[HEAD][:, -1] = np.pad(bias, (0, lacking), constant_values=-_GAIN)
-        changed["final_norm.gain"][-1], changed["final_norm.bias"][-1] = 0, 1
-    return wide, changed
+        # The final norm's last output is fixed at 1, so the output layer's last column is a bias.
+        # A token that had no logit gets a very negative bias, so it is never predicted.
+        missing_rows = config.vocabulary - len(wide_weights[HEAD])
+        bias = weights.get(HEAD_BIAS, np.zeros(len(wide_weights[HEAD])))
+        wide_weights[HEAD] = np.pad(wide_weights[HEAD], ((0, missing_rows), (0, 0)))
+        wide_weights[HEAD][:, -1] = np.pad(bias, (0, missing_rows), constant_values=-_GAIN)
+        wide_weights["final_norm.gain"][-1] = 0
+        wide_weights["final_norm.bias"][-1] = 1
+    return wide_config, wide_weights

@@ -1,4 +1,4 @@
-"""A Hugging Face model as the decoder's config, tokenizer and weights."""
+"""Loads a Hugging Face model as the transformer's config, tokenizer and weights."""
 
 import hashlib
 import logging
@@ -25,11 +25,12 @@ from jaxfourier.models.hf.tensors import UNQUANTISED, Tensors, weight_files
 from jaxfourier.models.weights import EMBEDDING, HEAD, HEAD_BIAS, Weights
 from jaxfourier.tasks.tokenizer import Tokenizer
 
-# A key of config.json. The claims about pre-trained models do not apply to an exported run.
+# This key of config.json marks an exported run. The claims about pre-trained models do not apply
+# to such a model.
 FROM_A_RUN = "trained_by_jaxfourier"
 _LOG_EVERY_BYTES = 2**31
-_OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|base_layer)\.")
-_OF_QUANTISATION = re.compile(
+_ADAPTER_KEY = re.compile(r"\.(lora_\w+|base_layer)\.")
+_QUANTISATION_KEY = re.compile(
     r"\.(qweight|qzeros|scales|absmax|SCB|weight_(scale|packed)\w*|_packed_params)\b"
 )
 
@@ -37,7 +38,10 @@ logger = logging.getLogger(__name__)
 
 
 class Pretrained:
-    """Reads the config at once, and the tokenizer and weights only when they are asked for."""
+    """A Hugging Face model.
+
+    The config is read immediately. The tokenizer and the weights are read when they are first used.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
@@ -49,77 +53,89 @@ class Pretrained:
             raise InputError(f"{name} is quantised ({method or 'see its config'}). {UNQUANTISED}")
         resolved = resolved_content(name, content)
         self.config: TransformerConfig = transformer_config(name, resolved)
-        kept = "model_type", *TOKEN_IDS, *self._family.dropouts
-        self._passed_on = {key: resolved.get(key) for key in kept}
+        export_keys = "model_type", *TOKEN_IDS, *self._family.dropouts
+        self._export_settings = {key: resolved.get(key) for key in export_keys}
         self.start = "other" if content.get(FROM_A_RUN) else "prompted"
         self.content: dict[str, Any] = content
-        """Its config.json."""
+        """The content of the model's config.json."""
 
     @property
     def dropout(self) -> float:
-        """Its rate for the modules' outputs, or for attention if it has only that."""
-        return float(self._passed_on[self._family.dropouts[-1]] or 0)
+        """Return the dropout rate of the modules' outputs, or else that of attention.
+
+        The attention rate is used for a family that has no other dropout.
+        """
+        return float(self._export_settings[self._family.dropouts[-1]] or 0)
 
     @property
     def hub_commit(self) -> str | None:
-        """The one that the name and the revision came to. A folder has none."""
+        """Return the hub commit that the name and revision resolved to, or None for a folder."""
         with suppress(HFValidationError):
-            config = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
-            if isinstance(config, str) and not os.path.isdir(self.name):
-                return os.path.basename(os.path.dirname(config))
+            config_path = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
+            if isinstance(config_path, str) and not os.path.isdir(self.name):
+                return os.path.basename(os.path.dirname(config_path))
         return None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return resolved_tokenizer(self._repository, self._passed_on, self.config.vocabulary)
+        return resolved_tokenizer(self._repository, self._export_settings, self.config.vocabulary)
 
     def stream(self, dtype: str = "float32") -> Iterator[tuple[str, np.ndarray]]:
-        """Every weight, with one stored tensor in memory at a time."""
-        keys = self._keys
-        self._check_tied_copy()
-        size = np.dtype(dtype).itemsize
-        total, done = size * sum(math.prod(each.shape) for each in keys.values()), 0
-        for key, stored in keys.items():
+        """Yield every weight with its name. Only one stored tensor is in memory at a time."""
+        table = self._key_table
+        self._check_tied_head()
+        item_bytes = np.dtype(dtype).itemsize
+        total_bytes = item_bytes * sum(math.prod(stored.shape) for stored in table.values())
+        read_bytes = 0
+        for key, stored in table.items():
             yield from stored.split(self._tensors.read(key, dtype)).items()
-            before, done = done, done + size * math.prod(stored.shape)
-            if before // _LOG_EVERY_BYTES < done // _LOG_EVERY_BYTES:
-                logger.info("Loading %s: %.1f of %.1f GB", self.name, done / 1e9, total / 1e9)
+            previous_bytes = read_bytes
+            read_bytes += item_bytes * math.prod(stored.shape)
+            if previous_bytes // _LOG_EVERY_BYTES < read_bytes // _LOG_EVERY_BYTES:
+                logger.info(
+                    "Loading %s: %.1f of %.1f GB", self.name, read_bytes / 1e9, total_bytes / 1e9
+                )
 
     def embedding(self) -> Float[np.ndarray, "vocabulary width"]:
-        self._check_tied_copy()
+        self._check_tied_head()
         return self._tensors.read(self._embedding_key)
 
     def body(self) -> Weights:
-        """Every weight but the token embedding."""
-        return self._read([key for key in self._keys if key != self._embedding_key])
+        """Return every weight except the token embedding."""
+        return self._read([key for key in self._key_table if key != self._embedding_key])
 
     def head(self) -> Weights:
-        """What the head has of its own."""
+        """Return the weights of the output layer that it does not share with the embedding."""
         return self._read(
-            [key for key, entry in self._keys.items() if entry.names[0] in (HEAD, HEAD_BIAS)]
+            [key for key, entry in self._key_table.items() if entry.names[0] in (HEAD, HEAD_BIAS)]
         )
 
     def digest(self, with_body: bool) -> str:
-        """A hash of the embedding or of all weights. Reading them also checks their values."""
+        """Return a hash of all weights, or of the embedding alone if `with_body` is false.
+
+        Reading the weights also checks that their values are finite.
+        """
         digest = hashlib.sha256()
-        for key in sorted(self._keys, key=lambda key: self._keys[key].names):
+        for key in sorted(self._key_table, key=lambda key: self._key_table[key].names):
             if with_body or key == self._embedding_key:
                 digest.update(self._tensors.read(key).data)
         return digest.hexdigest()
 
     def _read(self, keys: list[str]) -> Weights:
-        parts = (self._keys[key].split(self._tensors.read(key)) for key in keys)
-        return {name: weight for part in parts for name, weight in part.items()}
+        weights_by_tensor = (self._key_table[key].split(self._tensors.read(key)) for key in keys)
+        return {name: weight for weights in weights_by_tensor for name, weight in weights.items()}
 
-    def _check_tied_copy(self) -> None:
-        key, head = self._embedding_key, self._tied_copy
-        if head and head != key:
-            copies = self._tensors.read(head, None), self._tensors.read(key, None)
+    def _check_tied_head(self) -> None:
+        embedding_key = self._embedding_key
+        head_key = self._tied_head_key
+        if head_key and head_key != embedding_key:
+            copies = self._tensors.read(head_key, None), self._tensors.read(embedding_key, None)
             if not np.array_equal(*copies):
                 raise InputError(
-                    f"{self.name} ties its head to the embedding, but {head} differs from {key}. "
-                    'If the model was trained with its own head, set "tie_word_embeddings": false '
-                    f"in its config.json. Otherwise, remove {head} from the weights."
+                    f"{self.name} ties its head to the embedding, but {head_key} differs from "
+                    f"{embedding_key}. If the model was trained with its own head, set "
+                    '"tie_word_embeddings": false in its config.json. Otherwise, remove '
+                    f"{head_key} from the weights."
                 )
 
     @cached_property
@@ -128,41 +144,47 @@ class Pretrained:
 
     @cached_property
     def _embedding_key(self) -> str:
-        return next(key for key, stored in self._keys.items() if stored.names == (EMBEDDING,))
+        return next(key for key, stored in self._key_table.items() if stored.names == (EMBEDDING,))
 
     @cached_property
-    def _tied_copy(self) -> str | None:
+    def _tied_head_key(self) -> str | None:
         keys = self._tensors.shapes if self.config.tied_head else ()
-        heads = (key for key in keys if self._family.short_key(key) == f"{HEAD_MODULE}.weight")
-        return next(heads, None)
+        head_keys = (key for key in keys if self._family.short_key(key) == f"{HEAD_MODULE}.weight")
+        return next(head_keys, None)
 
     @cached_property
-    def _keys(self) -> dict[str, Stored]:
-        """What each stored tensor holds. Every mismatch is reported, and none skipped."""
+    def _key_table(self) -> dict[str, Stored]:
+        """Return the weights that each stored tensor holds, by the tensor's key.
+
+        If the tensors do not match the config, the error lists every mismatch. None is skipped.
+        """
         family, shapes = self._family, self._tensors.shapes
-        if key := next(filter(_OF_AN_ADAPTER.search, shapes), None):
+        if key := next(filter(_ADAPTER_KEY.search, shapes), None):
             raise InputError(f"{self.name} holds an unmerged adapter ({key}). {MERGE_ADAPTER}")
-        if key := next(filter(_OF_QUANTISATION.search, shapes), None):
+        if key := next(filter(_QUANTISATION_KEY.search, shapes), None):
             raise InputError(f"{self.name} is quantised ({key}). {UNQUANTISED}")
-        table = {
+        expected = {
             family.short_key(key): entry for key, entry in family.key_table(self.config).items()
         }
-        buffers, keys, problems = family.buffer_keys(self.config), {}, []
+        buffers = family.buffer_keys(self.config)
+        matched = {}
+        problems = []
         for key in shapes:
-            # Popping makes a second spelling of one key unknown.
-            if stored := table.pop(family.short_key(key), None):
-                keys[key] = stored
-            elif key != self._tied_copy and family.short_key(key) not in buffers:
+            # Pop the entry, so that a second spelling of the same key is reported as unknown.
+            if stored := expected.pop(family.short_key(key), None):
+                matched[key] = stored
+            elif key != self._tied_head_key and family.short_key(key) not in buffers:
                 problems.append(f"unknown key {key}")
-        for key, stored in table.items():
-            if stored.names == (EMBEDDING,) and self._tied_copy:  # Some writers keep only this.
-                keys[self._tied_copy] = stored
+        for key, stored in expected.items():
+            # Some checkpoints store a tied embedding only under the key of the output layer.
+            if stored.names == (EMBEDDING,) and self._tied_head_key:
+                matched[self._tied_head_key] = stored
             else:
                 problems.append(f"missing key {key}")
-        for key, stored in keys.items():
+        for key, stored in matched.items():
             if shapes[key] != stored.shape:
                 problems.append(f"{key} has shape {shapes[key]}, not {stored.shape}")
         if problems:
             heading = f"The weights of {self.name} do not match its config.json:"
             raise InputError("\n  ".join([heading, *problems]))
-        return keys
+        return matched

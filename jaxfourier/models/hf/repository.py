@@ -1,4 +1,4 @@
-"""The files of a model, from a local folder or the Hugging Face hub."""
+"""Finds the files of a model in a local folder or on the Hugging Face hub."""
 
 import json
 import os
@@ -30,39 +30,45 @@ MERGE_ADAPTER = (
 Answer = TypeVar("Answer")
 
 
-class _Unreachable(InputError):
+class _HubUnreachable(InputError):
     pass
 
 
 class Repository:
+    """The files of one model at one revision, in a local folder or on the hub."""
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
         self.is_reachable = True
 
     @cached_property
     def folder(self) -> Path | None:
-        """None for a model on the hub. A folder's revisions are the folders in it."""
+        """Return the model's local folder, or None if the model is on the hub.
+
+        The revisions of a local model are its subfolders.
+        """
         folder = Path(os.path.expanduser(self.name))
         if not os.path.isdir(folder):
             return None
         if self.revision and not os.path.isdir(folder / self.revision):
-            inside = sorted(path.parent.name for path in folder.glob("*/config.json"))
+            revisions = sorted(path.parent.name for path in folder.glob("*/config.json"))
             raise InputError(
                 f"{self.name} is a folder, so a revision is a model folder in it. "
-                + (suggestion(self.revision, inside) if inside else "It has none.")
+                + (suggestion(self.revision, revisions) if revisions else "It has none.")
             )
         return folder / (self.revision or "")
 
     @property
     def address(self) -> dict[str, Any]:
-        """As the `from_pretrained` of transformers takes it."""
+        """Return the arguments that identify the model to transformers' `from_pretrained`."""
         hub = {"pretrained_model_name_or_path": self.name, "revision": self.revision}
         return {"pretrained_model_name_or_path": str(self.folder)} if self.folder else hub
 
     def find(self, filename: str, optional: bool = False) -> Path | None:
-        """The file's local path, or None if the model has no such file.
+        """Return the local path of a file, or None if the model has no such file.
 
-        Without a network, an `optional` one that is not cached counts as absent.
+        A file on the hub is downloaded. If the hub cannot be reached, an `optional` file that is
+        not cached counts as absent.
         """
         if self.folder:
             return self.folder / filename if (self.folder / filename).is_file() else None
@@ -71,7 +77,7 @@ class Repository:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return self._download(filename, optional)
-        except _Unreachable:
+        except _HubUnreachable:
             if not optional:
                 raise
             self.is_reachable = False
@@ -101,8 +107,9 @@ class Repository:
         return self._ask_hub(filename, look_up, optional=False) is not None
 
     def config(self) -> dict[str, Any]:
+        """Return the content of config.json. Raise an InputError if the model holds an adapter."""
         path = self.find("config.json")
-        # Beside whole weights too: transformers would put the adapter on top.
+        # Refuse an adapter even next to full weights, since transformers would apply it to them.
         if self.find("adapter_config.json", optional=True):
             raise InputError(f"{self.name} holds an adapter, such as LoRA. {MERGE_ADAPTER}")
         if path is None:
@@ -135,7 +142,7 @@ class Repository:
                 "or set HF_TOKEN. Open models, such as EleutherAI/pythia-70m, need neither."
             ) from error
         except hub_errors.RevisionNotFoundError as error:
-            raise InputError(self._no_revision()) from error
+            raise InputError(self._explain_missing_revision()) from error
         except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
             raise InputError(
                 f"Unknown model {self.name!r}: there is no such folder, and no such public model "
@@ -147,15 +154,15 @@ class Repository:
             cause = error.__cause__ or error
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status not in (401, 403, 404):
-                raise _Unreachable(self._explain_failure(filename, cause)) from error
+                raise _HubUnreachable(self._explain_failure(filename, cause)) from error
             # A mirror's refusal does not say whether the model, revision or file is missing.
             if not self._has_config(self.revision):
                 raise InputError(self._explain_refusal(filename, status)) from error
             if status == 404 or optional:
                 return None
             raise InputError(
-                f"Hugging Face answered {status} for {self._file(filename)} of {self.name}, "
-                "though it has that model. Check your access to it."
+                f"Hugging Face answered {status} for {self._describe_file(filename)} of "
+                f"{self.name}, though it has that model. Check your access to it."
             ) from error
 
     def _has_config(self, revision: str | None) -> bool:
@@ -165,10 +172,10 @@ class Repository:
             return False
         return True
 
-    def _file(self, filename: str) -> str:
+    def _describe_file(self, filename: str) -> str:
         return f"{filename} at revision {self.revision!r}" if self.revision else filename
 
-    def _no_revision(self) -> str:
+    def _explain_missing_revision(self) -> str:
         return (
             f"{self.name} has no revision {self.revision!r} at {constants.ENDPOINT}. "
             "Give a branch, a tag or a commit of it, or none."
@@ -176,18 +183,18 @@ class Repository:
 
     def _explain_refusal(self, filename: str, status: int) -> str:
         if self.revision and self._has_config(None):
-            return self._no_revision()
+            return self._explain_missing_revision()
         return (
             f"Unknown or unavailable model {self.name!r}: there is no such folder, and "
-            f"Hugging Face answered {status} for its {self._file(filename)}. {_NAME_HINT}"
+            f"Hugging Face answered {status} for its {self._describe_file(filename)}. {_NAME_HINT}"
         )
 
     def _explain_failure(self, filename: str, cause: BaseException) -> str:
         reason = str(cause).partition("\n")[0] or type(cause).__name__
         return (
-            f"{self.name} is not a folder, its {self._file(filename)} is not cached, and it cannot "
-            f"be downloaded from Hugging Face ({reason}). Check the network connection, or give a "
-            "local model folder. The smoke preset needs no network."
+            f"{self.name} is not a folder, its {self._describe_file(filename)} is not cached, and "
+            f"it cannot be downloaded from Hugging Face ({reason}). Check the network connection, "
+            "or give a local model folder. The smoke preset needs no network."
         )
 
 
@@ -203,7 +210,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @cache
 def _require_answer(endpoint: str) -> None:
-    """Try twice. The hub's client tries far longer, which suits a hub that has answered before."""
+    """Check that the hub responds, in at most two attempts.
+
+    The hub's own client retries for much longer, which makes sense only once the hub has responded.
+    """
     http_backoff(
         "HEAD",
         endpoint,

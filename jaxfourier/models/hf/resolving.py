@@ -1,6 +1,7 @@
-"""What transformers makes of a model's config and tokenizer. No other code imports it.
+"""Resolves a model's config and tokenizer with transformers. No other module imports it.
 
-That import takes seconds, so it waits for a Hugging Face source. A model's own code is never run.
+Importing transformers takes seconds, so the import is delayed until a Hugging Face model is used.
+Code that comes with a model is never run.
 """
 
 import copy
@@ -22,103 +23,123 @@ from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 TOKENIZER_JSON, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
-_BESIDE_IT = (
+_COMPANION_FILES = (
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     GENERATION_CONFIG,
 )
-_IN_ITS_PLACE = (
+# These are used if the model has no tokenizer.json.
+_VOCABULARY_FILES = (
     *("vocab.json", "merges.txt", "vocab.txt"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# A key beside those of the config: the named tokens that the model has no embedding for.
+# This key is added to the config. It holds the special tokens that the model has no embedding for.
 _DROPPED_TOKENS = "dropped_tokens"
 _MAX_LAYERS = 1_024
-_LONGEST_CAUSE = 400
+_MAX_CAUSE_LENGTH = 400
 
 logger = logging.getLogger(__name__)
 
 
 def resolved_content(name: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    """A config.json with every default filled in, and its older keys translated."""
+    """Return the content of a config.json with its defaults filled in and older keys translated."""
     layers = content.get("num_hidden_layers")
-    if isinstance(layers, int) and layers > _MAX_LAYERS:  # Some families would list them all.
+    # Check this first, because some families build a list with an entry for each layer.
+    if isinstance(layers, int) and layers > _MAX_LAYERS:
         raise InputError(f"num_hidden_layers of {name} is over the limit of {_MAX_LAYERS:,}.")
     if content.get("model_type") == "mistral" and "layer_types" in content:
         raise InputError(f"{name} has layer_types, and so is a Ministral, which is not supported.")
-    with _explained(f"The config.json of {name} is not supported") as transformers:
+    with _using_transformers(f"The config.json of {name} is not supported") as transformers:
         return transformers.AutoConfig.for_model(**copy.deepcopy(dict(content))).to_dict()
 
 
 def tokenizer_files(repository: Repository) -> dict[str, Any]:
-    """Their paths by name. Asking for them downloads them."""
-    repository = Repository(repository.name, repository.revision)  # It tries the hub anew.
+    """Return the paths of the tokenizer's files by their names, and download them if necessary."""
+    # A new Repository tries the hub again, even if it could not be reached before.
+    repository = Repository(repository.name, repository.revision)
     main = repository.find(TOKENIZER_JSON)
-    others = _BESIDE_IT if main else _IN_ITS_PLACE + _BESIDE_IT
-    found = {TOKENIZER_JSON: main} | {name: repository.find(name, optional=True) for name in others}
-    if not repository.is_reachable and not found[TOKENIZER_CONFIG]:
+    others = _COMPANION_FILES if main else _VOCABULARY_FILES + _COMPANION_FILES
+    paths = {TOKENIZER_JSON: main} | {name: repository.find(name, optional=True) for name in others}
+    if not repository.is_reachable and not paths[TOKENIZER_CONFIG]:
         logger.warning(
             "The hub does not answer, so %s is read without any %s that it has there. Its start "
             "and end tokens may then be wrong.",
             repository.name,
             TOKENIZER_CONFIG,
         )
-    return {name: path for name, path in found.items() if path}
+    return {name: path for name, path in paths.items() if path}
 
 
 def resolved_tokenizer(
     repository: Repository, config: Mapping[str, Any], vocabulary: int | None = None
 ) -> Tokenizer:
-    """`config` holds the keys that an export passes on. With `vocabulary`, it is for prompts."""
-    name, files = repository.name, tokenizer_files(repository)
-    if files.keys() <= set(_BESIDE_IT):
+    """Load the model's tokenizer with transformers, and return it as a `Tokenizer`.
+
+    Args:
+        repository: The model's files.
+        config: The entries of config.json that an export of the model keeps.
+        vocabulary: The number of tokens that the model has. If it is given, the tokenizer is
+            prepared to encode prompts: added tokens that the model lacks are dropped, and no
+            special token is appended to a text.
+    """
+    name = repository.name
+    files = tokenizer_files(repository)
+    if files.keys() <= set(_COMPANION_FILES):
         raise InputError(
             f"{name} has no tokenizer.json, nor vocab.json with merges.txt, nor vocab.txt. "
             "Save one beside the weights: "
             "transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)"
         )
-    stated = read_json(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else None
-    # Without a config, AutoTokenizer would put the family's rules in place of the file's.
-    is_alone = TOKENIZER_JSON in files and stated is None
-    if TOKENIZER_JSON in files and not vocabulary and "auto_map" in (stated or {}):
+    tokenizer_config = read_json(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else None
+    # Without a tokenizer config, AutoTokenizer would replace the file's rules with the family's.
+    use_json_directly = TOKENIZER_JSON in files and tokenizer_config is None
+    if TOKENIZER_JSON in files and not vocabulary and "auto_map" in (tokenizer_config or {}):
         logger.warning(
-            "%s has its own code, which is not run. Its %s stands.", name, TOKENIZER_JSON
+            "%s has its own code, which is not run. Its %s is used instead.", name, TOKENIZER_JSON
         )
-        is_alone = True
-    with _explained(f"Cannot read the tokenizer of {name}") as transformers:
-        loader = transformers.PreTrainedTokenizerFast if is_alone else transformers.AutoTokenizer
+        use_json_directly = True
+    with _using_transformers(f"Cannot read the tokenizer of {name}") as transformers:
+        loader = (
+            transformers.PreTrainedTokenizerFast
+            if use_json_directly
+            else transformers.AutoTokenizer
+        )
         loaded = loader.from_pretrained(
             **repository.address, local_files_only=True, trust_remote_code=False
         )
     if not hasattr(loaded, "backend_tokenizer"):
         raise InputError(
-            f"The tokenizer of {name}, {type(loaded).__name__}, has no form as a tokenizer.json. "
-            "`jaxfourier ask` with --endpoint needs none."
+            f"The tokenizer of {name}, {type(loaded).__name__}, cannot be converted to a "
+            "tokenizer.json. `jaxfourier ask` with --endpoint needs no tokenizer."
         )
     if vocabulary and loaded.split_special_tokens:
         raise InputError(f"The tokenizer of {name} sets split_special_tokens. Remove that key.")
     backend = loaded.backend_tokenizer
     backend.no_padding()
     if vocabulary:
-        backend = _without_closing_tokens(name, _fitted(name, backend, vocabulary))
-    named = loaded.special_tokens_map
-    dropped = {key: token for key, token in named.items() if backend.token_to_id(token) is None}
-    kept = {key: token for key, token in named.items() if token and key not in dropped}
-    standard = transformers.PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
-    own: dict[str, Any] = {key: token for key, token in kept.items() if key in standard}
-    if extra := {key: token for key, token in kept.items() if key not in standard}:
-        own["extra_special_tokens"] = extra
+        backend = _without_closing_tokens(name, _trim_to_vocabulary(name, backend, vocabulary))
+    special_tokens = loaded.special_tokens_map
+    dropped = {
+        key: token for key, token in special_tokens.items() if backend.token_to_id(token) is None
+    }
+    kept = {key: token for key, token in special_tokens.items() if token and key not in dropped}
+    standard_keys = transformers.PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
+    tokenizer_settings: dict[str, Any] = {
+        key: token for key, token in kept.items() if key in standard_keys
+    }
+    if extra := {key: token for key, token in kept.items() if key not in standard_keys}:
+        tokenizer_settings["extra_special_tokens"] = extra
     if loaded.chat_template:
         templates = loaded.chat_template
-        own["chat_template"] = (
+        tokenizer_settings["chat_template"] = (
             templates.get("default") if isinstance(templates, dict) else templates
         )
     generation = read_json(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else {}
-    passed_on = dict(config) | ({_DROPPED_TOKENS: dropped} if dropped else {})
-    return Tokenizer(name, backend, SourceSettings(passed_on, own, generation))
+    export_config = dict(config) | ({_DROPPED_TOKENS: dropped} if dropped else {})
+    return Tokenizer(name, backend, SourceSettings(export_config, tokenizer_settings, generation))
 
 
 def chat_prompts(
@@ -128,10 +149,10 @@ def chat_prompts(
 ) -> list[str]:
     """Return each conversation as the model's chat template writes it, up to the reply.
 
-    Jinja's sandbox runs the template.
+    The template runs in Jinja's sandbox.
 
     Args:
-        tokenizer: That of a Hugging Face model.
+        tokenizer: The tokenizer of a Hugging Face model.
         conversations: Lists of messages, each with a role and a content.
         options: Further variables of the template, such as enable_thinking.
 
@@ -147,7 +168,7 @@ def chat_prompts(
             )
         raise InputError(f"{tokenizer.name} has no chat template. Leave out --chat.")
     dropped = source.config.get(_DROPPED_TOKENS, {})
-    with _explained(f"The chat template of {tokenizer.name} fails") as transformers:
+    with _using_transformers(f"The chat template of {tokenizer.name} fails") as transformers:
         backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
         loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **source.tokenizer)
         variables = {**dropped, **(options or {})}
@@ -169,11 +190,13 @@ def require_template_options(
     """Raise an InputError for any of the `options` that the chat template would ignore."""
     for name, value in options.items():
         prompt = chat_prompts(tokenizer, [conversation], options)
-        without = {key: other for key, other in options.items() if key != name}
-        changed = without | {name: not value} if isinstance(value, bool) else without
-        has_effect = True  # A template that fails on the change reads the option.
+        other_options = {key: other_value for key, other_value in options.items() if key != name}
+        changed_options = (
+            other_options | {name: not value} if isinstance(value, bool) else other_options
+        )
+        has_effect = True  # If the change makes the template fail, it reads the option.
         with suppress(InputError):
-            has_effect = chat_prompts(tokenizer, [conversation], changed) != prompt
+            has_effect = chat_prompts(tokenizer, [conversation], changed_options) != prompt
         assert tokenizer.source
         template = tokenizer.source.tokenizer["chat_template"]
         is_default = name in template and re.search(
@@ -186,23 +209,27 @@ def require_template_options(
             )
 
 
-def _fitted(name: str, backend: tokenizers.Tokenizer, vocabulary: int) -> tokenizers.Tokenizer:
-    """Without tokens that were added after the model was made, such as one for padding."""
+def _trim_to_vocabulary(
+    name: str, backend: tokenizers.Tokenizer, vocabulary: int
+) -> tokenizers.Tokenizer:
+    """Drop the tokens that were added after the model was made, such as a padding token."""
     if (size := backend.get_vocab_size()) <= vocabulary:
         return backend
-    starts = backend.encode("").ids[:1]
-    if backend.get_vocab_size(with_added_tokens=False) > vocabulary or starts >= [vocabulary]:
+    start_ids = backend.encode("").ids[:1]
+    if backend.get_vocab_size(with_added_tokens=False) > vocabulary or start_ids >= [vocabulary]:
         raise InputError(
             f"The tokenizer of {name} has {size:,} tokens, but the model has only "
             f"{vocabulary:,}. They do not belong together."
         )
     content = json.loads(backend.to_str())
-    content["added_tokens"] = [it for it in content["added_tokens"] if it["id"] < vocabulary]
+    content["added_tokens"] = [
+        token for token in content["added_tokens"] if token["id"] < vocabulary
+    ]
     return tokenizers.Tokenizer.from_str(json.dumps(content))
 
 
 def _without_closing_tokens(name: str, backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """The answer follows a prompt, so the prompt must not be closed."""
+    """Stop the tokenizer from appending special tokens, since the answer must follow the prompt."""
     encoding = backend.encode("1")
     mask = encoding.special_tokens_mask
     if 0 not in mask or not mask[-1]:
@@ -217,14 +244,15 @@ def _without_closing_tokens(name: str, backend: tokenizers.Tokenizer) -> tokeniz
 
 
 @contextmanager
-def _explained(heading: str) -> Iterator[ModuleType]:
+def _using_transformers(heading: str) -> Iterator[ModuleType]:
+    """Yield the transformers module. Any error in the block is raised as an InputError."""
     transformers = _transformers()
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # Its warnings are of uses that we never make.
+    transformers.logging.set_verbosity_error()  # Its warnings are about features that we never use.
     try:
         yield transformers
-    except Exception as error:  # It raises every kind.
-        cause = " ".join(str(error).split())[:_LONGEST_CAUSE].rstrip(".")
+    except Exception as error:  # transformers raises many kinds of exception.
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH].rstrip(".")
         if "trust_remote_code" in str(error):
             cause = "it needs the model's own code (auto_map), which is never run"
         raise InputError(f"{heading}: {cause}.") from error
@@ -234,9 +262,12 @@ def _explained(heading: str) -> Iterator[ModuleType]:
 
 @cache
 def _transformers() -> Any:
-    library = logging.getLogger("transformers")
-    library.addFilter(quiet := lambda record: "PyTorch was not found" not in str(record.msg))
+    def hide_torch_warning(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in str(record.msg)
+
+    library_logger = logging.getLogger("transformers")
+    library_logger.addFilter(hide_torch_warning)
     import transformers
 
-    library.removeFilter(quiet)
+    library_logger.removeFilter(hide_torch_warning)
     return transformers

@@ -1,4 +1,4 @@
-"""The token embedding of a Hugging Face model of any architecture."""
+"""Reads the token embedding of a Hugging Face model of any architecture."""
 
 import numpy as np
 from jaxtyping import Float
@@ -8,8 +8,9 @@ from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import resolved_tokenizer
 from jaxfourier.models.hf.tensors import Tensors, stored_keys, weight_files
 
-# What architectures call that module, the surest first. The last is a tied head's only copy.
-_MODULES = (
+# The names that architectures give the embedding module, with the most reliable first. The last is
+# the output layer, which may be the only stored copy of a tied embedding.
+_EMBEDDING_MODULES = (
     *("shared", "wte", "embed_in", "embed_tokens", "word_embeddings", "word_embedding"),
     *("tok_embeddings", "token_embedding", "tokens_embed", "token_embeddings", "embeddings"),
     *("embedding", "w", "lm_head"),
@@ -19,12 +20,17 @@ _MODULES = (
 def number_rows(
     name: str, revision: str | None
 ) -> tuple[Float[np.ndarray, "numbers width"], Float[np.ndarray, "spaced width"]]:
-    """Of the bare and the spaced number tokens. Only the shard that holds them is downloaded."""
+    """Return the embedding rows of the bare number tokens, and those of the spaced ones.
+
+    Only the shard that holds the embedding is downloaded.
+    """
     repository = Repository(name, revision)
     is_tied = repository.config().get("tie_word_embeddings", True)
     tokenizer = resolved_tokenizer(repository, {})
     ids = tokenizer.number_ids, tokenizer.spaced_number_ids
-    key = _embedding_key(name, stored_keys(repository), _MODULES if is_tied else _MODULES[:-1])
+    key = _embedding_key(
+        name, stored_keys(repository), _EMBEDDING_MODULES if is_tied else _EMBEDDING_MODULES[:-1]
+    )
     tensors = Tensors(name, weight_files(repository, key))
     shape = tensors.shapes.get(key, ())
     if len(shape) != 2 or shape[0] <= np.concatenate(ids).max():
@@ -39,10 +45,10 @@ def number_rows(
 
 def _embedding_key(name: str, keys: list[str], modules: tuple[str, ...]) -> str:
     for module in modules:
-        if found := [key for key in keys if key.split(".")[-2:] == [module, "weight"]]:
-            # An encoder and a decoder may each have one. The input's is the encoder's.
-            return min(found, key=lambda key: ("decoder" in key, len(key), key))
+        if matches := [key for key in keys if key.split(".")[-2:] == [module, "weight"]]:
+            # An encoder and a decoder may each have an embedding. The encoder's reads the input.
+            return min(matches, key=lambda key: ("decoder" in key, len(key), key))
     raise InputError(
-        f"{name} has no token embedding that can be told by its key. Known: "
+        f"{name} has no token embedding that can be recognised by its key. Known: "
         f"{', '.join(f'{module}.weight' for module in modules)}."
     )

@@ -1,1 +1,1 @@
-"""A file for each family of Hugging Face models: its config and its table of keys."""
+"""The families of Hugging Face models. Each has a file with its config and its weight keys."""

@@ -1,6 +1,7 @@
-"""The parts of a config that families share. A key that affects the logits is read or refused.
+"""Base classes that read and write the config keys that several model families share.
 
-transformers has resolved it before: the defaults are filled in, and older keys are translated.
+Every key that affects the logits is either read or refused. transformers has already resolved the
+config, so the defaults are filled in and older keys are translated.
 """
 
 import math
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 from jaxfourier.models.config import Activation, Rotary, TransformerConfig
 from jaxfourier.models.hf.families.rope import Rope, require_rotary_width, written_scaling
 
-# Export writes the first name of each.
+# If several names mean the same activation, an export writes the first of them.
 ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -27,6 +28,8 @@ Layers = Annotated[int, Field(ge=1, le=1_024)]
 
 
 class StoredConfig(BaseModel):
+    """The keys of config.json that every family has."""
+
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
     vocab_size: Size
@@ -35,17 +38,20 @@ class StoredConfig(BaseModel):
     per_layer_config: Annotated[dict[Any, Any], Field(max_length=0)] | None = None
 
     def to_transformer_config(self) -> TransformerConfig:
-        """Raises ValueError for what the decoder cannot do."""
+        """Convert this config. Raise a ValueError if the transformer does not support it."""
         raise NotImplementedError
 
     @classmethod
     def written(cls, config: TransformerConfig) -> dict[str, Any]:
-        """The inverse of `to_transformer_config`, for a config that is of this family."""
+        """Return the config.json entries for a `config` that belongs to this family.
+
+        This is the inverse of `to_transformer_config`.
+        """
         raise NotImplementedError
 
 
 class GptConfig(StoredConfig):
-    """In GPT-2's words."""
+    """A config that uses the key names of GPT-2."""
 
     n_positions: Size
     n_embd: Size
@@ -85,13 +91,14 @@ class GptConfig(StoredConfig):
 
 
 class RopeConfig(StoredConfig):
-    """In the words of NeoX and its successors."""
+    """A config with rotary positions, which uses the key names of GPT-NeoX and its successors."""
 
     ROTARY_SHARE: ClassVar[float | None] = None
-    """The default. Without one, the family turns whole heads alone."""
+    """The default share of an attention head that is rotated. If None, it must be all of it."""
     BASE_KEY: ClassVar[str] = "rope_theta"
+    """The older, top-level key of config.json for the base of the rotary positions."""
     SHARE_KEY: ClassVar[str] = "partial_rotary_factor"
-    """The older keys, which stand at the top of config.json."""
+    """The older, top-level key of config.json for the share that is rotated."""
 
     max_position_embeddings: Size
     hidden_size: Size
@@ -104,17 +111,19 @@ class RopeConfig(StoredConfig):
     rope_parameters: Rope
 
     def shaped(self, **others: Any) -> TransformerConfig:
-        heads, rope = self.num_attention_heads, self.rope_parameters
+        """Return a `TransformerConfig` with this config's sizes, and `others` as further fields."""
+        heads = self.num_attention_heads
+        rope = self.rope_parameters
         if not self.head_dim:
             _require_divides("num_attention_heads", heads, "hidden_size", self.hidden_size)
         head_width = self.head_dim or self.hidden_size // heads
-        keys = self.num_key_value_heads or heads
-        _require_divides("num_key_value_heads", keys, "num_attention_heads", heads)
+        key_heads = self.num_key_value_heads or heads
+        _require_divides("num_key_value_heads", key_heads, "num_attention_heads", heads)
         if self.ROTARY_SHARE is None and rope.partial_rotary_factor != 1:
             raise ValueError("partial_rotary_factor is not 1")
-        turning = int(head_width * rope.partial_rotary_factor)
-        require_rotary_width(self.SHARE_KEY, turning, head_width)
-        rotary, context = rope.rotary(turning, self.max_position_embeddings)
+        rotary_width = int(head_width * rope.partial_rotary_factor)
+        require_rotary_width(self.SHARE_KEY, rotary_width, head_width)
+        rotary, context = rope.rotary(rotary_width, self.max_position_embeddings)
         return TransformerConfig(
             vocabulary=self.vocab_size,
             context=context,
@@ -125,22 +134,22 @@ class RopeConfig(StoredConfig):
             activation=_activation("hidden_act", self.hidden_act),
             tied_head=self.tie_word_embeddings,
             rotary=rotary,
-            heads_per_key=heads // keys,
+            heads_per_key=heads // key_heads,
             inner_width=None if heads * head_width == self.hidden_size else heads * head_width,
             **others,
         )
 
     @classmethod
     def written(cls, config: TransformerConfig) -> dict[str, Any]:
-        """With the older keys, which transformers 4 and 5 both read."""
+        """Return the config.json entries under the older keys, which transformers 4 and 5 read."""
         rotary = config.rotary or Rotary(config.head_width)
         share = rotary.width / config.head_width
         if int(config.head_width * share) < rotary.width:
             share = math.nextafter(share, 1)
-        longest = rotary.long_rope.long_context if rotary.long_rope else config.context
+        max_positions = rotary.long_rope.long_context if rotary.long_rope else config.context
         return {
             "vocab_size": config.vocabulary,
-            "max_position_embeddings": longest,
+            "max_position_embeddings": max_positions,
             "hidden_size": config.width,
             "num_hidden_layers": config.layers,
             "num_attention_heads": config.heads,
@@ -156,27 +165,32 @@ class RopeConfig(StoredConfig):
 
 
 class GatedConfig(RopeConfig):
-    """Llama and its like: RMS norms, and a gated MLP."""
+    """The config of Llama and similar models, which have RMS norms and a gated MLP."""
 
     rms_norm_eps: PositiveFloat
 
     def gated(self, **others: Any) -> TransformerConfig:
+        """Return a `TransformerConfig` like `shaped`, with RMS norms and a gated MLP.
+
+        Attention and the MLP have no biases, unless `others` says so.
+        """
         unbiased = {"attention_bias": False, "mlp_bias": False}
         return self.shaped(
             norm="rms", norm_epsilon=self.rms_norm_eps, gated_mlp=True, **unbiased | others
         )
 
     def in_every_layer(self, window: int | None) -> tuple[int, ...]:
+        """Return the same sliding window for every layer, or () if there is no window."""
         return (window,) * self.num_hidden_layers if window else ()
 
     @classmethod
     def written(cls, config: TransformerConfig) -> dict[str, Any]:
-        own = {"attention_bias": config.attention_bias, "mlp_bias": config.mlp_bias}
-        own_window = {"sliding_window": max(config.windows, default=None)}
+        biases = {"attention_bias": config.attention_bias, "mlp_bias": config.mlp_bias}
+        window = {"sliding_window": max(config.windows, default=None)}
         return (
             super().written(config)
             | {"rms_norm_eps": config.norm_epsilon}
-            | {key: value for key, value in (own | own_window).items() if key in cls.model_fields}
+            | {key: value for key, value in (biases | window).items() if key in cls.model_fields}
         )
 
 
@@ -192,4 +206,4 @@ def _activation(key: str, name: str) -> Activation:
 
 
 def _activation_name(config: TransformerConfig) -> str:
-    return next(name for name, ours in ACTIVATIONS.items() if ours == config.activation)
+    return next(name for name, activation in ACTIVATIONS.items() if activation == config.activation)

@@ -1,4 +1,4 @@
-"""What a model family has to state: how to read its config.json, and where each tensor goes."""
+"""Describes a model family: how to read its config.json, and which weights each tensor holds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,80 +19,93 @@ QUERY_KEY_NORMS = {
 
 
 class Stored(NamedTuple):
-    """One tensor of a checkpoint. It holds several of our weights side by side, or one."""
+    """One tensor of a checkpoint. It holds one of our weights, or several side by side."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     is_transposed: bool = False
     groups: int = 1
-    """Its weights take turns this many times."""
+    """The number of groups along the output axis. Each group has a slice of every weight."""
     widths: tuple[int, ...] = ()
-    """Of each weight in one turn, if there are several."""
+    """The width of each weight's slice within one group, if there are several weights."""
 
     def split(self, tensor: np.ndarray) -> Weights:
+        """Split the stored tensor into our weights."""
         tensor = tensor.T if self.is_transposed else tensor
         leading = tensor.shape[:-1]
-        turns = tensor.reshape(*leading, self.groups, -1)
-        parts = np.split(turns, np.cumsum(self.widths[:-1], dtype=int), axis=-1)
+        grouped = tensor.reshape(*leading, self.groups, -1)
+        pieces = np.split(grouped, np.cumsum(self.widths[:-1], dtype=int), axis=-1)
         return {
-            name: _contiguous(part.reshape(*leading, -1))
-            for name, part in zip(self.names, parts, strict=True)
+            name: _contiguous(piece.reshape(*leading, -1))
+            for name, piece in zip(self.names, pieces, strict=True)
         }
 
     def join(self, weights: Mapping[str, Any]) -> np.ndarray:
-        parts = [np.asarray(weights[name]) for name in self.names]
-        leading = parts[0].shape[:-1]
-        turns = [part.reshape(*leading, self.groups, -1) for part in parts]
-        tensor = np.concatenate(turns, axis=-1).reshape(*leading, -1)
+        """Join our weights into the stored tensor. This is the inverse of `split`."""
+        arrays = [np.asarray(weights[name]) for name in self.names]
+        leading = arrays[0].shape[:-1]
+        grouped = [array.reshape(*leading, self.groups, -1) for array in arrays]
+        tensor = np.concatenate(grouped, axis=-1).reshape(*leading, -1)
         return _contiguous(tensor.T if self.is_transposed else tensor)
 
 
 @dataclass(frozen=True)
 class Family:
+    """The config class and the checkpoint keys of one family of Hugging Face models."""
+
     model_type: str
     architecture: str
     example: str
     config: type[StoredConfig]
     prefix: str
-    """Of every key but the head's. Checkpoints come with it and without."""
+    """The prefix of every key except the output layer's. A checkpoint may leave it out."""
     outer: dict[str, str]
     layers: str
     block: dict[str, str]
-    """From a stored module to ours, or to several with spaces between."""
+    """Maps each stored module of a layer to our name for it, or to several separated by spaces."""
     buffers: tuple[str, ...] = ()
-    """Constants of each layer, which older checkpoints hold."""
+    """The keys of the constants that older checkpoints store for each layer."""
     dropouts: tuple[str, ...] = ("attention_dropout",)
-    """The keys of its config that hold a rate. That of the residual stream comes last."""
+    """The config keys that hold a dropout rate. The rate of the residual stream comes last."""
     head: str = HEAD_MODULE
     is_transposed: bool = True
-    """PyTorch's Linear is (out, in). Ours is (in, out)."""
+    """Whether matrices are stored as (out, in), like PyTorch's Linear. Ours are (in, out)."""
     fuses_by_head: bool = False
 
     def key_table(self, config: TransformerConfig) -> dict[str, Stored]:
-        """By the keys that transformers writes."""
+        """Return the tensors that a checkpoint holds, by the keys that transformers writes."""
         shapes = weight_shapes(config)
-        modules = {self.prefix + key: ours.split() for key, ours in self.outer.items()}
+        modules = {
+            self.prefix + key: module_names.split() for key, module_names in self.outer.items()
+        }
         for layer in range(config.layers):
-            for key, ours in self.block.items():
-                names = [f"blocks.{layer}.{name}" for name in ours.split()]
+            for key, module_names in self.block.items():
+                names = [f"blocks.{layer}.{name}" for name in module_names.split()]
                 modules[f"{self.prefix}{self.layers}.{layer}.{key}"] = names
         table = {
-            f"{self.head}.{part}": Stored((name,), shapes[name])
-            for part, name in (("weight", HEAD), ("bias", HEAD_BIAS))
+            f"{self.head}.{parameter}": Stored((name,), shapes[name])
+            for parameter, name in (("weight", HEAD), ("bias", HEAD_BIAS))
             if name in shapes
         }
         for key, names in modules.items():
             groups = config.heads if self.fuses_by_head and len(names) > 1 else 1
-            for part, ending in _PARTS:
-                if (weights := tuple(name + ending for name in names))[0] in shapes:
-                    widths = tuple(shapes[name][-1] // groups for name in weights)
-                    order = -1 if self.is_transposed and ending == ".weight" else 1
-                    shape = (*shapes[weights[0]][:-1], groups * sum(widths))[::order]
-                    table[f"{key}.{part}"] = Stored(weights, shape, order < 0, groups, widths)
+            for parameter, suffix in _PARAMETER_SUFFIXES:
+                weight_names = tuple(name + suffix for name in names)
+                if weight_names[0] in shapes:
+                    widths = tuple(shapes[name][-1] // groups for name in weight_names)
+                    is_transposed = self.is_transposed and suffix == ".weight"
+                    shape = (*shapes[weight_names[0]][:-1], groups * sum(widths))
+                    table[f"{key}.{parameter}"] = Stored(
+                        names=weight_names,
+                        shape=shape[::-1] if is_transposed else shape,
+                        is_transposed=is_transposed,
+                        groups=groups,
+                        widths=widths,
+                    )
         return table
 
     def short_key(self, key: str) -> str:
-        """The same for every spelling of a key."""
+        """Return the normalised form of a key, which is the same for all its spellings."""
         return key.removeprefix(self.prefix).replace(f"{self.head}.", f"{HEAD_MODULE}.")
 
     def buffer_keys(self, config: TransformerConfig) -> set[str]:
@@ -101,13 +114,23 @@ class Family:
         }
 
 
-# A stored module's parts, and the endings of our names for them: a table, a Linear, a norm.
-_PARTS = (("weight", ""), ("weight", ".weight"), ("weight", ".gain"), ("bias", ".bias"))
+# Each parameter of a stored module, with the suffix of our name for it. The three kinds of
+# "weight" belong to an embedding table, a Linear and a norm.
+_PARAMETER_SUFFIXES = (
+    ("weight", ""),
+    ("weight", ".weight"),
+    ("weight", ".gain"),
+    ("bias", ".bias"),
+)
 _STRIP_COLUMNS = 64
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
-    """In strips that stay in the cache, which transposes a large matrix several times faster."""
+    """Return the array in C order.
+
+    It is copied in strips that fit the CPU cache, which transposes a large matrix several times
+    faster.
+    """
     if array.flags.c_contiguous:
         return array
     copy = np.empty(array.shape, array.dtype)

@@ -1,4 +1,4 @@
-"""The first Gemma. Its embedding is scaled up as it is read, and its gains are stored less 1."""
+"""The first Gemma. It scales up its token embeddings, and stores each norm's gain minus 1."""
 
 import logging
 import math
@@ -23,7 +23,10 @@ class _Config(GatedConfig):
     @field_validator("hidden_act")
     @classmethod
     def _correct_gelu(cls, name: str) -> str:
-        """The published configs say "gelu" and mean the tanh form. transformers 5.1 misses that."""
+        """Read "gelu" as the tanh approximation, which is what the published configs mean.
+
+        transformers 5.1 does not make this correction.
+        """
         return "gelu_pytorch_tanh" if name == "gelu" else name
 
     def to_transformer_config(self) -> TransformerConfig:

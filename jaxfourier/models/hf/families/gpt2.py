@@ -7,7 +7,7 @@ from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.families.configs import GptConfig
 from jaxfourier.models.hf.families.family import FUSED_ATTENTION, Family
 
-# The larger GPT-2s share the smallest one's tokenizer, and all of its config but these.
+# The larger GPT-2 models have the tokenizer and config of the smallest, except for these sizes.
 SMALLEST = "openai-community/gpt2"
 LARGER_SIZES = {
     "gpt2-medium": {"width": 1024, "layers": 24, "heads": 16, "mlp_width": 4096},
@@ -54,5 +54,5 @@ FAMILY = Family(
     },
     buffers=("attn.bias", "attn.masked_bias"),
     dropouts=("embd_pdrop", "attn_pdrop", "resid_pdrop"),
-    is_transposed=False,  # Its Conv1D is (in, out).
+    is_transposed=False,  # GPT-2's Conv1D stores matrices as (in, out).
 )

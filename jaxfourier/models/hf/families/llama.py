@@ -1,4 +1,4 @@
-"""Llama 1 to 3, and the many models in its shape, such as SmolLM2."""
+"""Llama 1 to 3, and the many models with the same architecture, such as SmolLM2."""
 
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.families.configs import GatedConfig

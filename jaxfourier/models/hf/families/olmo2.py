@@ -24,7 +24,9 @@ FAMILY = replace(
     example="allenai/OLMo-2-0425-1B",
     config=_Config,
     block={
-        **{key: ours for key, ours in llama.FAMILY.block.items() if "norm" not in key},
+        **{
+            key: module_name for key, module_name in llama.FAMILY.block.items() if "norm" not in key
+        },
         **QUERY_KEY_NORMS,
         "post_attention_layernorm": "attention_norm",
         "post_feedforward_layernorm": "mlp_norm",

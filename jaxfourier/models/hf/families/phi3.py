@@ -19,7 +19,7 @@ class _Config(GatedConfig):
 
     @classmethod
     def written(cls, config: TransformerConfig) -> dict[str, Any]:
-        """This family's own key overrides the one in rope_scaling."""
+        """Also write the original context at the top level, where it overrides rope_scaling."""
         return super().written(config) | {"original_max_position_embeddings": config.context}
 
 

@@ -21,7 +21,10 @@ class _Qwen2(GatedConfig):
             return ()
         if not self.sliding_window:
             raise ValueError("layer_types has sliding layers, but use_sliding_window is off")
-        return tuple(self.sliding_window * (it == "sliding_attention") for it in self.layer_types)
+        return tuple(
+            self.sliding_window if layer_type == "sliding_attention" else 0
+            for layer_type in self.layer_types
+        )
 
     @classmethod
     def written(cls, config: TransformerConfig) -> dict[str, Any]:
@@ -29,7 +32,9 @@ class _Qwen2(GatedConfig):
         return super().written(config) | {
             "use_sliding_window": any(windows),
             "max_window_layers": windows.count(0),
-            "layer_types": ["sliding_attention" if it else "full_attention" for it in windows],
+            "layer_types": [
+                "sliding_attention" if window else "full_attention" for window in windows
+            ],
         }
 
 

@@ -1,4 +1,4 @@
-"""A config's rope_parameters, to and from the decoder's rotary positions."""
+"""Converts between the rope_parameters of a config and the transformer's rotary positions."""
 
 import math
 from typing import Any, Literal
@@ -17,22 +17,23 @@ class Rope(BaseModel):
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     attention_factor: PositiveFloat | None = None
-    # Llama 3's.
+    # Parameters of Llama 3.
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
-    # YaRN's.
+    # Parameters of YaRN.
     beta_fast: float | None = Field(None, ge=0)
     beta_slow: float | None = Field(None, ge=0)
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
-    # LongRoPE's.
+    # Parameters of LongRoPE.
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()
 
     def rotary(self, width: int, context: int) -> tuple[Rotary, int]:
-        """And the longest sequence that it holds for."""
-        base, original = self.rope_theta, self.original_max_position_embeddings or context
+        """Return the rotary positions, and the longest sequence length that they are valid for."""
+        base = self.rope_theta
+        original = self.original_max_position_embeddings or context
         factor = self.factor or context / original
         if self.rope_type == "default":
             return Rotary(width, base), context
@@ -41,26 +42,33 @@ class Rope(BaseModel):
         if self.rope_type == "llama3":
             if self.low_freq_factor >= self.high_freq_factor:
                 raise ValueError("low_freq_factor is not below high_freq_factor")
-            waves = original / self.high_freq_factor, original / self.low_freq_factor
-            return Rotary(width, base, "halves", factor, *waves), context
+            rotary = Rotary(
+                width,
+                base,
+                pairs="halves",
+                stretch=factor,
+                stretch_from=original / self.high_freq_factor,
+                stretch_fully_from=original / self.low_freq_factor,
+            )
+            return rotary, context
 
-        growth = max(0.0, math.log(factor))
+        log_factor = max(0.0, math.log(factor))
         if self.rope_type == "yarn":
             yarn = Yarn(original, self.beta_fast or 32.0, self.beta_slow or 1.0, self.truncate)
-            scale = 1 + growth / 10
+            scale = 1 + log_factor / 10
             if self.mscale and self.mscale_all_dim:
-                scale = (10 + self.mscale * growth) / (10 + self.mscale_all_dim * growth)
+                scale = (10 + self.mscale * log_factor) / (10 + self.mscale_all_dim * log_factor)
             scale = self.attention_factor or scale
             return Rotary(width, base, stretch=factor, yarn=yarn, attention_factor=scale), context
         if {len(self.short_factor), len(self.long_factor)} != {width // 2}:
             raise ValueError(f"short_factor and long_factor do not have {width // 2} entries each")
         rope = LongRope(self.short_factor, self.long_factor, context)
-        scale = self.attention_factor or math.sqrt(1 + growth / math.log(max(original, 2)))
+        scale = self.attention_factor or math.sqrt(1 + log_factor / math.log(max(original, 2)))
         return Rotary(width, base, long_rope=rope, attention_factor=scale), min(original, context)
 
 
 def written_scaling(rotary: Rotary, context: int) -> dict[str, Any] | None:
-    """The inverse of `Rope.rotary`, as rope_scaling."""
+    """Return the rope_scaling entry of config.json. This is the inverse of `Rope.rotary`."""
     if rope := rotary.long_rope:
         return {
             "rope_type": "longrope",
@@ -95,5 +103,5 @@ def written_scaling(rotary: Rotary, context: int) -> dict[str, Any] | None:
 def require_rotary_width(key: str, width: int, head_width: int) -> None:
     if width % 2 or not 0 < width <= head_width:
         raise ValueError(
-            f"{key} turns {width} of a head's {head_width} dimensions, not whole pairs"
+            f"{key} rotates {width} of a head's {head_width} dimensions, not whole pairs"
         )

@@ -1,4 +1,4 @@
-"""The table of model families, and the way between their configs and the decoder's."""
+"""The table of model families, and conversions between their configs and the transformer's."""
 
 import json
 from contextlib import suppress
@@ -34,7 +34,7 @@ FAMILIES = {
 
 def family_named(name: str, content: dict[str, Any]) -> Family:
     if (model_type := str(content.get("model_type"))) not in FAMILIES:
-        supported = ", ".join(f"{kind} ({each.example})" for kind, each in FAMILIES.items())
+        supported = ", ".join(f"{kind} ({family.example})" for kind, family in FAMILIES.items())
         raise InputError(
             f"{name} has model_type {model_type!r}. Supported: {supported}. For any other model, "
             "`jaxfourier embeddings` works, and so does `jaxfourier ask` with --endpoint."
@@ -58,9 +58,9 @@ def unsupported(name: str, error: ValueError) -> InputError:
 
 
 def family_of(config: TransformerConfig, first: str | None = None) -> tuple[Family, dict[str, Any]]:
-    """The family whose config.json reads back as `config`, and that content.
+    """Return the family whose config.json can describe `config`, and that file's content.
 
-    Where several do, that is the `first`, if it is among them.
+    If several families can, the one whose model type is `first` is preferred.
     """
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != first):
         names = {"model_type": family.model_type, "architectures": [family.architecture]}
@@ -77,6 +77,9 @@ def family_of(config: TransformerConfig, first: str | None = None) -> tuple[Fami
 
 
 def _rounded(config: TransformerConfig) -> Any:
-    """Llama 3's wavelengths are stored as ratios, which come back a rounding error away."""
+    """Return the config with rounded floats, for comparisons.
+
+    Llama 3's wavelengths are stored as ratios, so they are read back with a rounding error.
+    """
     text = json.dumps(config, default=vars)
     return json.loads(text, parse_float=lambda number: float(f"{float(number):.12g}"))
