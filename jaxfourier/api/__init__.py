@@ -1,1 +1,1 @@
-"""The public functions, which join the parts below."""
+"""The public functions of the library, which are built from the other packages."""

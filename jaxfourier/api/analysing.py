@@ -1,4 +1,4 @@
-"""Analyse, ablate or explain every model at a source, and write a report."""
+"""The functions that analyse, ablate or explain every model at a source, and write a report."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -53,38 +53,58 @@ def analyze(
     pdf: bool = False,
     place: int = 0,
 ) -> dict[str, Any]:
-    """Run the analyses on every model at `source`, and return each one's document by its name.
+    """Run the analyses on every model at a source.
 
     Args:
         source: A `Subject`, or anything that `load` takes.
-        out: A folder for report.html, figures/ and results/.
-        only: The analyses' names. By default, all but "patching".
-        prompt: The one prompt to take apart. By default, 15 + 93 in the task's wording.
-        unembedding: "raw", or "folded" with the final norm.
-        basis: "default", which is orthonormal, or "paper".
-        task: A task's name, a study, or a table of task keys. By default the run's, or addition.
-        split, limit: "train", "validation" or "test", and the most prompts to take from it.
-        head: "numbers" or "vocabulary". By default the run's, or "numbers".
-        shots: How many solved training examples stand before each prompt.
+        out: A folder to write report.html, figures/ and results/ into. By default, nothing is
+            written.
+        only: The names of the analyses to run. By default, all except "patching".
+        prompt: The prompt for the analyses that look at a single prompt. By default, 15 + 93 in the
+            task's wording.
+        unembedding: "raw" for the output layer as it is, or "folded" to include the final norm's
+            gain and centring.
+        basis: The Fourier basis: "default", which is orthonormal, or "paper".
+        task: The task that the prompts come from: a task's name, a study, or a table of task keys.
+            By default, the task that the model was trained on, or else addition.
+        split: The split that the prompts come from: "train", "validation" or "test".
+        limit: The greatest number of prompts to take from the split. By default, all.
+        head: "numbers" if the model's answer is its likeliest number, or "vocabulary" if it is its
+            likeliest token. By default, the one that the model was trained with, or else "numbers".
+        shots: The number of few-shot examples before each prompt. They come from the training
+            split.
         arm, seed, step, dtype: As in `load`, but several runs may match.
-        revision: As in `load`, or a list. Then "revisions" tells when the features appear.
-        extra: Your own analyses by name. Each takes a `Subject`, and gives a DataFrame or a Figure.
-        pdf: Whether the figures are saved as PDF too.
-        place: Which token of an answer of several is analysed, from 0 for the lowest.
+        revision: As in `load`, or a list of revisions to compare.
+        extra: Your own analyses, by name. Each is a function that takes a `Subject` and returns a
+            DataFrame or a Figure.
+        pdf: Whether to save the figures as PDF too. This needs `out`.
+        place: If answers have several tokens, the one to analyse. Place 0 is the token with the
+            lowest digits.
+
+    Returns:
+        A dictionary from each analysis's name to its results, which are a dictionary of JSON
+        values. Their `to_frame()` method gives a table, and `plot` draws them. With several
+        revisions, the entry "revisions" shows at which of them the Fourier features appear.
+
+    Raises:
+        InputError: If an argument is invalid, no model at `source` can be analysed, or `out` is a
+            run folder.
 
     >>> analyze("runs/smoke", arm="scratch", only=["lens"])["lens"]["arms"][0]["name"]
     'scratch'
     """
-    names = _words(only) if only else analyses_of("analyze", defaults_only=True)
+    names = _split_at_commas(only) if only else analyses_of("analyze", defaults_only=True)
     for name in names:
         require_choice("analysis", name, analyses_of("analyze"))
-    prompts = PromptRequest(task, split, limit, head, shots, place)
-    request = Request(names, prompts, prompt, unembedding, basis)
-    page, extra, revisions = (
-        _page(out, "report.html", pdf),
-        checked_extras(extra),
-        revisions_in(revision),
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head=head, shots=shots, place=place
     )
+    request = Request(
+        names=names, prompts=prompts, prompt=prompt, unembedding=unembedding, basis=basis
+    )
+    page = _page_path(out, "report.html", pdf)
+    extra = checked_extras(extra)
+    revisions = revisions_in(revision)
     if len(revisions) < 2:
         selection = Selection(arm, seed, step, next(iter(revisions), None), dtype)
         return _run(source, loaders_of(source, selection).values(), request, page, pdf, extra)
@@ -119,29 +139,60 @@ def ablate(
     pdf: bool = False,
     place: int = 0,
 ) -> dict[str, Any]:
-    """Filter each band out of each site of every model at `source`, and return the table.
+    """Filter Fourier bands out of the outputs of attention and the MLPs, and measure the effect.
+
+    Each band is removed at each site, for every model at `source`.
 
     Args:
-        out: A folder for ablation.html, figures/ and results/.
-        bands: "low", "high", "modular", or periods such as "10,5". "keep:BAND" removes all else.
-        sites: "attn", "mlp" or "both".
-        layers, by_layer: One layer or a range, by default all; and whether to take one at a time.
-        position: "answer" or "all".
-        tau: The high band's first component. By default, that of period 10.4.
-        controls: How many subspaces of the same rank each row is compared with. For a set of
-            periods they are off-peak components, and for other bands they are random.
+        source: A `Subject`, or anything that `load` takes.
+        out: A folder to write ablation.html, figures/ and results/ into. By default, nothing is
+            written.
+        bands: The bands to remove. Each is "low", "high", "modular", or a set of periods such as
+            "10,5". "keep:BAND" removes everything except that band and the constant.
+        sites: The outputs to filter. Each is "attn", "mlp" or "both". "attn" and "attn_out" are
+            both accepted, as are "mlp" and "mlp_out".
+        layers: The layers to filter: one layer, a `range`, or the first and the last as in "0-3".
+            By default, all.
+        by_layer: Whether to filter these layers one at a time.
+        position: "answer" to filter only at the last token of each prompt, or "all" to filter at
+            every token.
+        tau: The first component of the high band. By default, the first whose period is 10.4 or
+            less.
+        controls: The number of control subspaces, of the same rank, that each filter is compared
+            with. For a set of periods, they are made of other components that are not peaks, if
+            there are enough of those. Otherwise they are random.
         unembedding, basis, task, split, limit, head, shots, pdf, place: As in `analyze`.
         arm, seed, step, revision, dtype: As in `load`, but several runs may match.
+
+    Returns:
+        A dictionary of JSON values. Its "rows" have an entry for each model and filter, and each
+        model's first entry is the one without a filter. "arms" has the same results over the seeds
+        of each arm, and "scores" says how well each arm does the task. Its `to_frame()` method
+        gives a table, and `plot` draws it.
+
+    Raises:
+        InputError: If an argument is invalid, no model at `source` can be analysed, or `out` is a
+            run folder.
 
     >>> [row["band"] for row in ablate(subject, bands=["10,5"], sites=["mlp"])["rows"]]
     ['none', '10,5']
     """
     filters = FilterSettings(
-        listed(bands), _words(sites), layers, by_layer, position, tau, controls
+        bands=listed(bands),
+        sites=_split_at_commas(sites),
+        layers=layers,
+        by_layer=by_layer,
+        position=position,
+        tau=tau,
+        controls=controls,
     )
-    prompts = PromptRequest(task, split, limit, head, shots, place)
-    request = Request([ABLATION], prompts, None, unembedding, basis, filters)
-    page = _page(out, "ablation.html", pdf)
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head=head, shots=shots, place=place
+    )
+    request = Request(
+        names=[ABLATION], prompts=prompts, unembedding=unembedding, basis=basis, filters=filters
+    )
+    page = _page_path(out, "ablation.html", pdf)
     loaders = loaders_of(source, Selection(arm, seed, step, revision, dtype)).values()
     return _run(source, loaders, request, page, pdf, {})[ABLATION]
 
@@ -159,20 +210,36 @@ def circuit(
     attention_rate: float | None = None,
     activation: str | None = None,
 ) -> dict[str, Any]:
-    """Explain how each model at `source` computes modulo P, and return the document.
+    """Find the circuit with which each model at a source does arithmetic modulo P.
 
-    `progress` adds the progress measures of a run folder's earlier checkpoints. With `out`, that
-    folder also gets circuit.html, figures/ and results/; `pdf` is as in `analyze`. `arm`, `seed`
-    and `step` choose runs. `attention_rate` and `activation` are as in `load`.
+    Args:
+        source: A `Subject`, a run folder, or the weights file of a one-layer model.
+        out: A folder to write circuit.html, figures/ and results/ into. By default, nothing is
+            written.
+        progress: Whether to add the progress measures of a run folder's earlier checkpoints.
+        arm, seed, step: As in `load`, but several runs may match.
+        pdf: As in `analyze`.
+        attention_rate, activation: As in `load`.
+
+    Returns:
+        A dictionary of JSON values. Its "runs" have the circuit of each model. The "name",
+        "accuracy", "loss" and "key_frequencies" of one of them are repeated at the top level. Its
+        `to_frame()` method gives a table, and `plot` draws it.
+
+    Raises:
+        InputError: If `source` has no model for modular arithmetic, an argument is invalid, or
+            `out` is a run folder.
 
     >>> circuit("runs/grokking", seed=1, progress=False)["runs"][0]["operation"]
     'addition'
     """
-    page, request = _page(out, "circuit.html", pdf), Request([CIRCUIT])
+    page = _page_path(out, "circuit.html", pdf)
+    request = Request(names=[CIRCUIT])
     selection = Selection(arm, seed, step, attention_rate=attention_rate, activation=activation)
     if not isinstance(source, Subject):
-        if found := find_runs(source, selection):
-            request = Request([CIRCUIT], history=partial(history_of, found[0], progress))
+        if folder_and_runs := find_runs(source, selection):
+            folder, _ = folder_and_runs
+            request = Request(names=[CIRCUIT], history=partial(history_of, folder, progress))
         elif not is_weights_file(locate(source)):  # Refused before a language model is downloaded.
             raise InputError(
                 f"{source} is neither a run folder nor a weights file. `circuit` reads what "
@@ -181,11 +248,12 @@ def circuit(
     return _run(source, loaders_of(source, selection).values(), request, page, pdf, {})[CIRCUIT]
 
 
-def _words(given: Sequence[str]) -> list[str]:
-    return [word.strip() for each in listed(given) for word in str(each).split(",")]
+def _split_at_commas(entries: Sequence[str]) -> list[str]:
+    return [word.strip() for entry in listed(entries) for word in str(entry).split(",")]
 
 
-def _page(out: PathLike | None, name: str, pdf: bool) -> Path | None:
+def _page_path(out: PathLike | None, name: str, pdf: bool) -> Path | None:
+    """Return the path of the report's page in `out`, or None if nothing is to be written."""
     if (folder := figure_folder(out, pdf)) is None:
         return None
     if RunFolder(folder).exists:
@@ -209,10 +277,12 @@ def _run(
     runs, left_out = analyse_each(
         loaders, lambda model: with_extras(examine(model, request), model, extra)
     )
-    arms, named = by_arm(runs), {revision_name(title, each): each for each in revisions}
-    several = [Revision.of(named[run.name], run) for run in runs if named]
-    over = over_revisions(several) if len(several) > 1 else None
+    arms = by_arm(runs)
+    revision_of = {revision_name(title, revision): revision for revision in revisions}
+    by_revision = [Revision.of(revision_of[run.name], run) for run in runs if revision_of]
+    comparison = over_revisions(by_revision) if len(by_revision) > 1 else None
     if page is not None:
-        return write_report(page, title, Analyses(arms, left_out, revisions=over), pdf=pdf)[0]
-    own = {name: it.document() for name, it in extras_of(arms).items()}
-    return documents_of(arms) | own | ({REVISIONS: revisions_document(over)} if over else {})
+        return write_report(page, title, Analyses(arms, left_out, revisions=comparison), pdf=pdf)[0]
+    extra_documents = {name: result.document() for name, result in extras_of(arms).items()}
+    documents = documents_of(arms) | extra_documents
+    return documents | ({REVISIONS: revisions_document(comparison)} if comparison else {})

@@ -1,4 +1,4 @@
-"""Analyse a file of answers."""
+"""The error analysis of a file of answers."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -19,13 +19,27 @@ def file_errors(
     task: str | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """The error analysis of a CSV, JSON Lines or JSON `file` with the columns a, b and answer.
+    """Analyse the errors in a file of answers.
 
-    `columns` gives the file's own names for a, b, operands, answer, task or model. A file that
-    has both `answer` and a column such as `response` needs it, to say which holds the reply.
-    `task` defaults to the one that the rows name; rows of another are left out. A file that names
-    none is taken for addition, or refused if its answers fit another operation far better. With
-    `out`, that folder also gets errors.json, errors.png and errors.svg.
+    Args:
+        file: A CSV, JSON Lines or JSON file with the columns a, b and answer.
+        out: A folder to write errors.json, errors.png and errors.svg into. By default, nothing is
+            written.
+        task: The task's name. By default, the one that the rows name. Rows of another task are left
+            out. If the file names no task, it is read as addition, or refused if its answers fit
+            another operation far better.
+        columns: A dictionary from "a", "b", "operands", "answer", "task" or "model" to the file's
+            own name for that column. If the file has both `answer` and a column such as `response`,
+            this must say which of them holds the model's reply.
+
+    Returns:
+        A dictionary with the fields of the record `FileErrors`, such as "total", "accuracy" and
+        "histogram". Its "by_model" has the same counts for each model in the file. Its `to_frame()`
+        method gives a table, and `plot` draws it.
+
+    Raises:
+        InputError: If the file cannot be read, lacks a column or does not fit the task, or if the
+            results would overwrite it.
 
     >>> _ = Path("replies.csv").write_text("a,b,answer\\n15,93,118\\n")
     >>> file_errors("replies.csv")["multiple_of_10"]
@@ -39,7 +53,7 @@ def file_errors(
     errors = score_rows(read_rows(path, columns), task)
     document = asdict(errors)
     for counts in (document, *document["by_model"].values()):
-        counts["histogram"] = {str(miss): often for miss, often in counts["histogram"].items()}
+        counts["histogram"] = {str(offset): count for offset, count in counts["histogram"].items()}
     if out is not None:
         write_json(locate(out) / "errors.json", document)
         from jaxfourier.report.figures.style import save_figure
@@ -48,15 +62,19 @@ def file_errors(
     return Document(document, partial(_table, document), partial(_figure, path.name, errors))
 
 
-# These bring in pandas, Matplotlib and JAX, which the counts alone should not wait for.
+# These import pandas, Matplotlib and JAX only when called, since the counts need none of them.
 
 
 def _table(document: dict[str, Any]) -> Any:
     import pandas as pd
 
-    rows = [{"model": name} | it for name, it in (document["by_model"] or {None: document}).items()]
-    kept = [{key: it for key, it in row.items() if type(it) not in (list, dict)} for row in rows]
-    return pd.DataFrame(kept)
+    by_model = document["by_model"] or {None: document}
+    rows = [{"model": name} | counts for name, counts in by_model.items()]
+    scalar_rows = [
+        {key: value for key, value in row.items() if type(value) not in (list, dict)}
+        for row in rows
+    ]
+    return pd.DataFrame(scalar_rows)
 
 
 def _figure(name: str, errors: FileErrors) -> Any:

@@ -1,4 +1,4 @@
-"""Each analysis of one loaded model, as arrays."""
+"""The functions that run one analysis on one loaded model, and return its results as arrays."""
 
 import logging
 from collections.abc import Sequence
@@ -51,19 +51,27 @@ logger = logging.getLogger(__name__)
 def examples(
     subject: Subject, *, task: TaskChoice = None, split: str = "test", limit: int | None = None
 ) -> tuple[list[str], Int[np.ndarray, " prompts"]]:
-    """The prompts that the analyses ask this model, and their right answers.
+    """Return the prompts that the analyses give to a model, and their right answers.
 
-    `task`, `split` and `limit` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit: As in `analyze`.
+
+    Returns:
+        `(prompts, answers)`, a list of texts and an integer array (prompts,). The array holds
+        Python integers if an answer is too large for int64.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> examples(subject, limit=4)[1].shape
     (4,)
     """
-    eval_set = PromptRequest(task, split, limit).build(_model(subject))
-    asked = eval_set.whole
-    kind = np.int64 if np.abs(asked.answers).max() < 2**63 else object
-    return prompt_texts(eval_set.task, asked.templates, asked.operands), np.array(
-        asked.answers.tolist(), kind
-    )
+    eval_set = PromptRequest(task=task, split=split, limit=limit).build(_checked_model(subject))
+    problems = eval_set.whole
+    dtype = np.int64 if np.abs(problems.answers).max() < 2**63 else object
+    texts = prompt_texts(eval_set.task, problems.templates, problems.operands)
+    return texts, np.array(problems.answers.tolist(), dtype)
 
 
 def logit_lens(
@@ -75,14 +83,26 @@ def logit_lens(
     shots: int = 0,
     place: int = 0,
 ) -> Lens:
-    """The accuracy of the top number if the model stops after each layer.
+    """Measure the accuracy of the likeliest number if the model stops after each layer.
 
-    `task`, `split`, `limit`, `shots` and `place` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, shots, place: As in `analyze`.
+
+    Returns:
+        The accuracies `exact`, `within_2` and `within_10`, each (layers + 1,). Entry 0 is for the
+        embedding, and entry i + 1 for the residual stream after layer i.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> logit_lens(subject).exact.shape  # The embedding, and each layer.
     (3,)
     """
-    return _run("lens", subject, PromptRequest(task, split, limit, "numbers", shots, place))
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+    )
+    return _run("lens", subject, prompts)
 
 
 def module_spectra(
@@ -96,20 +116,27 @@ def module_spectra(
     shots: int = 0,
     place: int = 0,
 ) -> ModuleSpectra:
-    """The spectra of each module's logits over a split, as (attention or MLP, layer, component).
+    """Compute the Fourier spectra of what attention and the MLPs add to the number logits.
 
-    `unembedding`, `basis`, `task`, `split`, `limit`, `shots` and `place` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        unembedding, basis, task, split, limit, shots, place: As in `analyze`.
+
+    Returns:
+        The spectra over the prompts of the split. `periods` is (components,). `magnitude`,
+        `baseline`, `variance` and `explained` are each (2, layers, components), with attention
+        first and the MLP second.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> module_spectra(subject).magnitude.shape
     (2, 2, 501)
     """
-    return _run(
-        "spectra",
-        subject,
-        PromptRequest(task, split, limit, "numbers", shots, place),
-        unembedding,
-        basis,
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
     )
+    return _run("spectra", subject, prompts, unembedding, basis)
 
 
 def head_spectra(
@@ -123,20 +150,26 @@ def head_spectra(
     shots: int = 0,
     place: int = 0,
 ) -> HeadSpectra:
-    """The spectra of each attention head's logits over a split, as (layer, head, component).
+    """Compute the Fourier spectra of what each attention head adds to the number logits.
 
-    `unembedding`, `basis`, `task`, `split`, `limit`, `shots` and `place` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        unembedding, basis, task, split, limit, shots, place: As in `analyze`.
+
+    Returns:
+        The spectra over the prompts of the split. `periods` is (components,). `magnitude`,
+        `baseline`, `variance` and `explained` are each (layers, heads, components).
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> head_spectra(subject).magnitude.shape
     (2, 2, 501)
     """
-    return _run(
-        "heads",
-        subject,
-        PromptRequest(task, split, limit, "numbers", shots, place),
-        unembedding,
-        basis,
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
     )
+    return _run("heads", subject, prompts, unembedding, basis)
 
 
 def answer_errors(
@@ -148,14 +181,24 @@ def answer_errors(
     head: str | None = None,
     shots: int = 0,
 ) -> AnswerErrors:
-    """The model's loss, its accuracy modulo 2, 5 and 10, and how far its wrong answers are off.
+    """Measure a model's loss and accuracy, and how far its wrong answers are from the right ones.
 
-    `task`, `split`, `limit`, `head` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, head, shots: As in `analyze`.
+
+    Returns:
+        The `loss`, the `accuracy`, the accuracies modulo 2, 5 and 10, and counts of the kinds of
+        error, all as scalars. `histogram` maps each difference from the right answer to its count.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> answer_errors(subject, limit=8).total
     8
     """
-    return _run("errors", subject, PromptRequest(task, split, limit, head, shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    return _run("errors", subject, prompts)
 
 
 def probes(
@@ -169,21 +212,29 @@ def probes(
     shots: int = 0,
     place: int = 0,
 ) -> Probes:
-    """Each module's outliers, and how well each layer tells the answer modulo 2, 5 and 10.
+    """Probe each layer for the answer modulo 2, 5 and 10, and find each module's spectral outliers.
 
-    `unembedding`, `basis`, `task`, `split`, `limit`, `shots` and `place` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        unembedding, basis, task, split, shots, place: As in `analyze`.
+        limit: The greatest number of prompts to use. By default, 1,024.
+
+    Returns:
+        The probes' scores `kappa` (3, layers, 3), and the list of `outliers`. The first axis of
+        `kappa` is attention's output, the MLP's output and the residual stream. The last is the
+        moduli 2, 5 and 10.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> probes(subject).kappa.shape  # (attention, MLP or stream; layer; modulus)
     (3, 2, 3)
     """
     limit = MAX_PROMPTS if limit is None else limit
-    return _run(
-        "probes",
-        subject,
-        PromptRequest(task, split, limit, "numbers", shots, place),
-        unembedding,
-        basis,
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
     )
+    return _run("probes", subject, prompts, unembedding, basis)
 
 
 def digit_probes(
@@ -195,15 +246,29 @@ def digit_probes(
     shots: int = 0,
     place: int = 0,
 ) -> DigitProbes:
-    """How well a linear map reads each digit of a, b and the answer at the answer position.
+    """Measure how well linear probes read each digit of a, b and the answer at the last token.
 
-    `task`, `split`, `limit`, `shots` and `place` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, shots, place: As in `analyze`.
+        limit: The greatest number of prompts to use. By default, 1,024.
+
+    Returns:
+        The probes' `accuracy` (3, layers + 1, digits), and the `chance` level (3, 1, digits). The
+        first axis is a, b and the answer. The second is the embedding, and then the residual stream
+        after each layer. Digit 0 is the last digit.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> digit_probes(subject).accuracy.shape  # (a, b or answer; embedding and each layer; digit)
     (3, 3, 2)
     """
     limit = MAX_PROMPTS if limit is None else limit
-    return _run("digits", subject, PromptRequest(task, split, limit, "numbers", shots, place))
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+    )
+    return _run("digits", subject, prompts)
 
 
 def place_accuracy(
@@ -215,14 +280,26 @@ def place_accuracy(
     head: str | None = None,
     shots: int = 0,
 ) -> PlaceAccuracy:
-    """The exact match of answers of several tokens, and by place, carries and length.
+    """Measure the accuracy of answers of several tokens, overall and by digit, carries and length.
 
-    `task`, `split`, `limit`, `head` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, head, shots: As in `analyze`.
+
+    Returns:
+        The exact-match `accuracy`, and three arrays of accuracies. `by_place` (digits,) starts at
+        the last digit, `by_carries` (counts,) at no carry, and `by_length` (lengths,) at operands
+        of one digit.
+
+    Raises:
+        InputError: If an argument is invalid, the task's answers are single tokens, or the model is
+            one for modular arithmetic.
 
     >>> list(place_accuracy(subject, task={"number_tokens": "tokenizer"}).to_frame())
     ['by', 'value', 'accuracy']
     """
-    return _run("places", subject, PromptRequest(task, split, limit, head, shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    return _run("places", subject, prompts)
 
 
 def patching(
@@ -233,14 +310,28 @@ def patching(
     limit: int | None = None,
     shots: int = 0,
 ) -> PatchingMap:
-    """How much each site, layer and position carries the first operand to the answer.
+    """Measure by activation patching where the model carries the first operand to the answer.
 
-    `task`, `split`, `limit` and `shots` are as in `analyze`.
+    Each state of a clean prompt is patched into a prompt with another first operand.
+
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, shots: As in `analyze`.
+
+    Returns:
+        The `rise` (3, layers, tokens) of the clean answer's logit under each patch. Its first axis
+        is attention's output, the MLP's output and the residual stream. Its last axis is the
+        `tokens` of the prompt, from the first operand on.
+
+    Raises:
+        InputError: If an argument is invalid, an operand or the answer takes several tokens, or the
+            model is one for modular arithmetic.
 
     >>> patching(subject).rise.shape[:2]  # (attention, MLP or stream; layer; position)
     (3, 2)
     """
-    return _run("patching", subject, PromptRequest(task, split, limit, "numbers", shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    return _run("patching", subject, prompts)
 
 
 def helix(
@@ -251,14 +342,27 @@ def helix(
     limit: int | None = None,
     shots: int = 0,
 ) -> Helix:
-    """How well a helix stands in for the first operand's state, beside PCA and the full state.
+    """Fit a helix to the first operand's state, and test how well it can replace that state.
 
-    `task`, `split`, `limit` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, shots: As in `analyze`.
+
+    Returns:
+        Arrays of shape (layers + 1,). `explained` is the helix's share of the variance. `helix`,
+        `pca` and `full` are the rise of the right answer's logit when the helix, a PCA fit or the
+        full state is patched in. Entry 0 is for the embedding, and entry i + 1 for the residual
+        stream after layer i.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
+            the first operand or the answer takes several tokens.
 
     >>> helix(subject).explained.shape  # The embedding, and each layer.
     (3,)
     """
-    return _run("helix", subject, PromptRequest(task, split, limit, "numbers", shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    return _run("helix", subject, prompts)
 
 
 def answer_helix(
@@ -269,14 +373,26 @@ def answer_helix(
     limit: int | None = None,
     shots: int = 0,
 ) -> AnswerHelix:
-    """How well a helix of the answer stands in for the last token's state, after each layer.
+    """Fit a helix of the answer to the last token's state, and test how well it can replace it.
 
-    `task`, `split`, `limit` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, shots: As in `analyze`.
+
+    Returns:
+        The arrays `explained`, `helix`, `pca` and `full`, as in `helix`, and the control
+        `shuffled`, which is a helix fitted to shuffled answers. Each is (layers + 1,).
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
+            the first operand or the answer takes several tokens, or the task has too few pairs to
+            fit the helix on.
 
     >>> answer_helix(subject).helix.shape  # The embedding, and each layer.
     (3,)
     """
-    return _run("answer-helix", subject, PromptRequest(task, split, limit, "numbers", shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    return _run("answer-helix", subject, prompts)
 
 
 def neurons(
@@ -289,24 +405,41 @@ def neurons(
     shots: int = 0,
     place: int = 0,
 ) -> Neurons:
-    """Each MLP neuron's effect at the last token, how many are needed, and what each follows.
+    """Measure each MLP neuron's effect at the last token, and how many neurons the model needs.
 
-    `task`, `split`, `limit`, `head`, `shots` and `place` are as in `analyze`.
+    It logs a warning if the model cannot do the task, since the count then has no meaning.
+
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, head, shots, place: As in `analyze`.
+
+    Returns:
+        Each neuron's `effect` on the right logit, and the `variable`, `period` and `explained`
+        share of the wave that fits it best. Each of these is (layers, neurons). `accuracy`
+        (counts,) is measured with only the top `kept` neurons, and `needed` is the fewest that keep
+        95% of the accuracy.
+
+    Raises:
+        InputError: If an argument is invalid, there are too few prompts, or the model is one for
+            modular arithmetic.
 
     >>> list(neurons(subject).to_frame())[:6]
     ['layer', 'neuron', 'effect', 'variable', 'period', 'explained']
     """
-    prompts = PromptRequest(task, split, limit, head, shots, place)
-    inputs = Inputs(_model(subject), Request(["neurons"], prompts))
-    found = cast(Neurons, run_analyses(inputs)["neurons"])
-    scores = TaskScores(found.accuracy[-1], guess_accuracy(inputs.eval_set.examples))
+    prompts = PromptRequest(
+        task=task, split=split, limit=limit, head=head, shots=shots, place=place
+    )
+    inputs = Inputs(_checked_model(subject), Request(names=["neurons"], prompts=prompts))
+    result = cast(Neurons, run_analyses(inputs)["neurons"])
+    scores = TaskScores(result.accuracy[-1], guess_accuracy(inputs.eval_set.examples))
     if not scores.can_do_task:
         logger.warning(
             "%s cannot do the task: its accuracy is %.1f%%. So the count of needed neurons says "
             "nothing.",
-            *(subject.name, 100 * scores.accuracy),
+            subject.name,
+            100 * scores.accuracy,
         )
-    return found
+    return result
 
 
 def accuracy_plane(
@@ -318,14 +451,25 @@ def accuracy_plane(
     head: str | None = None,
     shots: int = 0,
 ) -> AccuracyPlane:
-    """Which pairs (a, b) the model gets right, and its accuracy by the number of carries.
+    """Find which pairs (a, b) a model gets right, and its accuracy by the number of carries.
 
-    `task`, `split`, `limit`, `head` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, head, shots: As in `analyze`.
+
+    Returns:
+        The arrays `a`, `b`, `carries` and `right`, each (prompts,), and the accuracies `by_carries`
+        (counts,). If the task is not a sum, `carries` is None and `by_carries` is empty.
+
+    Raises:
+        InputError: If an argument is invalid, the task samples its operands (`task.digits`), or the
+            model is one for modular arithmetic.
 
     >>> list(accuracy_plane(subject).to_frame())
     ['a', 'b', 'carries', 'right']
     """
-    return _run("plane", subject, PromptRequest(task, split, limit, head, shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    return _run("plane", subject, prompts)
 
 
 @explaining_lack_of_memory()
@@ -339,46 +483,62 @@ def operand_grid(
     template: int = -1,
     place: int = 0,
 ) -> np.ma.MaskedArray:
-    """A `site` of one `layer` at the answer position, as (a, b, units). Index a is the operand a.
+    """Return the activations of one site at the last token, for every pair of operands (a, b).
 
-    Pairs outside the `task`, which is as in `analyze`, are masked. All are asked in one of its
-    templates, by default the last: `template` is its index. `units` picks some of the site's.
-    `place` is as in `analyze`. With `task.digits`, index a is the operand's group at that place.
+    Args:
+        subject: The model, as `load` returns it. It may be one for modular arithmetic, if `task` is
+            not given.
+        site: The name of any site except "attn_pattern". "attn" and "attn_out" are both accepted,
+            as are "mlp" and "mlp_out".
+        layer: The site's layer. A negative layer counts from the last.
+        units: The indices of the site's units to keep. By default, all.
+        task, place: As in `analyze`.
+        template: The index of the task's template in which all pairs are written. By default, the
+            last.
+
+    Returns:
+        A masked array (a, b, units), whose first two indices are the operands themselves. Pairs
+        that are not in the task are masked. With `task.digits`, the indices are the operands'
+        groups of digits at `place`.
+
+    Raises:
+        InputError: If an argument is invalid, the grid would not fit in memory, or no answer has a
+            token at `place`.
 
     >>> operand_grid(subject, "neurons", layer=-1).shape
     (41, 41, 128)
     """
     model = model_of(subject)
-    where, eval_set = site_at(model.config, site, layer), None
+    chosen_site = site_at(model.config, site, layer)
+    eval_set = None
     require_choice(
-        "site with units", where.name, [name for name in SITES if name != "attn_pattern"]
+        "site with units", chosen_site.name, [name for name in SITES if name != "attn_pattern"]
     )
     if model.modulus and task is None:
         settings = model.training.task if model.training else TaskSettings(modulus=model.modulus)
     else:
-        eval_set = PromptRequest(task, place=place).build(model.require_number_line())
+        eval_set = PromptRequest(task=task, place=place).build(model.require_number_line())
         settings = eval_set.task
-    [width], templates = state_shape(model.config, where.name, 1), len(templates_of(settings))
-    require_count("template", template, -templates, templates - 1)
-    chosen = list(range(width)) if units is None else listed(units)
-    for unit in chosen:
+    [width] = state_shape(model.config, chosen_site.name, 1)
+    template_count = len(templates_of(settings))
+    require_count("template", template, -template_count, template_count - 1)
+    chosen_units = list(range(width)) if units is None else listed(units)
+    for unit in chosen_units:
         require_count("A unit", unit, -width, width - 1)
     size = len(model.tokenizer.number_ids) if settings.digits else settings.operands.stop
-    require_memory("The grid", 3 * size**2 * len(chosen))
+    require_memory("The grid", 3 * size**2 * len(chosen_units))
     if eval_set:
-        asked, cells, side = grid_of(model, eval_set, template=template)
-        prompts, cells, size = (
-            asked.prompts,
-            cells + settings.min_operand,
-            side + settings.min_operand,
-        )
+        problems, cells, side = grid_of(model, eval_set, template=template)
+        prompts = problems.prompts
+        cells = cells + settings.min_operand
+        size = side + settings.min_operand
     else:
         require_count("place", place, 0, 0)
         cells = possible_problems(settings, model.tokenizer)[0]
         prompts = encode_prompts(model, prompt_texts(settings, np.zeros(len(cells), int), cells))
     if not len(prompts):
         raise InputError(f"No pair of that grid has an answer with a token at place {place}.")
-    return on_grid(cells, values_at(model, prompts, {where: chosen}), size)
+    return on_grid(cells, values_at(model, prompts, {chosen_site: chosen_units}), size)
 
 
 def steering(
@@ -389,51 +549,99 @@ def steering(
     limit: int | None = None,
     shots: int = 0,
 ) -> Steering:
-    """How often the last digit follows a turn of a state's phases.
+    """Rotate the Fourier phases of a state, and measure how often the answer's last digit follows.
 
-    `task`, `split`, `limit` and `shots` are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        task, split, limit, shots: As in `analyze`.
+
+    Returns:
+        Two arrays (2, 2, layers + 1). `predicted` is the share of prompts whose last digit moves by
+        the intended shift, and `other` is the mean share for the other shifts. The first axis is
+        the operand's state and the answer's. The second is a rotation of two periods and of four.
+        The third is the embedding, and then the residual stream after each layer.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
+            the first operand or the answer takes several tokens, or the task is not a sum.
 
     >>> steering(subject).predicted.shape  # (operand or answer, two periods or four, depth)
     (2, 2, 3)
     """
-    return _run("steering", subject, PromptRequest(task, split, limit, "numbers", shots))
+    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    return _run("steering", subject, prompts)
 
 
 @explaining_lack_of_memory()
 def module_logits(
     subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
 ) -> ModuleLogits:
-    """What each module adds to the number logits of one `prompt`, and the spectrum of that.
+    """Compute what attention and the MLPs add to the number logits of one prompt, with its spectra.
 
-    `unembedding`, `basis` and the default prompt are as in `analyze`.
+    Args:
+        subject: The model, as `load` returns it.
+        prompt, unembedding, basis: As in `analyze`.
+
+    Returns:
+        The `logits` (2, layers, numbers), their Fourier `magnitude` (2, layers, components), and
+        the `periods` (components,). The first axis is attention and then the MLP.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> module_logits(subject, "Calculate 2 + 3.").logits.shape  # (attention or MLP, layer, number)
     (2, 2, 1000)
     """
-    return one_prompt.module_logits(_model(subject), *_asked(subject, prompt), unembedding, basis)
+    model = _checked_model(subject)
+    text, completion = _prompt_and_completion(subject, prompt)
+    return one_prompt.module_logits(model, text, completion, unembedding, basis)
 
 
 @explaining_lack_of_memory()
 def reconstruct_logits(
     subject: Subject, prompt: str | None = None, largest: int = LARGEST
 ) -> Reconstruction:
-    """The final number logits of one `prompt`, and the waves of their `largest` components.
+    """Split the final number logits of one prompt into their largest Fourier components.
+
+    Args:
+        subject: The model, as `load` returns it.
+        prompt: As in `analyze`.
+        largest: The number of components to return. The constant is never among them.
+
+    Returns:
+        The `logits` (N,) and each component's part of them, `waves` (largest, N), where N is as in
+        `fourier.spectrum`. `periods` and `magnitude` are each (largest,). The largest component
+        comes first.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> reconstruct_logits(subject, "Calculate 2 + 3.", largest=4).waves.shape  # (wave, number)
     (4, 1000)
     """
     require_count("largest", largest, 1)
-    return reconstruct(*_asked(subject, prompt), largest)
+    text, completion = _prompt_and_completion(subject, prompt)
+    return reconstruct(text, completion, largest)
 
 
 @explaining_lack_of_memory()
 def number_clusters(subject: Subject) -> NumberClusters:
-    """A t-SNE map of the number embeddings, and their ten k-means clusters.
+    """Map the number embeddings to two dimensions with t-SNE, and find ten k-means clusters.
+
+    Args:
+        subject: The model, as `load` returns it.
+
+    Returns:
+        The t-SNE `points` (numbers, 2) and the `clusters` (numbers,), with scores for how well the
+        clusters agree with a number's size and with its last digit.
+
+    Raises:
+        InputError: If `subject` is not a `Subject`, or is a model for modular arithmetic.
 
     >>> number_clusters(subject).points.shape  # (number, coordinate)
     (1000, 2)
     """
-    return cluster_numbers(_model(subject).number_embedding())
+    return cluster_numbers(_checked_model(subject).number_embedding())
 
 
 @explaining_lack_of_memory()
@@ -449,35 +657,57 @@ def filtered_logits(
     unembedding: str = "raw",
     basis: str = "default",
 ) -> Float[np.ndarray, "prompts numbers"]:
-    """`subject.number_logits(prompts)`, with a `band` projected out of the outputs at a `site`.
+    """Return the number logits with a Fourier band removed from attention's or the MLPs' outputs.
 
-    Those two, `layers`, `position`, `tau`, `unembedding` and `basis` are as in `ablate`.
+    Args:
+        subject: The model, as `load` returns it.
+        prompts: A list of texts.
+        band: The band to remove, as one of the `bands` of `ablate`.
+        site: The outputs to filter: "attn", "mlp" or "both". "attn" and "attn_out" are both
+            accepted, as are "mlp" and "mlp_out".
+        layers, position, tau: As in `ablate`.
+        unembedding, basis: As in `analyze`.
+
+    Returns:
+        An array (prompts, numbers), like that of `Subject.number_logits`.
+
+    Raises:
+        InputError: If an argument is invalid, or the model is one for modular arithmetic.
 
     >>> filtered_logits(subject, ["Calculate 2 + 3."], "10,5", "mlp").shape  # (prompt, number)
     (1, 1000)
     """
-    model = _model(subject)
-    settings = FilterSettings([band], [site], layers, position=position, tau=tau)
-    [place] = choose_places(model, settings)
+    model = _checked_model(subject)
+    settings = FilterSettings(bands=[band], sites=[site], layers=layers, position=position, tau=tau)
+    [modules] = choose_places(model, settings)
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
     if subspace.degenerate:
         logger.warning("Band %s is degenerate here: the other components go too.", subspace.band)
-    hooks = place.hooks(ProjectionFilter(model.replicate(subspace.projector())))
+    hooks = modules.hooks(ProjectionFilter(model.replicate(subspace.projector())))
     tokens = encode_prompts(model, prompts)
     return decoding.number_logits(model, tokens, hooks, everywhere=position == "all")
 
 
-def _model(subject: Subject) -> Model:
+def _checked_model(subject: Subject) -> Model:
+    """Return the subject's model, and refuse one for modular arithmetic."""
     return model_of(subject).require_number_line()
 
 
-def _asked(subject: Subject, prompt: str | None) -> tuple[str, decoding.Completion]:
-    model = _model(subject)
+def _prompt_and_completion(subject: Subject, prompt: str | None) -> tuple[str, decoding.Completion]:
+    model = _checked_model(subject)
     if prompt is None:
-        return Inputs(model, Request([])).one_prompt
+        return Inputs(model, Request(names=[])).one_prompt
     return prompt, one_prompt.complete_tokens(model, encode_prompts(model, [prompt]))
 
 
 @explaining_lack_of_memory()
-def _run(name: str, subject: Subject, prompts: PromptRequest, *reading: Any) -> Any:
-    return run_analyses(Inputs(_model(subject), Request([name], prompts, None, *reading)))[name]
+def _run(
+    name: str,
+    subject: Subject,
+    prompts: PromptRequest,
+    unembedding: str = "raw",
+    basis: str = "default",
+) -> Any:
+    model = _checked_model(subject)
+    request = Request(names=[name], prompts=prompts, unembedding=unembedding, basis=basis)
+    return run_analyses(Inputs(model, request))[name]

@@ -1,4 +1,4 @@
-"""Collect the answers of a local model or an endpoint in a file."""
+"""The collection of answers from a local model or an API endpoint, into a resumable file."""
 
 import hashlib
 import itertools
@@ -67,23 +67,38 @@ def ask(
     reasoning_effort: str | None = None,
     enable_thinking: bool | None = None,
 ) -> dict[str, Any]:
-    """Append the answers that the JSON Lines file `out` lacks, and return its error analysis.
+    """Ask a model a task's questions, save its replies in a file, and analyse their errors.
 
-    `model` is a `Subject` or anything that `load` takes, with `arm`, `seed`, `step`, `revision`
-    and `dtype`. `task`, `split`, `limit` and `shots` are as in `analyze`. A reply ends after
-    `max_tokens`. With `endpoint`, the URL of an OpenAI-compatible API, `model` is a name there,
-    and `concurrency` requests run at once. `completions` asks a base model there, in plain text.
-    `chat` puts a local model's questions into its chat template.
-    If the endpoint fails, the same call resumes after the `ConnectionError`.
+    Only the questions that the file lacks are asked, so the same call resumes after a failure.
 
-    `reasoning_effort`, such as "low", and `enable_thinking` go to the endpoint or to the chat
-    template. If nearly all of the first replies spend `max_tokens` on reasoning, they are saved
-    and an `InputError` stops the rest.
+    Args:
+        model: A `Subject`, or anything that `load` takes. With `endpoint`, the model's name there.
+        out: The JSON Lines file that the replies are appended to.
+        shots, task, split, limit: As in `analyze`.
+        max_tokens: The greatest number of tokens in a reply. By default, 256 in a chat and 16
+            otherwise.
+        endpoint: The URL of an OpenAI-compatible API. By default, the model runs locally.
+        completions: Whether to send plain text to the endpoint instead of a chat, as a base model
+            needs.
+        concurrency: The number of requests that are sent to the endpoint at once. By default, 8.
+        arm, seed, step, revision, dtype: As in `load`, for a local model.
+        chat: Whether to put a local model's questions into its chat template.
+        reasoning_effort, enable_thinking: A word such as "low", and True or False. They are passed
+            to the endpoint or to the chat template.
+
+    Returns:
+        The error analysis of the whole file, as `file_errors` returns it.
+
+    Raises:
+        InputError: If an argument is invalid, or the file holds replies that were collected with
+            other settings. Also if nearly all of the first replies spend `max_tokens` on reasoning.
+            Those replies are saved, and no more questions are asked.
+        ConnectionError: If the endpoint fails. The replies so far are saved.
 
     >>> ask(subject, "answers.jsonl", limit=5)["total"]
     5
     """
-    prompts = PromptRequest(task, split, limit, shots=shots)
+    prompts = PromptRequest(task=task, split=split, limit=limit, shots=shots)
     credentials = None if endpoint is None else Credentials(endpoint)
     route = _route(credentials, completions)
     if max_tokens is None:
@@ -113,12 +128,13 @@ def ask(
         collect(journal)
         journal.drop_torn_line()
         document = file_errors(journal.path)
-    if cut := document["truncated"]:
-        logger.warning("%d replies were cut off at --max-tokens %d.", cut, max_tokens)
+    if truncated_count := document["truncated"]:
+        logger.warning("%d replies were cut off at --max-tokens %d.", truncated_count, max_tokens)
     return document
 
 
 def _route(credentials: Credentials | None, completions: bool) -> str | None:
+    """Return the endpoint's route, "chat" or "completions", or None for a local model."""
     if credentials is None:
         if completions:
             raise InputError("--completions is for --endpoint. Leave it out for a local model.")
@@ -162,11 +178,12 @@ def _ask_local(
     setup: dict[str, Any],
     journal: Journal,
 ) -> None:
-    model, (_, _, step, revision, dtype, *_) = None, selection
+    model: Model | None = None
+    step, revision, dtype = selection.step, selection.revision, selection.dtype
     if isinstance(source, Subject):
         model = loaders_of(source, selection)[source.name]()
         dtype = str(model.weights[EMBEDDING].dtype)
-    elif find_runs(source, selection):  # Its questions are those of its training.
+    elif find_runs(source, selection):  # Load a run first, since it decides the questions.
         model = model_of(load(source, **selection._asdict()))
     name = source.name if isinstance(source, Subject) else os.fspath(source)
     if model and model.training:
@@ -176,31 +193,36 @@ def _ask_local(
     elif exists(locate(name)):
         name = str(locate(name).resolve())
     quiz = prompts.quiz(model)
-    setup = _described(name, "local", quiz, setup | {"step": step, "revision": revision})
+    setup = _resume_settings(name, "local", quiz, setup | {"step": step, "revision": revision})
     setup["dtype"] = dtype
-    journal.require_same(setup)  # Before gigabytes are read.
+    journal.require_same(setup)  # Check this before reading gigabytes of weights.
     model = model or _load_pretrained(name, revision, dtype)
     check_lines_without_fingerprint(journal.path, journal.records, model.weights)
     setup |= {"fingerprint": _fingerprint(model), "decoding": _decoding_digest(model)}
-    left = _unanswered(journal, quiz, setup)
-    if not left:
+    remaining = _unanswered(journal, quiz, setup)
+    if not remaining:
         return
     model.warn_unless_finished()
-    options, opening_tag = _reasoning_settings(setup), ""
+    options = _reasoning_settings(setup)
+    opening_tag = ""
     if setup["chat"]:
-        conversation = as_chat(quiz.shots, left[0])
+        conversation = as_chat(quiz.shots, remaining[0])
         require_template_options(model.tokenizer, conversation, options)
         [prompt] = chat_prompts(model.tokenizer, [conversation], options)
-        # A template may open the reasoning. Without that tag, the reply would pass for an answer.
-        opening_tag = unclosed_tag(prompt.rpartition(left[0].text.strip())[2])
-    progress, tally = Progress(model.name, len(left)), ThinkingTally()
-    for batch in generate(model, quiz.shots, left, setup["max_tokens"], setup["chat"], options):
+        # A template may end with the tag that opens the reasoning. The reply needs that tag, or
+        # its reasoning would be read as the answer.
+        opening_tag = unclosed_tag(prompt.rpartition(remaining[0].text.strip())[2])
+    progress = Progress(model.name, len(remaining))
+    tally = ThinkingTally()
+    for batch in generate(
+        model, quiz.shots, remaining, setup["max_tokens"], setup["chat"], options
+    ):
         for reply in batch:
             text = opening_tag + reply.text
-            _save(journal, left[reply.index], text, reply.truncated, setup)
+            _save(journal, remaining[reply.index], text, reply.truncated, setup)
             tally.add(reply.truncated and bool(unclosed_tag(text)))
         progress.advance(len(batch))
-        if tally.should_stop and tally.finished + tally.unfinished < len(left):
+        if tally.should_stop and tally.finished + tally.unfinished < len(remaining):
             raise _thinking_error(model.name, tally, setup["max_tokens"], journal)
 
 
@@ -222,15 +244,20 @@ def _ask_endpoint(
     journal: Journal,
 ) -> None:
     quiz = prompts.quiz(None)
-    setup = _described(name, "endpoint", quiz, setup)
-    if not (left := _unanswered(journal, quiz, setup)):
+    setup = _resume_settings(name, "endpoint", quiz, setup)
+    if not (remaining := _unanswered(journal, quiz, setup)):
         return
-    # No reason to refuse: a server often comes back on another port.
-    if journal.records and (last := journal.records[-1].get("endpoint")) != credentials.public_url:
-        logger.warning("The earlier answers came from another address, %s.", last)
+    # This is only a warning, since a restarted server often has another port.
+    if (
+        journal.records
+        and (last_url := journal.records[-1].get("endpoint")) != credentials.public_url
+    ):
+        logger.warning("The earlier answers came from another address, %s.", last_url)
     reasoning = _reasoning_settings(setup)
     endpoint = Endpoint(credentials, name, setup["max_tokens"], setup["route"], reasoning)
-    progress, had, tally = Progress(name, len(left)), len(journal.records), ThinkingTally()
+    progress = Progress(name, len(remaining))
+    earlier_count = len(journal.records)
+    tally = ThinkingTally()
     turned_off = [key for key, value in reasoning.items() if value in (False, "none")]
 
     def answer(question: Question) -> None:
@@ -249,33 +276,33 @@ def _ask_endpoint(
 
     try:
         with closing(endpoint):
-            dispatch(left, answer, concurrency, endpoint.stopping, tally)
+            dispatch(remaining, answer, concurrency, endpoint.stopping, tally)
     except ConnectionError as error:
-        missing = len(left) - (len(journal.records) - had)
+        missing = len(remaining) - (len(journal.records) - earlier_count)
         raise ConnectionError(
             f"{error} {missing:,} of {len(quiz.questions):,} questions have no answer yet; "
             "the same command asks only those."
         ) from None
-    if tally.should_stop and len(journal.records) - had < len(left):
+    if tally.should_stop and len(journal.records) - earlier_count < len(remaining):
         raise _thinking_error(name, tally, setup["max_tokens"], journal)
 
 
-def _described(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
-    """All that must be the same for a file to be resumed. The limit is not part of it."""
+def _resume_settings(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that must match for a file to be resumed. The limit may differ."""
     digest = _digest(quiz.identity.encode())
     return {"model": name, "via": via, "task": quiz.task.name, **setup, "questions": digest}
 
 
 def _fingerprint(model: Model) -> str:
-    """A digest of all that turns a prompt into an answer."""
-    head, tokenizer = model.training.head if model.training else None, model.tokenizer
+    """Return a digest of the config, tokenizer and weights, which together decide the answers."""
+    head = model.training.head if model.training else None
+    tokenizer = model.tokenizer
     source = None if model.training else tokenizer.source
-    told = source and (source.tokenizer.get("chat_template"), sorted(tokenizer.end_ids))
-    digest = hashlib.sha256(
-        f"{_stated(model.config)}{head}{tokenizer.to_json()}{told or ''}".encode()
-    )
+    chat_settings = source and (source.tokenizer.get("chat_template"), sorted(tokenizer.end_ids))
+    config = _non_default_fields(model.config)
+    digest = hashlib.sha256(f"{config}{head}{tokenizer.to_json()}{chat_settings or ''}".encode())
     for name, weight in sorted(model.weights.items()):
-        # Through a copy, or else an accelerator's array would keep its values on the host.
+        # Read a copy, or else an accelerator's array would keep its values cached on the host.
         values = np.ascontiguousarray(jax.device_put(weight.addressable_data(0), may_alias=False))
         digest.update(f"{name}{values.dtype}{values.shape}".encode())
         digest.update(values.view(np.uint8).data)
@@ -283,20 +310,25 @@ def _fingerprint(model: Model) -> str:
 
 
 def _decoding_digest(model: Model) -> str | None:
-    """A digest of the generation settings that apply. Earlier fingerprints do not cover them."""
+    """Return a digest of the generation settings that apply, or None if there are none.
+
+    It is separate from the fingerprint, since the fingerprints in older files do not cover them.
+    """
     rules = generation_rules(model)
     return _digest(str(tuple(rules)).encode()) if any(rules) else None
 
 
-def _stated(config: Any) -> Any:
-    """Without the defaults, so that a new field of the config changes no fingerprint."""
+def _non_default_fields(config: Any) -> Any:
+    """Return the fields that are not at their defaults, so a new field changes no fingerprint."""
     if not is_dataclass(config):
         return config
     values = ((field, getattr(config, field.name)) for field in fields(config))
-    stated = {field.name: _stated(value) for field, value in values if value != field.default}
-    if stated.get("positions") != "none":  # The other values follow from `rotary`.
-        stated.pop("positions", None)
-    return sorted(stated.items())
+    changed = {
+        field.name: _non_default_fields(value) for field, value in values if value != field.default
+    }
+    if changed.get("positions") != "none":  # The other values follow from `rotary`.
+        changed.pop("positions", None)
+    return sorted(changed.items())
 
 
 def _digest(content: bytes) -> str:
@@ -306,20 +338,25 @@ def _digest(content: bytes) -> str:
 def _unanswered(journal: Journal, quiz: Quiz, setup: Mapping[str, Any]) -> list[Question]:
     journal.require_same(setup)
     answered = {(record["a"], record["b"]) for record in journal.records}
-    is_open = [(each.a, each.b) not in answered for each in quiz.questions]
-    # Gaps go last. They may fail again, and a few failures in a row would stop the others.
-    past = max((index + 1 for index, open_ in enumerate(is_open) if not open_), default=0)
-    left = [*quiz.questions[past:], *itertools.compress(quiz.questions[:past], is_open)]
-    logger.info("Questions to ask: %d of %d.", len(left), len(quiz.questions))
-    return left
+    is_missing = [(question.a, question.b) not in answered for question in quiz.questions]
+    # Questions that were skipped earlier go last. They may fail again, and a few failures in a row
+    # would stop the others.
+    resume_index = max(
+        (index + 1 for index, missing in enumerate(is_missing) if not missing), default=0
+    )
+    remaining = [
+        *quiz.questions[resume_index:],
+        *itertools.compress(quiz.questions[:resume_index], is_missing),
+    ]
+    logger.info("Questions to ask: %d of %d.", len(remaining), len(quiz.questions))
+    return remaining
 
 
 def _save(
     journal: Journal, question: Question, text: str, truncated: bool, details: Mapping[str, Any]
 ) -> None:
-    own: dict[str, Any] = {"prompt": question.text}
-    if not TASKS[
-        details["task"]
-    ].templates:  # Nothing else in the file tells a custom task's answer.
-        own["expected"] = question.answer
-    journal.append(question.a, question.b, text, truncated, own | dict(details))
+    columns: dict[str, Any] = {"prompt": question.text}
+    # For a custom task, nothing else in the file gives the right answer.
+    if not TASKS[details["task"]].templates:
+        columns["expected"] = question.answer
+    journal.append(question.a, question.b, text, truncated, columns | dict(details))

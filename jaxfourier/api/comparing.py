@@ -1,4 +1,4 @@
-"""Compare the arms of several studies."""
+"""The comparison of the arms of several studies."""
 
 import logging
 from dataclasses import replace
@@ -16,15 +16,26 @@ logger = logging.getLogger(__name__)
 
 
 def compare(*folders: PathLike, out: PathLike | None = None, pdf: bool = False) -> dict[str, Any]:
-    """The arms of the run `folders` side by side, each with its differences from the first.
+    """Compare the arms of several run folders with the first of those arms.
 
-    With `out`, that folder also gets compare.json, compare.csv and two figures, as PNG and SVG,
-    and with `pdf` as PDF.
+    Args:
+        folders: One or more run folders.
+        out: A folder to write compare.json, compare.csv and two figures into. The figures are saved
+            as PNG and SVG. By default, nothing is written.
+        pdf: Whether to save the figures as PDF too. This needs `out`.
+
+    Returns:
+        A dictionary whose "arms" have an entry for each arm, with its "study", its "arm", its
+        scores and its differences from the first arm. Its `to_frame()` method gives a table, and
+        `plot` draws it.
+
+    Raises:
+        InputError: If no folder is given, one is not a run folder, or no arm has started training.
 
     >>> compare("runs/smoke", "runs/grokking")["arms"][0]["study"]
     'smoke'
     """
-    saved_in = figure_folder(out, pdf)
+    out_folder = figure_folder(out, pdf)
     names, arms = [], []
     for study, folder in named_folders(folders).items():
         for arm in study_results(folder).arms:
@@ -39,6 +50,6 @@ def compare(*folders: PathLike, out: PathLike | None = None, pdf: bool = False) 
     if not arms:
         raise InputError("No arm of these folders has started. Run the sweep first.")
     document = comparison_document(names, arms)
-    if saved_in is not None:
-        write_comparison(saved_in, document, arms, pdf)
+    if out_folder is not None:
+        write_comparison(out_folder, document, arms, pdf)
     return document

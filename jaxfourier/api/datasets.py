@@ -70,14 +70,15 @@ def dataset(
     """Return one split of a study's task, with the same examples that a sweep would use.
 
     Args:
-        study: A preset's name or a study file.
+        study: The name of a preset, or the path of a study file.
         split: "train", "validation" or "test".
-        overrides: Dotted keys to set, as in `sweep`.
-        arm: The arm whose task and model are meant. It is needed if the arms' data differ, and is
-            by default the first.
+        overrides: Study keys to change, as in `sweep`.
+        arm: The arm whose task and model to use. By default, the first. It must be given if the
+            arms have different data.
 
     Returns:
-        The examples as arrays, with the tokenizer, the task and the model's config.
+        The examples as NumPy arrays, such as `tokens` (prompts, length) and `answers` (prompts,),
+        together with the tokenizer, the task and the model's config.
 
     Raises:
         InputError: If the study is invalid, or its arms have different data and none is named.
@@ -87,18 +88,18 @@ def dataset(
     True
     """
     require_choice("split", split, SPLITS)
-    described = with_inherited_keys(read_study(study, overrides), None)
-    setups = task_setups(described.with_parents(None if arm is None else [arm]))
-    names = list(described.select(None if arm is None else [arm]))
+    parsed_study = with_inherited_keys(read_study(study, overrides), None)
+    setups = task_setups(parsed_study.with_parents(None if arm is None else [arm]))
+    names = list(parsed_study.select(None if arm is None else [arm]))
     if len({setups[name].dataset.digest() for name in names}) > 1:
         raise InputError(f"The arms have different data. Choose one with arm=: {', '.join(names)}.")
-    data, config, task = (
-        setups[names[0]].dataset,
-        setups[names[0]].config,
-        described.arms[names[0]].task,
-    )
-    examples, table = getattr(data, split), data.table
-    mask, ids = examples.prompts != PADDING, np.maximum(examples.prompts, 0)
+    data = setups[names[0]].dataset
+    config = setups[names[0]].config
+    task = parsed_study.arms[names[0]].task
+    examples = getattr(data, split)
+    table = data.table
+    mask = examples.prompts != PADDING
+    ids = np.maximum(examples.prompts, 0)
     number_ids = data.tokenizer.number_ids
     return Dataset(
         prompts=prompt_texts(task, examples.templates, examples.operands),

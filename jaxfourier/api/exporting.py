@@ -1,4 +1,4 @@
-"""Write a model as a Hugging Face folder."""
+"""The export of a model as a Hugging Face folder."""
 
 import logging
 import os
@@ -31,9 +31,22 @@ def export(
     revision: str | None = None,
     dtype: str = "float32",
 ) -> dict[str, Any]:
-    """Write one model into the new or empty folder `out`, with its weights in `dtype`.
+    """Write one model as a Hugging Face folder.
 
-    `source` is a `Subject`, or with `arm`, `seed`, `step` and `revision` as in `load`.
+    Args:
+        source: A `Subject`, or anything that `load` takes.
+        out: The folder to write. It must be new or empty.
+        arm, seed, step, revision: As in `load`.
+        dtype: The type of the written weights: "float32", "bfloat16" or "float16".
+
+    Returns:
+        A dictionary with the model's "name", the folder as "out", and the sorted names of the
+        written "files". Its "step" and "head" are those of the model's training, or None if they
+        are not known.
+
+    Raises:
+        InputError: If `out` is not empty, an argument is invalid, or the model cannot be loaded or
+            has no Hugging Face form.
 
     >>> export("runs/smoke/scratch/seed-0", "my-model")["files"][0]
     'config.json'
@@ -44,24 +57,26 @@ def export(
         raise InputError(f"{out} is not empty. Choose a new or empty folder with --out.")
     storage.require_writable(folder)
 
-    companions, held_in = {}, "float32"
+    copied_files = {}
+    load_dtype = "float32"
     if not isinstance(source, Subject) and is_hugging_face(source, step, revision):
-        repository, held_in = Repository(os.fspath(source), revision), dtype
+        repository = Repository(os.fspath(source), revision)
+        load_dtype = dtype
         repository.config()
-        files = tokenizer_files(repository).items()  # They are passed on as they are.
-        companions = {name: storage.read_bytes(path) for name, path in files}
+        files = tokenizer_files(repository).items()  # These are copied unchanged.
+        copied_files = {name: storage.read_bytes(path) for name, path in files}
     if isinstance(source, Subject):
         model = loaders_of(source, Selection(arm, seed, step, revision))[source.name]()
     else:
-        model = model_of(load(source, arm, seed, step, revision=revision, dtype=held_in))
+        model = model_of(load(source, arm, seed, step, revision=revision, dtype=load_dtype))
 
     written: list[str] = []
     try:
-        for name, content in exported_files(model, dtype, companions):
+        for name, content in exported_files(model, dtype, copied_files):
             logger.info("Writing %s.", name)
             written.append(name)
             storage.write_file(folder / name, content)
-    except BaseException:  # Or the same command would refuse the folder next time.
+    except BaseException:  # Clean up, or the same command would refuse the folder next time.
         for name in written:
             storage.remove(folder / name)
         raise
@@ -88,10 +103,13 @@ def export(
 
 
 def _check_tokenizer(model: Model, folder: str) -> None:
-    """For some families, such as Qwen2, transformers rebuilds any tokenizer by their own rules."""
+    """Warn if transformers would tokenize the exported model's prompts differently.
+
+    For some families, such as Qwen2, transformers rebuilds any tokenizer by that family's rules.
+    """
     prompt = "1 2" if model.modulus else "Total of 15 and 93, or 7+2="
     tokenizers = model.tokenizer, Pretrained(folder).tokenizer
-    if len({tuple(each.encode_piece(prompt)) for each in tokenizers}) > 1:
+    if len({tuple(tokenizer.encode_piece(prompt)) for tokenizer in tokenizers}) > 1:
         logger.warning(
             "AutoTokenizer reads %s otherwise than %s did. Load its tokenizer.json with "
             "transformers.PreTrainedTokenizerFast.",

@@ -1,4 +1,4 @@
-"""Run a study on a Google Cloud TPU."""
+"""The launch of a study on a Google Cloud TPU."""
 
 import dataclasses
 import hashlib
@@ -45,7 +45,7 @@ def launch(
     skip_backstop_check: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Make a TPU, sweep a `study` on it into the gs:// folder `out`, and delete the TPU.
+    """Create a TPU, run the sweep of a study on it, and delete the TPU.
 
     If the TPU is preempted or lost, a new one is requested and the sweep resumes. The TPU comes
     from on-demand capacity, unless you choose Spot VMs, a reservation or flex-start.
@@ -86,9 +86,16 @@ def launch(
     'us-east5-b'
     """
     require_count("max_restarts", max_restarts, 0)
-    capacity = Capacity(spot, reserved, reservation, calendar_mode, flex_start, max_run_hours)
-    described = study_to_resume(study, overrides, partial(_holds_another, out, dry_run))
-    job = plan_job(described, out, _names(arms), report, _names(trackers))
+    capacity = Capacity(
+        spot=spot,
+        reserved=reserved,
+        reservation=reservation,
+        calendar_mode=calendar_mode,
+        flex_start=flex_start,
+        max_run_hours=max_run_hours,
+    )
+    parsed_study = study_to_resume(study, overrides, partial(_holds_another_study, out, dry_run))
+    job = plan_job(parsed_study, out, _unique_names(arms), report, _unique_names(trackers))
     if name is None:
         # One name for each folder, so that a second launch into it is refused.
         name = f"jaxfourier-{hashlib.sha256(os.fsencode(out.rstrip('/'))).hexdigest()[:10]}"
@@ -101,13 +108,15 @@ def launch(
         )
     if not dry_run:  # These may download a config and a tokenizer.
         _require_fit(job.study, arms, out, tpu.accelerator_type, report)
-        job = with_torch_if_needed(job, _names(arms))
+        job = with_torch_if_needed(job, _unique_names(arms))
 
-    commands, restarts, checks_backstop = None, 0, not skip_backstop_check
+    commands = None
+    restarts = 0
+    checks_backstop = not skip_backstop_check
     if dry_run:
         commands = [shlex.join(command) for command in planned_commands(tpu, job, checks_backstop)]
     else:
-        # Fixed now: were gcloud's default changed meanwhile, the TPU would seem to be gone.
+        # Fix the project now. If gcloud's default changed later, the TPU would seem to be gone.
         tpu = dataclasses.replace(tpu, project=project or default_project())
         restarts = supervise(tpu, job, max_restarts, checks_backstop)
     return {
@@ -125,7 +134,7 @@ def launch(
     }
 
 
-def _holds_another(out: str, dry_run: bool, study: Study) -> bool:
+def _holds_another_study(out: str, dry_run: bool, study: Study) -> bool:
     from jaxfourier.runs.folder import RunFolder
 
     try:
@@ -146,7 +155,7 @@ def _require_fit(
 
     try:
         specs = arm_specs(with_inherited_keys(study, None).with_parents(names))
-    except InputError as refusal:  # An arm that the folder has begun may go on all the same.
+    except InputError as refusal:  # An arm that has already started may still be resumed.
         try:
             folder = RunFolder(out)
             arms = with_inherited_keys(study, folder).with_parents(names)
@@ -160,5 +169,5 @@ def _require_fit(
     require_fit(specs, hardware, report)
 
 
-def _names(given: Sequence[str] | None) -> list[str]:
-    return list(dict.fromkeys(listed(given or ())))
+def _unique_names(names: Sequence[str] | None) -> list[str]:
+    return list(dict.fromkeys(listed(names or ())))

@@ -1,4 +1,4 @@
-"""Load models from any source."""
+"""The loading of models from run folders, Hugging Face and weights files."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -33,12 +33,26 @@ def load(
     attention_rate: float | None = None,
     activation: str | None = None,
 ) -> Subject:
-    """Load one model from a run folder, an ARM/seed-N, the hub, a model folder or a weights file.
+    """Load one model to study.
 
-    In a run folder, `arm` and `seed` must leave one run, and `step` is a saved step, by default
-    the last. A Hugging Face `source` takes a `revision`, and is held in `dtype`. A folder's
-    revisions are the model folders in it. The weights file of a one-layer model does not tell its
-    `attention_rate` and `activation`, which by default are 1 and "relu".
+    Args:
+        source: A run folder, one run's ARM/seed-N folder, the name of a model on the Hugging Face
+            hub, a model folder, or the weights file of a one-layer model.
+        arm, seed: In a run folder, the run to load. Exactly one run must match.
+        step: In a run folder, the step of a saved checkpoint. By default, the last.
+        revision: The revision of a Hugging Face model. The revisions of a local folder are the
+            model folders inside it.
+        dtype: The type in which a Hugging Face model's weights are kept in memory: "float32",
+            "bfloat16" or "float16".
+        attention_rate, activation: The settings of a one-layer model that its weights file does not
+            record. By default, 1 and "relu".
+
+    Returns:
+        The model as a `Subject`.
+
+    Raises:
+        InputError: If the source cannot be read, no run or several runs match, an argument does not
+            apply to this kind of source, or the model does not fit in a device's memory.
 
     >>> load("runs/smoke", arm="scratch", seed=0).name
     'scratch/seed-0'
@@ -56,7 +70,10 @@ def load(
 def loaders_of(
     source: PathLike | Subject, selection: Selection, needs_numbers: bool = True
 ) -> dict[str, Callable[[], Model]]:
-    """One for every model that a source names, so that only one need be in memory."""
+    """Return a function that loads each model at a source, by the model's name.
+
+    The caller loads the models one at a time, so only one has to be in memory.
+    """
     if isinstance(source, Subject):
         if selection != Selection():
             raise InputError(
@@ -65,19 +82,22 @@ def loaders_of(
         return {source.name: partial(model_of, source)}
     prepare_jax()
     require_choice("dtype", selection.dtype, DTYPES)
-    is_shaped = (selection.attention_rate, selection.activation) != (None, None)
-    if is_shaped and not is_weights_file(locate(source)):
+    sets_architecture = (selection.attention_rate, selection.activation) != (None, None)
+    if sets_architecture and not is_weights_file(locate(source)):
         raise InputError(f"{source} is no weights file, so it knows its attention and activation.")
-    if not (found := find_runs(source, selection)):
+    if not (folder_and_runs := find_runs(source, selection)):
         return {os.fspath(source): partial(_pretrained, source, selection, needs_numbers)}
     if selection.dtype != "float32":
         raise InputError(f"{source} is a run folder, and only Hugging Face models take a dtype.")
-    return {run.name: partial(load_model, found[0], run, selection.step) for run in found[1]}
+    folder, runs = folder_and_runs
+    return {run.name: partial(load_model, folder, run, selection.step) for run in runs}
 
 
 def revision_loaders(
     source: PathLike | Subject, selection: Selection, revisions: Sequence[str]
 ) -> list[Callable[[], Model]]:
+    """Return a function that loads each of these revisions of one model."""
+
     def load_one(revision: str) -> Model:
         [loader] = loaders_of(source, selection._replace(revision=revision)).values()
         model = loader()
@@ -91,7 +111,7 @@ def revision_loaders(
 def require_revisions(
     source: PathLike | Subject, selection: Selection, revisions: Sequence[str]
 ) -> None:
-    """A mistyped one is refused before any weights are read."""
+    """Check that every revision exists, before any weights are read."""
     for revision in revisions:
         loaders_of(source, selection._replace(revision=revision))
         assert not isinstance(source, Subject)
@@ -114,20 +134,21 @@ def _pretrained(source: PathLike, selection: Selection, needs_numbers: bool) -> 
         config, weights = read_weights_file(
             locate(source), selection.attention_rate, selection.activation
         )
-        name, modulus = os.fspath(source), config.vocabulary - 1
+        name = os.fspath(source)
+        modulus = config.vocabulary - 1
         tokenizer = partial(Tokenizer.modular, name, modulus)
         return Model(name, config, weights, tokenizer, modulus=modulus)
-    stored = Pretrained(os.fspath(source), selection.revision)
+    pretrained = Pretrained(os.fspath(source), selection.revision)
     if needs_numbers:
-        _ = stored.tokenizer.number_ids  # Refused before gigabytes are downloaded.
+        _ = pretrained.tokenizer.number_ids  # This may raise, so it precedes the large download.
     return Model(
-        stored.name,
-        stored.config,
-        stored.stream(selection.dtype),
-        lambda: stored.tokenizer,
-        start=stored.start,
-        hub_commit=stored.hub_commit,
-        ancestors=ancestors_of_export(stored),
-        dropout=stored.dropout,
+        pretrained.name,
+        pretrained.config,
+        pretrained.stream(selection.dtype),
+        lambda: pretrained.tokenizer,
+        start=pretrained.start,
+        hub_commit=pretrained.hub_commit,
+        ancestors=ancestors_of_export(pretrained),
+        dropout=pretrained.dropout,
         dtype=selection.dtype,
     )

@@ -1,4 +1,4 @@
-"""Draw any result."""
+"""The drawing of any result as a Matplotlib figure."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,11 +13,20 @@ from jaxfourier.studies.pooling import by_arm
 
 
 def plot(result: object, ax: Axes | None = None) -> Figure:
-    """The report's figure of a `result`, as a Matplotlib figure that is yours to change.
+    """Draw the figure that the report shows for a result.
 
-    That is what an analysis of a `Subject` returns, or `ablate`, `circuit`, `embeddings`,
-    `compare`, `ask` or `file_errors`, or an entry of what `analyze` returns. With `ax`, its first
-    panel is drawn there.
+    Args:
+        result: The result of an analysis of a `Subject`, such as `logit_lens`. It may also be the
+            result of `ablate`, `circuit`, `embeddings`, `compare`, `ask` or `file_errors`, or one
+            entry of the result of `analyze`.
+        ax: The Matplotlib axes to draw the figure's first panel in. By default, a new figure is
+            made.
+
+    Returns:
+        A Matplotlib figure, which you may change. With `ax`, it is the figure that `ax` belongs to.
+
+    Raises:
+        InputError: If there is no figure for `result`, or `ax` is not one `Axes`.
 
     >>> plot(logit_lens(subject)).axes[0].get_ylabel()
     'Accuracy'

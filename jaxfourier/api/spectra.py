@@ -1,4 +1,4 @@
-"""Compare the number embeddings of any sources."""
+"""The comparison of the number embeddings of several models."""
 
 import logging
 import os
@@ -43,11 +43,24 @@ def embeddings(
     out: PathLike | None = None,
     pdf: bool = False,
 ) -> dict[str, Any]:
-    """The spectra of the number embeddings of models, or of every run in a run folder.
+    """Compute the Fourier spectra of the number embeddings of one or more models.
 
-    `sources`, `step` and `revision` are as in `load`. With `out`, that folder also gets
-    embeddings.json, embeddings.png and embeddings.svg, and with `pdf` embeddings.pdf. With a list
-    of one model's revisions, "revisions" and revisions.png tell when the features appear.
+    Args:
+        sources: Anything that `load` takes. A run folder stands for all of its runs.
+        step: As in `load`.
+        revision: As in `load`, or a list of revisions of one model to compare.
+        out: A folder to write embeddings.json, embeddings.png and embeddings.svg into. With several
+            revisions, it also gets revisions.png. By default, nothing is written.
+        pdf: Whether to save the figures as PDF too. This needs `out`.
+
+    Returns:
+        A dictionary whose "models" have an entry for each model, with its "name" and the fields of
+        the record `Spectrum`. With several revisions, the entry "revisions" shows at which of them
+        the Fourier features appear. Its `to_frame()` method gives a table, and `plot` draws it.
+
+    Raises:
+        InputError: If no source is given, a source cannot be read, or several revisions are given
+            with several sources.
 
     >>> embeddings("runs/smoke/scratch/seed-0")["models"][0]["count"]
     1000
@@ -69,8 +82,9 @@ def embeddings(
     drawn = models[:MAX_MODELS_IN_FIGURE]
     draw: Callable[[], Figure | None] = partial(draw_compared, drawn)
     if len(revisions) > 1:
-        over = over_revisions(list(map(Revision, revisions, models)))
-        document[REVISIONS], draw = asdict(over), partial(draw_revisions, over)
+        comparison = over_revisions(list(map(Revision, revisions, models)))
+        document[REVISIONS] = asdict(comparison)
+        draw = partial(draw_revisions, comparison)
     if folder is not None:
         if len(drawn) < len(models):
             logger.warning("The figure shows the first %d models; the JSON has all.", len(drawn))
@@ -92,11 +106,16 @@ def _spectra_at(source: PathLike, step: int | None, revisions: list[str]) -> lis
     if len(revisions) > 1:
         require_revisions(source, Selection(step=step), revisions)
         name = os.fspath(source)
-        progress, found = Progress(f"Revisions of {name}", len(revisions)), []
-        for each in revisions:
-            found.append(embedding_spectra(revision_name(name, each), *number_rows(name, each)))
+        progress = Progress(f"Revisions of {name}", len(revisions))
+        spectra = []
+        for one_revision in revisions:
+            spectra.append(
+                embedding_spectra(
+                    revision_name(name, one_revision), *number_rows(name, one_revision)
+                )
+            )
             progress.advance(1)
-        return found
+        return spectra
     if is_hugging_face(source, step, revision):
         name = os.fspath(source)
         return [embedding_spectra(name, *number_rows(name, revision))]

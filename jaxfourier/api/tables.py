@@ -1,4 +1,4 @@
-"""Run folders as tables."""
+"""The contents of run folders as pandas tables."""
 
 import logging
 import os
@@ -18,7 +18,17 @@ logger = logging.getLogger(__name__)
 
 
 def metrics(*folders: PathLike) -> pd.DataFrame:
-    """A row for each validation of each run in the run `folders`.
+    """Return the training curves of every run in some run folders, as one table.
+
+    Args:
+        folders: One or more run folders.
+
+    Returns:
+        A DataFrame with a row for each validation of each run. Its columns are study, arm, seed,
+        step, epoch, train_loss, val_loss, val_accuracy and train_accuracy.
+
+    Raises:
+        InputError: If no folder is given, or one is not a run folder.
 
     >>> list(metrics("runs/smoke"))[:5]
     ['study', 'arm', 'seed', 'step', 'epoch']
@@ -28,21 +38,30 @@ def metrics(*folders: PathLike) -> pd.DataFrame:
         records = folder.arm_records()
         for name, arm in folder.study().arms.items():
             for seed in arm.seeds:
-                found = inspect(folder.run(name, seed), records[name].schedule(arm))
-                if found.summary.status == "damaged":
-                    logger.warning("Left out: %s", found.summary.error)
-                lead = {"study": study, "arm": name, "seed": seed}
-                rows += [lead | asdict(line) for line in found.metrics]
+                inspection = inspect(folder.run(name, seed), records[name].schedule(arm))
+                if inspection.summary.status == "damaged":
+                    logger.warning("Left out: %s", inspection.summary.error)
+                run_columns = {"study": study, "arm": name, "seed": seed}
+                rows += [run_columns | asdict(line) for line in inspection.metrics]
     table = pd.DataFrame(
-        rows, columns=["study", "arm", "seed", *(it.name for it in fields(Metrics))]
+        rows, columns=["study", "arm", "seed", *(field.name for field in fields(Metrics))]
     )
     return table.astype({"train_loss": float, "train_accuracy": float})
 
 
 def results(*folders: PathLike) -> pd.DataFrame:
-    """A row for each run in the run `folders`: its status and scores, and then its settings.
+    """Return the scores and settings of every run in some run folders, as one table.
 
-    `test_accuracy` leaves out the prompts that a run's parent was trained on.
+    Args:
+        folders: One or more run folders.
+
+    Returns:
+        A DataFrame with a row for each run. Its columns are the study, the run's entry in `status`,
+        and then its settings by their dotted names. If a run's parent was trained on some of its
+        test prompts, `test_accuracy` leaves those prompts out and `test_loss` is missing.
+
+    Raises:
+        InputError: If no folder is given, or one is not a run folder.
 
     >>> results("runs/smoke").loc[0, ["status", "train.lr"]].tolist()[0]
     'finished'
@@ -59,9 +78,12 @@ def results(*folders: PathLike) -> pd.DataFrame:
 
 
 def named_folders(paths: tuple[PathLike, ...]) -> dict[str, RunFolder]:
-    """By their own names, or by their paths where two have one name."""
+    """Return the run folders by name. Folders that share a name are keyed by their paths."""
     if not paths:
         raise InputError("Name at least one run folder.")
     folders = {os.fspath(folder.path): folder for folder in map(RunFolder, paths)}
-    names = Counter(folder.path.name for folder in folders.values())
-    return {path if names[it.path.name] > 1 else it.path.name: it for path, it in folders.items()}
+    name_counts = Counter(folder.path.name for folder in folders.values())
+    return {
+        path if name_counts[folder.path.name] > 1 else folder.path.name: folder
+        for path, folder in folders.items()
+    }

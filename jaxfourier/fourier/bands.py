@@ -1,4 +1,4 @@
-"""Sets of components, as users name them: "low", "10,5,2" or "keep:modular"."""
+"""Bands, the sets of Fourier components that users name as "low", "10,5,2" or "keep:modular"."""
 
 import math
 from dataclasses import dataclass
@@ -17,11 +17,14 @@ OUTLIERS = 10
 # A peak leaks into this many components on each side.
 _NEIGHBOURS = 2
 # A component is a peak if it is this many times the median of the components around it.
-_PEAK_HEIGHT, _AROUND = 1.5, 21
+_PEAK_HEIGHT = 1.5
+_MEDIAN_WINDOW = 21
 
 
 @dataclass(frozen=True)
 class Band:
+    """A band's name, and the components that its filter removes."""
+
     name: str
     removed: tuple[int, ...]
 
@@ -31,7 +34,7 @@ class Band:
 
 
 def parse_band(text: str, size: int, tau: int) -> Band:
-    """What a filter on this band removes. The high band starts at component `tau`."""
+    """Return the band that `text` names. The high band starts at component `tau`."""
     name = "".join(text.lower().split())
     everything = range(1, size // 2 + 1)  # The constant is in no band, so it always stays.
     match name.removeprefix(KEEP):
@@ -49,7 +52,7 @@ def parse_band(text: str, size: int, tau: int) -> Band:
 def off_peak_components(
     band: Band, magnitudes: Float[np.ndarray, " components"], tau: int, seed: int
 ) -> list[int] | None:
-    """Draw as many other components as the band has: low ones for its low, and high for its high.
+    """Draw other components as a control for a band, with as many low and high ones as it has.
 
     Args:
         band: The components to find a control for.
@@ -61,11 +64,12 @@ def off_peak_components(
     Returns:
         The components, or None if too few are left to draw from.
     """
-    size, random = 2 * (len(magnitudes) - 1), np.random.RandomState(seed)
+    size = 2 * (len(magnitudes) - 1)
+    random = np.random.RandomState(seed)
     is_avoided = np.zeros(len(magnitudes), bool)
     is_avoided[[*band.removed, *parse_band("modular", size, tau).removed]] = True
     is_avoided = ndimage.binary_dilation(is_avoided, iterations=_NEIGHBOURS)
-    is_avoided |= magnitudes > _PEAK_HEIGHT * ndimage.median_filter(magnitudes, _AROUND)
+    is_avoided |= magnitudes > _PEAK_HEIGHT * ndimage.median_filter(magnitudes, _MEDIAN_WINDOW)
     drawn: list[int] = []
     for side in (range(1, tau), range(tau, len(magnitudes))):
         candidates = [k for k in side if not is_avoided[k]]
@@ -76,7 +80,7 @@ def off_peak_components(
 
 
 def largest_high_components(magnitudes: Float[np.ndarray, " components"]) -> list[int]:
-    """The k of the high band's largest components, largest first."""
+    """Return the k of the high band's largest components, with the largest first."""
     start = high_band_start(2 * (len(magnitudes) - 1))
     return (start + np.argsort(-magnitudes[start:], kind="stable")[:OUTLIERS]).tolist()
 

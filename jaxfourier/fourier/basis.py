@@ -19,11 +19,11 @@ MIN_COUNT = 10
 
 @dataclass(frozen=True)
 class Basis:
-    """Component k has period `size` / k, and is sampled at the numbers 0..`points` - 1."""
+    """A Fourier basis. Component k has period `size` / k, and is sampled at 0..`points` - 1."""
 
     size: int
     points: int
-    """`size`, or one more in the paper's basis, which is therefore not orthogonal."""
+    """The number of samples: `size`, or one more in the paper's basis, which is not orthogonal."""
 
     @property
     def components(self) -> Int[np.ndarray, " components"]:
@@ -56,7 +56,11 @@ class Basis:
 
 
 def basis_for(count: int, name: str = "default") -> Basis:
-    """N is a multiple of 10, so that periods 2, 2.5, 5 and 10 fall on bins."""
+    """Return the basis for `count` numbers.
+
+    Its size is the largest multiple of 10 that fits, so that periods 2, 2.5, 5 and 10 fall exactly
+    on components.
+    """
     require_choice("basis", name, get_args(BasisName))
     extra = int(name == "paper")
     if count < MIN_COUNT + extra:
@@ -66,5 +70,5 @@ def basis_for(count: int, name: str = "default") -> Basis:
 
 
 def high_band_start(size: int) -> int:
-    """The first component of the high band."""
+    """Return the first component of the high band."""
     return math.ceil(round(size / HIGH_BAND_PERIOD, 9))

@@ -1,7 +1,8 @@
-"""Transforms over a whole circle of any size, in one and two dimensions and in float64.
+"""Fourier transforms for modular arithmetic, in one and two dimensions and in float64.
 
-Arrays run over the frequencies 0..size/2. A wave is one complex number z, which stands for
-Re(z exp(i angle)) in the orthonormal basis: the cosine's coefficient, less i times the sine's.
+They cover a whole circle of any size, and their arrays run over the frequencies 0..size/2. A wave
+is one complex number z, which stands for Re(z exp(i angle)) in the orthonormal basis. So z is the
+cosine's coefficient minus i times the sine's.
 """
 
 from dataclasses import dataclass
@@ -35,17 +36,17 @@ def keep_frequencies(
 
 
 def plane_spectrum(picture: Float[np.ndarray, "size size"]) -> Float[np.ndarray, "size size"]:
-    """Magnitudes of the centred 2D transform, with frequency (0, 0) at index size // 2."""
+    """Return the magnitudes of the centred 2D transform. Frequency (0, 0) is at index size // 2."""
     return np.abs(np.fft.fftshift(np.fft.fft2(picture - picture.mean(), norm="ortho")))
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The eight terms of each frequency in maps over (a, b)."""
+    """The eight Fourier terms of each frequency, for features that are functions of (a, b)."""
 
     size: int
     blocks: Float[np.ndarray, "frequencies 3 3 features"]
-    """By the factor of a and that of b: CONSTANT, COS or SIN. The mean is left out."""
+    """The coefficients, by the factor in a and in b: CONSTANT, COS or SIN. The mean is left out."""
     total: Float[np.ndarray, " features"]
     """The sum of squares about the mean."""
 
@@ -55,22 +56,27 @@ class Terms:
 
     @property
     def sum_waves(self) -> Waves:
-        """The waves of a + b."""
+        """Return the waves of a + b."""
         (cos_cos, cos_sin), (sin_cos, sin_sin) = self._products
         waves = (cos_cos - sin_sin - 1j * (sin_cos + cos_sin)) / np.sqrt(2)
         return np.where(self._has_sine, waves, cos_cos)
 
     @property
     def difference_waves(self) -> Waves:
-        """The waves of a - b. At frequency size/2 that is the wave of a + b, and counts there."""
+        """Return the waves of a - b.
+
+        At frequency size/2, this is the same wave as that of a + b, so it counts only there.
+        """
         (cos_cos, cos_sin), (sin_cos, sin_sin) = self._products
         return self._has_sine * (cos_cos + sin_sin - 1j * (sin_cos - cos_sin)) / np.sqrt(2)
 
     @property
     def lone_waves(self) -> Complex[np.ndarray, "2 frequencies features"]:
-        """The waves of a alone, and of b alone."""
-        parts = self.blocks[:, COS:, CONSTANT], self.blocks[:, CONSTANT, COS:]
-        return np.stack([part[:, 0] - 1j * part[:, 1] for part in parts])
+        """Return the waves of a alone, and those of b alone."""
+        by_operand = self.blocks[:, COS:, CONSTANT], self.blocks[:, CONSTANT, COS:]
+        return np.stack(
+            [coefficients[:, 0] - 1j * coefficients[:, 1] for coefficients in by_operand]
+        )
 
     @property
     def _products(self) -> Float[np.ndarray, "2 2 frequencies features"]:
@@ -84,10 +90,11 @@ class Terms:
 def plane_terms(maps: Float[np.ndarray, "size size features"]) -> Terms:
     size, _, features = maps.shape
     k = np.arange(size // 2 + 1)
-    blocks, total = np.zeros((len(k), 3, 3, features)), np.empty(features)
+    blocks = np.zeros((len(k), 3, 3, features))
+    total = np.empty(features)
     for first in range(0, features, _FEATURES_AT_ONCE):
-        some = slice(first, first + _FEATURES_AT_ONCE)
-        centred = maps[..., some].astype(np.float64)
+        chunk = slice(first, first + _FEATURES_AT_ONCE)
+        centred = maps[..., chunk].astype(np.float64)
         centred -= centred.mean(axis=(0, 1))
         cos_cos, cos_sin, sin_cos, sin_sin = dft2(centred)
         # The constant is the cosine of frequency 0.
@@ -96,6 +103,6 @@ def plane_terms(maps: Float[np.ndarray, "size size features"]) -> Terms:
             [cos_cos[:, 0], cos_cos[k, k], cos_sin[k, k]],
             [sin_cos[:, 0], sin_cos[k, k], sin_sin[k, k]],
         ]
-        blocks[1:, ..., some] = np.moveaxis(np.array(table), 2, 0)[1:]
-        total[some] = np.einsum("abf,abf->f", centred, centred)
+        blocks[1:, ..., chunk] = np.moveaxis(np.array(table), 2, 0)[1:]
+        total[chunk] = np.einsum("abf,abf->f", centred, centred)
     return Terms(size, blocks, total)

@@ -108,11 +108,11 @@ def dft2(x: object, axes: Sequence[int] = (0, 1)) -> Coefficients2D:
     (3, 4)
     """
     signal = real_array("x", x)
-    found = [checked_axis("x", signal, axis) for axis in np.ravel(axes).tolist()]
-    if len(found) != 2 or found[0] == found[1]:
+    indices = [checked_axis("x", signal, axis) for axis in np.ravel(axes).tolist()]
+    if len(indices) != 2 or indices[0] == indices[1]:
         raise InputError(f"axes must be two different axes of x; got {axes!r:.80}.")
-    cosines, sines = _dft(signal, axis=found[0])
-    return Coefficients2D(*_dft(cosines, axis=found[1]), *_dft(sines, axis=found[1]))
+    cosines, sines = _dft(signal, axis=indices[0])
+    return Coefficients2D(*_dft(cosines, axis=indices[1]), *_dft(sines, axis=indices[1]))
 
 
 def keep(x: object, components: object, axis: int = -1) -> Float[AnyArray, "..."]:
@@ -160,14 +160,14 @@ def remove(x: object, components: object, axis: int = -1) -> Float[AnyArray, "..
     return _filter(signal, 1 - component_mask(components, signal.shape[axis]), axis=axis)
 
 
-def real_array(name: str, given: Any) -> Float[AnyArray, "..."]:
+def real_array(name: str, value: Any) -> Float[AnyArray, "..."]:
     """Return the argument `name` as a float array: NumPy's if it was float64, or else JAX's."""
-    if isinstance(given, np.ndarray) and given.dtype == np.float64:
-        return given
+    if isinstance(value, np.ndarray) and value.dtype == np.float64:
+        return value
     try:
-        array = jnp.asarray(given)
+        array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers; got {given!r:.80}.") from error
+        raise InputError(f"{name} must be an array of numbers; got {value!r:.80}.") from error
     if jnp.iscomplexobj(array):
         raise InputError(f"{name} must be real; got {array.dtype}.")
     return array if array.dtype in (jnp.float32, jnp.float64) else array.astype(jnp.float32)

@@ -16,21 +16,25 @@ CONSTANT_BELOW = 1e-11
 
 @dataclass(frozen=True)
 class Spectra:
-    """The leading axes are (attention or MLP, layer) for modules, and (layer, head) for heads."""
+    """The spectra of what modules or attention heads add to the logits, over many prompts.
+
+    The leading axes are (attention or MLP, layer) for modules, and (layer, head) for attention
+    heads.
+    """
 
     periods: Float[np.ndarray, " components"]
     magnitude: Float[np.ndarray, "*units components"]
-    """The mean over prompts. Signed coefficients would cancel, since phases follow the answer."""
+    """The mean magnitude. Signed coefficients would cancel, since phases follow the answer."""
     baseline: Float[np.ndarray, "*units components"]
     """The same mean for states of the same norms that point in random directions."""
     variance: Float[np.ndarray, "*units components"]
-    """Of the cosine and the sine coefficient over prompts, summed."""
+    """The variance over prompts of the cosine coefficient, plus that of the sine coefficient."""
     explained: Float[np.ndarray, "*units components"]
     """The share of that variance which the cosine and sine of ω · answer explain."""
 
 
 def over_layers(modules: Spectra) -> Spectra:
-    """Attention and the MLPs, each as the mean of its layers."""
+    """Return the spectra of attention and of the MLPs, each averaged over the layers."""
     variance = modules.variance.mean(axis=1)
     explained = share((modules.explained * modules.variance).mean(axis=1), variance)
     magnitude, baseline = modules.magnitude.mean(axis=1), modules.baseline.mean(axis=1)
@@ -38,7 +42,7 @@ def over_layers(modules: Spectra) -> Spectra:
 
 
 class Moments(NamedTuple):
-    """Of one batch. They are centred on its own mean, which keeps float32 accurate."""
+    """The moments of one batch. They are centred on its own mean, which keeps float32 accurate."""
 
     norm: Float[np.ndarray | Array, "*units"]
     magnitude: Float[np.ndarray | Array, "*units components"]
@@ -50,10 +54,10 @@ class Moments(NamedTuple):
 def answer_waves(
     basis: Basis, answers: Int[np.ndarray, " prompts"], counted: np.ndarray
 ) -> Float[np.ndarray, "prompts 2 components"]:
-    """The cosine and sine of ω · answer, and zero for a prompt that does not count."""
-    turn = basis.angles(np.ones(1, int), np.arange(basis.size))[0]
+    """Return the cosine and sine of ω · answer, or zero for a prompt that is not counted."""
+    angles = basis.angles(np.ones(1, int), np.arange(basis.size))[0]
     steps = np.outer(answers, basis.components) % basis.size
-    return np.stack([np.cos(turn)[steps], np.sin(turn)[steps]], axis=1) * counted[:, None, None]
+    return np.stack([np.cos(angles)[steps], np.sin(angles)[steps]], axis=1) * counted[:, None, None]
 
 
 def batch_moments(
@@ -62,7 +66,10 @@ def batch_moments(
     waves: Float[Array, "prompts 2 components"],
     counted: Bool[Array, " prompts"],
 ) -> Moments:
-    """`flat` holds the cosine coefficients, and then the sine's."""
+    """Return the moments of the counted prompts of one batch.
+
+    The last axis of `flat` holds the cosine coefficients, and then the sine coefficients.
+    """
     weights = counted.astype(flat.dtype)
 
     def total(values: Array) -> Array:
@@ -71,28 +78,35 @@ def batch_moments(
     mean = total(flat) / jnp.maximum(weights.sum(), 1)
     cosine, sine = jnp.split(flat, 2, axis=-1)
     centred = jnp.split(flat - mean[..., None, :], 2, axis=-1)
-    with_waves = [[total(part * waves[:, wave]) for wave in (0, 1)] for part in centred]
+    with_waves = [
+        [total(coefficients * waves[:, wave]) for wave in (0, 1)] for coefficients in centred
+    ]
     return Moments(
         norm=(norms * weights).sum(axis=-1),
         magnitude=total(jnp.sqrt(cosine**2 + sine**2)),
         mean=mean.reshape(*mean.shape[:-1], 2, -1),
         scatter=total(centred[0] ** 2 + centred[1] ** 2),
-        with_waves=jnp.stack([jnp.stack(each, axis=-2) for each in with_waves], axis=-3),
+        with_waves=jnp.stack([jnp.stack(by_wave, axis=-2) for by_wave in with_waves], axis=-3),
     )
 
 
 def wave_sums(waves: Float[np.ndarray, "prompts 2 components"]) -> dict[str, np.ndarray]:
+    """Return the number of counted prompts, the sum of their waves, and that of their products."""
     count = np.array(waves[:, 0, 0].sum())  # The constant's cosine is 1 for each counted prompt.
     return {"count": count, "w": waves.sum(axis=0), "ww": np.einsum("pvk,pwk->kvw", waves, waves)}
 
 
 class MomentSums:
+    """Adds up the moments of many batches, in float64."""
+
     def __init__(self) -> None:
         self._sums: dict[str, np.ndarray] = {}
 
     def add(self, moments: Moments, waves: dict[str, np.ndarray]) -> None:
-        """`waves` are the batch's `wave_sums`."""
-        norm, magnitude, mean, scatter, with_waves = (np.asarray(part, float) for part in moments)
+        """Add one batch. `waves` are that batch's `wave_sums`."""
+        norm, magnitude, mean, scatter, with_waves = (
+            np.asarray(moment, float) for moment in moments
+        )
         batch = waves | {
             "norm": norm,
             "magnitude": magnitude,
@@ -106,19 +120,24 @@ class MomentSums:
     def spectra(
         self, basis: Basis, gram: Float[np.ndarray, "components 2 2"], width: int
     ) -> Spectra:
-        """Regresses each coefficient x on its component's two waves w, with an intercept.
+        """Return the spectra of all the batches so far.
 
-        `gram` is of the two rows that read each component's coefficients from a state.
+        Each coefficient x is regressed on its component's two waves w, with an intercept. `gram` is
+        the Gram matrix of the two rows that read each component's coefficients from a state.
         """
         mean = {name: value / self._sums["count"] for name, value in self._sums.items()}
         x, w = mean["x"], mean["w"]
         variance = mean["xx"] - np.square(x).sum(axis=-2)
         variance[variance <= CONSTANT_BELOW * mean["xx"]] = 0
         covariance = mean["xw"] - x[..., None, :] * w
-        strengths, axes = np.linalg.eigh(mean["ww"] - np.einsum("vk,wk->kvw", w, w))
+        eigenvalues, axes = np.linalg.eigh(mean["ww"] - np.einsum("vk,wk->kvw", w, w))
         # A wave may not vary: the sine at k = N/2, or both if every answer has the same phase.
-        along = np.square(np.einsum("...cvk,kvw->...ckw", covariance, axes)).sum(axis=-3)
-        fitted = share(along, np.where(strengths > CONSTANT_BELOW, strengths, 0)).sum(axis=-1)
+        squared_covariances = np.square(np.einsum("...cvk,kvw->...ckw", covariance, axes)).sum(
+            axis=-3
+        )
+        fitted = share(
+            squared_covariances, np.where(eigenvalues > CONSTANT_BELOW, eigenvalues, 0)
+        ).sum(axis=-1)
         return Spectra(
             periods=basis.periods,
             magnitude=mean["magnitude"],
@@ -129,14 +148,14 @@ class MomentSums:
 
 
 def share(part: Any, whole: Any) -> Any:
-    """`part / whole`, and 0 where there is nothing to share."""
+    """Return `part / whole`, or 0 where `whole` is not positive."""
     return np.where(whole > 0, part, 0) / np.where(whole > 0, whole, 1)
 
 
 def _random_state_magnitudes(
     gram: Float[np.ndarray, "components 2 2"], width: int
 ) -> Float[np.ndarray, " components"]:
-    """The exact mean magnitude of each component over all states of norm 1.
+    """Return the exact mean magnitude of each component over all states of norm 1.
 
     A Gaussian state's two coefficients fill an ellipse, so their mean length is an elliptic
     integral. Its norm is independent of its direction, so the mean norm divides out.

@@ -108,28 +108,35 @@ def directions(
     chosen = np.flatnonzero(component_mask(list(components), basis.size))
     matrix = unembedding[: basis.points].astype(np.float64)
     constraints = basis.coefficients(matrix)[:, chosen].reshape(-1, matrix.shape[1])[:most]
-    _, strengths, rows = np.linalg.svd(constraints, full_matrices=False)
-    # Several times faster than the matrix's own singular values.
+    _, singular_values, rows = np.linalg.svd(constraints, full_matrices=False)
+    # The Gram matrix gives the largest singular value several times faster than an SVD does.
     gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
-    return rows[strengths > RANK_TOLERANCE * np.sqrt(np.linalg.eigvalsh(gram)[-1])]
+    return rows[singular_values > RANK_TOLERANCE * np.sqrt(np.linalg.eigvalsh(gram)[-1])]
 
 
 def random_directions(rank: int, width: int, seed: int) -> Float[np.ndarray, "rank width"]:
-    """Orthonormal rows that span a uniformly random subspace."""
+    """Return orthonormal rows that span a uniformly random subspace."""
     return np.linalg.qr(np.random.RandomState(seed).standard_normal((rank, width)).T).Q.T
 
 
 def projector_without(span: Float[np.ndarray, "rank width"]) -> Float[np.ndarray, "width width"]:
+    """Return the orthogonal projector that removes the span of these orthonormal rows."""
     return np.eye(span.shape[1]) - span.T @ span
 
 
-def _checked_unembedding(given: Any) -> Float[AnyArray, "numbers width"]:
-    """Return it in float64 on the host, unless it is being traced."""
-    is_traced = isinstance(given, jax.core.Tracer)
+def _checked_unembedding(unembedding: Any) -> Float[AnyArray, "numbers width"]:
+    """Check the unembedding, and return it in float64 on the host unless it is being traced."""
+    is_traced = isinstance(unembedding, jax.core.Tracer)
     try:
-        matrix = real_array("unembedding", given) if is_traced else np.asarray(given, np.float64)
+        matrix = (
+            real_array("unembedding", unembedding)
+            if is_traced
+            else np.asarray(unembedding, np.float64)
+        )
     except (TypeError, ValueError) as error:
-        raise InputError(f"unembedding must be a matrix of numbers; got {given!r:.80}.") from error
+        raise InputError(
+            f"unembedding must be a matrix of numbers; got {unembedding!r:.80}."
+        ) from error
     if matrix.ndim != 2 or not matrix.size or not (is_traced or np.isfinite(matrix).all()):
         raise InputError(
             f"The unembedding must be a finite (numbers, width) matrix; got shape {matrix.shape}."
@@ -140,13 +147,15 @@ def _checked_unembedding(given: Any) -> Float[AnyArray, "numbers width"]:
 def _traced_projector(
     unembedding: Float[Array, "numbers width"], mask: Float[Array, " components"]
 ) -> Float[Array, "width width"]:
-    constraints = jnp.concatenate([part * mask[:, None] for part in dft(unembedding, axis=0)])
+    constraints = jnp.concatenate(
+        [coefficients * mask[:, None] for coefficients in dft(unembedding, axis=0)]
+    )
     # The SVD only chooses independent combinations of the constraints. The projector does not
     # depend on that choice, so no gradient needs to pass through the SVD, where it could be NaN.
     fixed, fixed_unembedding = jax.lax.stop_gradient((constraints, unembedding))
-    left, strengths, _ = jnp.linalg.svd(fixed, full_matrices=False)
+    left, singular_values, _ = jnp.linalg.svd(fixed, full_matrices=False)
     tolerance = max(RANK_TOLERANCE, 100 * float(jnp.finfo(constraints.dtype).eps))
-    is_kept = strengths > tolerance * jnp.linalg.norm(fixed_unembedding, 2)
-    span = (left * jnp.where(is_kept, 1 / strengths, 0)).T @ constraints
+    is_kept = singular_values > tolerance * jnp.linalg.norm(fixed_unembedding, 2)
+    span = (left * jnp.where(is_kept, 1 / singular_values, 0)).T @ constraints
     gram = span @ span.T + jnp.diag(~is_kept)
     return jnp.eye(span.shape[1], dtype=span.dtype) - span.T @ jnp.linalg.solve(gram, span)

@@ -1,7 +1,7 @@
-"""Is a peak of the high band more than chance?
+"""Significance tests for the peaks of the high band.
 
 Each test compares a peak with the largest one that its baseline gives anywhere in the band. That
-allows for the number of frequencies exactly, however they are correlated.
+corrects exactly for the number of frequencies, however they are correlated.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxfourier.fourier.moments import share
 LEVEL = 0.01
 DRAWS = 199
 _NEIGHBOURS = 20
-# A square this far below the largest is rounding, as after an edit removed its period.
+# A squared magnitude this far below the largest is rounding error, as when an edit has removed it.
 _ROUNDING = 1e-10
 
 
@@ -22,25 +22,26 @@ def _p_values(
     observed: Float[np.ndarray, "*units peaks"], maxima: Float[np.ndarray, "*units draws"]
 ) -> Float[np.ndarray, "*units peaks"]:
     # A tie within rounding counts against the peak.
-    beaten = maxima[..., None, :] >= observed[..., None] * (1 - 1e-5)
-    return (1 + beaten.sum(axis=-1)) / (1 + maxima.shape[-1])
+    is_beaten = maxima[..., None, :] >= observed[..., None] * (1 - 1e-5)
+    return (1 + is_beaten.sum(axis=-1)) / (1 + maxima.shape[-1])
 
 
 def shuffle_test(
     rows: Float[np.ndarray, "size width"], seed: int = 0
 ) -> Float[np.ndarray, " components"]:
-    """Each component's p-value, against the same rows with the numbers in another order.
+    """Return each component's p-value, against the same rows with the numbers shuffled.
 
-    It tests a magnitude over the median of its neighbours. Shuffling spreads the low band over all
-    frequencies, and a plain magnitude would have to beat that too.
+    The statistic is a component's power divided by the median of its neighbours. Shuffling spreads
+    the low band over all frequencies, so a plain magnitude would have to exceed that too.
     """
-    size, random = len(rows), np.random.RandomState(seed)
+    size = len(rows)
+    random = np.random.RandomState(seed)
     columns = np.ascontiguousarray((rows - rows.mean(axis=0)).T, np.float32)
     orders = [np.arange(size), *(random.permutation(size) for _ in range(DRAWS))]
     waves = (fft.rfft(np.take(columns, order, axis=1))[:, 1:] for order in orders)
-    power = np.array([(each.real**2 + each.imag**2).sum(axis=0) for each in waves])
-    around = ndimage.median_filter(power, (1, _NEIGHBOURS + 1), mode="mirror")
-    heights = share(power, around + _ROUNDING * power.max(axis=1, keepdims=True))
+    power = np.array([(wave.real**2 + wave.imag**2).sum(axis=0) for wave in waves])
+    local_median = ndimage.median_filter(power, (1, _NEIGHBOURS + 1), mode="mirror")
+    heights = share(power, local_median + _ROUNDING * power.max(axis=1, keepdims=True))
     start = high_band_start(size)
     observed, shuffled = heights[0, start - 1 :], heights[1:, start - 1 :]
     return np.concatenate([np.ones(start), _p_values(observed, shuffled.max(axis=1))])
@@ -51,35 +52,39 @@ def rotation_test(
     reader: Float[np.ndarray, "2 components width"],
     seed: int = 0,
 ) -> tuple[Float[np.ndarray, "modules components"], Float[np.ndarray, "modules components"]]:
-    """Each component's height and p-value, against the same states turned at random.
+    """Return each component's height and p-value, against random rotations of the same states.
 
-    The height is its variance over prompts, over that of random states, over the median of that.
+    The height is a component's variance over prompts, divided by the variance that random states
+    would give, and then by the median of this ratio over the components.
     """
-    width, random = reader.shape[-1], np.random.default_rng(seed)
+    width = reader.shape[-1]
+    random = np.random.default_rng(seed)
     lengths = np.square(reader).sum(axis=(0, 2))
     is_read = lengths > _ROUNDING * lengths.max()
-    heights, chances = np.zeros((len(modules), len(lengths))), np.ones((len(modules), len(lengths)))
+    heights = np.zeros((len(modules), len(lengths)))
     if not is_read.any():
-        return heights, chances
+        return heights, np.ones(heights.shape)
     flat = reader[:, is_read].reshape(-1, width)
 
     def height(variances: np.ndarray) -> np.ndarray:
         ratio = variances.reshape(len(modules), 2, -1).sum(axis=1) / lengths[is_read]
         return share(ratio, np.median(ratio, axis=1, keepdims=True))
 
-    variances, strengths = np.zeros((len(modules), len(flat))), np.zeros((len(modules), width))
+    variances = np.zeros((len(modules), len(flat)))
+    eigenvalues = np.zeros((len(modules), width))
     for module, states in enumerate(modules):
         centred = states - states.mean(axis=0, dtype=np.float64)
         variances[module] = np.square(centred @ flat.T).mean(axis=0)
         gram = centred @ centred.T if len(centred) < width else centred.T @ centred
-        strengths[module, : len(gram)] = np.linalg.eigvalsh(gram).clip(0)
+        eigenvalues[module, : len(gram)] = np.linalg.eigvalsh(gram).clip(0)
 
-    # Turning the reader is the same as turning the states, and it has the lower rank.
+    # Rotating the reader is the same as rotating the states, and it has the lower rank.
     left, scales, _ = np.linalg.svd(flat, full_matrices=False)
-    compact, maxima = (left * scales).astype(np.float32), np.empty((len(modules), DRAWS))
+    compact = (left * scales).astype(np.float32)
+    maxima = np.empty((len(modules), DRAWS))
     for draw in range(DRAWS):
         frame = np.linalg.qr(random.standard_normal((width, len(scales)), np.float32))
-        turned = (compact * np.sign(np.diag(frame.R))) @ frame.Q.T
-        maxima[:, draw] = height(strengths @ np.square(turned).T).max(axis=1)
+        rotated = (compact * np.sign(np.diag(frame.R))) @ frame.Q.T
+        maxima[:, draw] = height(eigenvalues @ np.square(rotated).T).max(axis=1)
     heights[:, is_read] = height(variances)
     return heights, _p_values(heights, maxima)

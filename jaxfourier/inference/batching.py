@@ -33,7 +33,7 @@ Layout = Literal["tree", "prefill", "padded", "by_length"]
 
 
 class SharedPrefixes(NamedTuple):
-    """Rows of a padded batch that have the same tokens up to them have the same states."""
+    """The rows of a padded batch that have the same prefix, and therefore the same states."""
 
     distinct: Int[AnyArray, " distinct"]
     """One row for each distinct prefix."""
@@ -45,7 +45,7 @@ class PaddedBatch(NamedTuple):
     """Prompts with a row for each token. Their activations are (prompts, length, ...)."""
 
     tokens: Int[AnyArray, "prompts length"]
-    """The padding may be on either side."""
+    """The token ids. The padding may be on either side."""
     features: Float[AnyArray, "prompts length features"] | None = None
     targets: Int[AnyArray, "prompts targets"] | None = None
     """If given, each prompt answers at its last rows, with one row for each target."""
@@ -53,10 +53,12 @@ class PaddedBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """One batch on the devices, and the prompts that it came from."""
+
     indices: Int[np.ndarray, " _counted"]
-    """Which of the prompts it holds."""
+    """The indices of the prompts that the batch holds."""
     filled_indices: Int[np.ndarray, " prompts"]
-    """The same, followed by the repeats that fill it."""
+    """The same indices, followed by those of the repeated prompts that fill up the batch."""
     inputs: Any
     """A `PaddedBatch` or a `PackedBatch` on the devices. Each device has a tree of its own."""
     last_tokens: LastTokens | None = None
@@ -92,13 +94,14 @@ def batches(
     shares = _shares(model.mesh.size, ids, layout, size, shrink)
     laid_out: Iterator[tuple[Any, LastTokens | None]]
     if layout in ("tree", "prefill"):
-        laid_out = _trees(ids, shares, table, holds_last=layout == "prefill")
+        laid_out = _trees(ids, shares, table, separate_last=layout == "prefill")
     else:
-        laid_out = ((_padded(ids[each], table, layout), None) for each in shares)
+        laid_out = ((_padded(ids[by_device], table, layout), None) for by_device in shares)
     for number, (inputs, last_tokens) in enumerate(laid_out):
         filled = shares[number].ravel()
         counted = filled[: max(0, len(prompts) - number * len(filled))]
-        yield Batch(counted, filled, *model.shard_batch((inputs, last_tokens)))
+        inputs, last_tokens = model.shard_batch((inputs, last_tokens))
+        yield Batch(indices=counted, filled_indices=filled, inputs=inputs, last_tokens=last_tokens)
 
 
 def one_batch(model: Model, prompts: Prompts) -> PaddedBatch:
@@ -122,22 +125,29 @@ def _shares(
 
 
 def _trees(
-    ids: Prompts, shares: Int[np.ndarray, "_ _ _"], table: TokenTable | None, holds_last: bool
+    ids: Prompts, shares: Int[np.ndarray, "_ _ _"], table: TokenTable | None, separate_last: bool
 ) -> Iterator[tuple[PackedBatch, LastTokens | None]]:
-    last, in_tree = (ids != PADDING).sum(axis=1, dtype=np.int32) - 1, ids
-    if holds_last:
+    last = (ids != PADDING).sum(axis=1, dtype=np.int32) - 1
+    in_tree = ids
+    if separate_last:
         # A prompt of one token keeps it, so that no tree is empty. It is left out of the path.
         in_tree = np.where(np.arange(ids.shape[1]) < np.maximum(last, 1)[:, None], ids, PADDING)
-    capacity = max(int(packing.count_nodes(in_tree[each]).max()) for each in shares)
+    capacity = max(int(packing.count_nodes(in_tree[by_device]).max()) for by_device in shares)
     capacity += -capacity % packing.BLOCK_ROWS  # Lets similar calls share a compilation.
-    for each in shares:
-        trees = _looked_up(packing.joined(packing.pack(in_tree[each], capacity)), table)
-        if not holds_last:
+    for by_device in shares:
+        trees = _apply_token_table(
+            packing.joined(packing.pack(in_tree[by_device], capacity)), table
+        )
+        if not separate_last:
             yield trees, None
             continue
-        chosen, paths = each.ravel(), np.array(trees.paths)
+        chosen = by_device.ravel()
+        paths = np.array(trees.paths)
         paths[np.arange(len(paths)), last[chosen]] = NO_ROW
-        yield trees, _looked_up(LastTokens(ids[chosen, last[chosen]], last[chosen], paths), table)
+        yield (
+            trees,
+            _apply_token_table(LastTokens(ids[chosen, last[chosen]], last[chosen], paths), table),
+        )
 
 
 def _padded(
@@ -147,10 +157,10 @@ def _padded(
     if layout == "by_length":
         by_device = by_device[..., (by_device != PADDING).any(axis=(0, 1))]
         shared = _shared_prefixes(by_device)
-    return _looked_up(PaddedBatch(np.concatenate(by_device), shared=shared), table)
+    return _apply_token_table(PaddedBatch(np.concatenate(by_device), shared=shared), table)
 
 
-def _looked_up(inputs: Any, table: TokenTable | None) -> Any:
+def _apply_token_table(inputs: Any, table: TokenTable | None) -> Any:
     """Replace the ids by their rows of the embedding, and add their features."""
     if table is None:
         return inputs
@@ -168,8 +178,10 @@ def _shared_prefixes(by_device: Int[np.ndarray, "devices share length"]) -> Shar
         _, firsts, inverse = np.unique(prefixes, axis=0, return_index=True, return_inverse=True)
         distinct.append(firsts)
         indices.append(inverse.ravel())
-    most = max(map(len, distinct))
-    count = min(share * length, most + -most % _ROUNDED_ROWS)  # As the capacity of a tree.
+    most_distinct = max(map(len, distinct))
+    count = min(
+        share * length, most_distinct + -most_distinct % _ROUNDED_ROWS
+    )  # Rounded up, to share compilations.
     return SharedPrefixes(
         np.concatenate([np.resize(rows, count) for rows in distinct]), np.concatenate(indices)
     )

@@ -1,4 +1,4 @@
-"""Between a user's `Transformer` and the `Model` that the analyses take."""
+"""The conversion between a user's `Transformer` and the `Model` that the analyses take."""
 
 import os
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _PROBE_TOKENS = 4
 
 def to_transformer(model: Model) -> Transformer:
     """Return a module in evaluation mode, with a copy of the model's weights."""
-    # Through the host, so that the arrays are tied to no device, and the user can shard them.
+    # Copy through the host, so that the arrays are tied to no device and the user can shard them.
     weights = {name: jnp.asarray(np.array(w)) for name, w in model.weights_on_one_device.items()}
     transformer = bind(model.config, weights)
     transformer.set_dropout(model.dropout, rngs=nnx.Rngs(0))
@@ -41,7 +41,8 @@ def from_transformer(transformer: Any, tokenizer: Any, task: Any, head: Any, nam
         raise InputError(f"model must be a jaxfourier.Transformer; got {transformer!r:.80}.")
     require_choice("head", head, get_args(Head))
     prepare_jax()
-    config, settings = transformer.config, _task_settings(task)
+    config = transformer.config
+    settings = _task_settings(task)
     weights = _checked_weights(transformer)
     _require_same_computation(transformer, weights)
     encoding = _checked_encoding(config, tokenizer, settings)
@@ -70,7 +71,8 @@ def _task_settings(task: Any) -> TaskSettings | None:
 
 
 def _checked_weights(transformer: Transformer) -> Weights:
-    weights, shapes = transformer.weights, weight_shapes(transformer.config)
+    weights = transformer.weights
+    shapes = weight_shapes(transformer.config)
     if not transformer.config.layers:
         raise InputError("model has no layers, so there is nothing to analyse.")
     if different := sorted(weights.keys() ^ shapes.keys()):
@@ -81,19 +83,24 @@ def _checked_weights(transformer: Transformer) -> Weights:
     for name, shape in shapes.items():
         if isinstance(weights[name], jax.core.Tracer):
             raise InputError("from_model needs the values of the weights. Call it outside jit.")
-        if (found := weights[name].shape) != shape:
+        if (actual_shape := weights[name].shape) != shape:
             advice = ""
-            if found[1:] == shape:
+            if actual_shape[1:] == shape:
                 advice = " For one of several seeds, give jax.tree.map(lambda x: x[seed], models)."
-            raise InputError(f"{name} of model has shape {found}, not {shape}.{advice}")
+            raise InputError(f"{name} of model has shape {actual_shape}, not {shape}.{advice}")
     return {name: np.array(weight) for name, weight in weights.items()}
 
 
 def _require_same_computation(transformer: Transformer, weights: Weights) -> None:
-    """The analyses run our own classes, so they would silently ignore an overridden method."""
+    """Refuse a subclass that computes other logits than a plain `Transformer`.
+
+    The analyses run the library's own classes, so they would silently ignore an overridden method.
+    """
     config = transformer.config
     plain = bind(config, weights)
-    classes = [[type(module) for _, module in nnx.iter_modules(m)] for m in (transformer, plain)]
+    classes = [
+        [type(module) for _, module in nnx.iter_modules(root)] for root in (transformer, plain)
+    ]
     if classes[0] == classes[1]:
         return
     changed = nnx.clone(transformer)

@@ -1,9 +1,10 @@
-"""The next token of many prompts, in two stages.
+"""The prediction of the next token for many prompts, in two stages.
 
-The first, the prefill, reads each prompt up to its last token, as a prefix tree, and keeps the
-keys and values. The second runs the last tokens alone. A filter at the answer position repeats only
-the second, and cannot leak into a longer prompt that starts with the same tokens. A few-shot
-preamble is read once, before both, and every row attends to it.
+The first stage, the prefill, reads each prompt up to its last token, as a prefix tree, and keeps
+the keys and values. The second stage runs only the last tokens. So a filter at the answer position
+repeats only the second stage, and cannot leak into a longer prompt that starts with the same
+tokens. A preamble of few-shot examples is read once, before both stages, and every row attends to
+it.
 
 Each of the model's devices takes an equal share of a batch, as a tree of its own.
 """
@@ -41,23 +42,25 @@ class Prefill(NamedTuple):
 
 
 class Completion(NamedTuple):
+    """The model's prediction at the last token of each prompt, and any captured activations."""
+
     number_logits: Float[AnyArray, "prompts numbers"]
     log_total: Float[AnyArray, " prompts"]
-    """The log-sum-exp over the classes. Less an answer's logit, it is that answer's loss."""
+    """The log-sum-exp over the classes. This minus an answer's logit is that answer's loss."""
     answers: Int[AnyArray, " prompts"]
-    """Under the vocabulary head, an answer may be NOT_A_NUMBER."""
+    """The predicted numbers. With head = "vocabulary", an entry may be NOT_A_NUMBER."""
     states: dict[Site, Array]
 
     def by_copy(self, copies: int) -> list["Completion"]:
-        """The scores under each projector, on the host."""
+        """Return the scores of each copy of the prompts, on the host. See `complete`."""
         logits, log_total, answers = map(
             to_host, (self.number_logits, self.log_total, self.answers)
         )
-        parts = (slice(copy, None, copies) for copy in range(copies))
-        return [Completion(logits[part], log_total[part], answers[part], {}) for part in parts]
+        slices = (slice(copy, None, copies) for copy in range(copies))
+        return [Completion(logits[rows], log_total[rows], answers[rows], {}) for rows in slices]
 
     def module_states(self, layers: int) -> list[list[Any]]:
-        """By module, in the order of MODULE_SITES, and then by layer."""
+        """Return the modules' outputs, indexed by module as in MODULE_SITES and then by layer."""
         names = MODULE_SITES.values()
         return [[self.states[Site(name, layer)] for layer in range(layers)] for name in names]
 
@@ -106,17 +109,23 @@ def complete(
 
 
 def completion_of(model: Model, stream: Stream, head: str = "numbers") -> Completion:
-    """From the last layer's stream at the answer position."""
-    numbers, is_whole = model.number_classes, model.tokenizer.uses_whole_vocabulary(head)
-    logits = unembed(model, stream, None if is_whole else numbers)
-    number_logits, log_total, answers = _scores(model.mesh, logits, numbers if is_whole else None)
+    """Return the prediction from the last layer's residual stream at the answer position."""
+    numbers = model.number_classes
+    uses_all_tokens = model.tokenizer.uses_whole_vocabulary(head)
+    logits = unembed(model, stream, None if uses_all_tokens else numbers)
+    number_logits, log_total, answers = _scores(
+        model.mesh, logits, numbers if uses_all_tokens else None
+    )
     return Completion(number_logits, log_total, answers, states={})
 
 
 def number_logits(
     model: Model, prompts: Prompts, hooks: SiteHooks | None = None, everywhere: bool = False
 ) -> Float[np.ndarray, "prompts numbers"]:
-    """The hooks act at the answer position, or at all positions if `everywhere`."""
+    """Return the logits of the numbers after each prompt.
+
+    The hooks act at the answer position, or at all positions if `everywhere` is true.
+    """
     logits = np.empty((len(prompts), len(model.tokenizer.number_ids)), np.float32)
     for batch in batches(model, prompts, "prefill"):
         prefilled = prefill(model, batch, hooks if everywhere else None)
@@ -134,8 +143,8 @@ def _keys_and_values(
 ) -> KVCaches:
     # What the last layer writes reaches no key or value, so its hooks need not run.
     hooks = {site: hook for site, hook in (hooks or {}).items() if _reaches_cache(model, site)}
-    _, kept = forward(model, inputs, CACHED, hooks=hooks, preamble=preamble, needs_stream=False)
-    return kv_cache(kept, model.config.layers)
+    _, captured = forward(model, inputs, CACHED, hooks=hooks, preamble=preamble, needs_stream=False)
+    return kv_cache(captured, model.config.layers)
 
 
 def _reaches_cache(model: Model, site: Site) -> bool:
@@ -146,8 +155,12 @@ def _reaches_cache(model: Model, site: Site) -> bool:
 def _scores(
     logits: Float[Array, "rows classes"], number_ids: Int[Array, " numbers"] | None
 ) -> tuple[Float[Array, "rows numbers"], Float[Array, " rows"], Int[Array, " rows"]]:
-    """Without `number_ids`, the classes are the numbers."""
-    log_total, best = jax.nn.logsumexp(logits, axis=-1), logits.argmax(axis=-1)
+    """Return the number logits, the log-sum-exp over all classes, and the predicted numbers.
+
+    If `number_ids` is None, the classes are the numbers themselves.
+    """
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    best = logits.argmax(axis=-1)
     if number_ids is None:
         return logits, log_total, best
     matches = best[:, None] == number_ids

@@ -1,11 +1,11 @@
 """The forward pass of every analysis, and of `Subject.run`: one layer loop, with hooks.
 
-Each layer is one call of a small compiled program. So compile time does not grow with depth, no
+Each layer is one dispatch of a small compiled program. So compile time does not grow with depth, no
 weights are stacked or copied, and a pass can start at any layer. Each of the model's devices runs
 its own prompts.
 
-Hooks run outside the compiled programs, so they may be any function, and new values compile
-nothing. A layer is run up to a hook's site, and then on from there with the hook's result in
+Hooks run outside the compiled programs, so they may be any function, and new values need no new
+compilation. A layer is run up to a hook's site, and then from there on with the hook's result in
 place. The compiler drops whatever each part does not need.
 """
 
@@ -29,10 +29,10 @@ from jaxfourier.tasks import packing
 from jaxfourier.tasks.packing import PackedBatch
 
 Inputs = PaddedBatch | PackedBatch | LastTokens
-"""A site's array is (prompts, length, ...) for the first of these, and else (rows, ...)."""
+"""A batch. A site's array is (prompts, length, ...) for a `PaddedBatch`, and else (rows, ...)."""
 Stream = Float[Array, "*rows width"]
 KVCaches = Sequence[Any]
-"""A KVCache for each layer, or none at all."""
+"""A KVCache for each layer, or an empty sequence."""
 
 _EMBEDDING_LAYER = -1
 _MLP_SITES = {"neuron_inputs", "neurons", "mlp_out"}
@@ -46,7 +46,10 @@ class Start(NamedTuple):
 
 
 def start_at(layer: int, unchanged: Mapping[Site, Array]) -> Start | None:
-    """Skip the layers before a change, if the `unchanged` pass has captured their result."""
+    """Return a start at this layer, or None if the `unchanged` pass did not capture its input.
+
+    This lets a pass skip the layers before a change.
+    """
     stream = unchanged.get(Site("resid", layer - 1))
     return None if stream is None else Start(layer, stream)
 
@@ -83,18 +86,22 @@ def forward(
     Returns:
         The residual stream after the last layer, and the captured values unless `record` is given.
     """
-    config, hooks, offsets = model.config, hooks or {}, offsets or {}
+    config = model.config
+    hooks = hooks or {}
+    offsets = offsets or {}
     captured: dict[Site, Array] = {}
     first_layer, stream = start or (_EMBEDDING_LAYER, None)
     for layer in range(first_layer, config.layers):
-        is_embedding, is_last = layer == _EMBEDDING_LAYER, layer == config.layers - 1
+        is_embedding = layer == _EMBEDDING_LAYER
+        is_last = layer == config.layers - 1
         index = max(layer, 0)
         if is_embedding:
-            sites, weights = [Site("embed")], outer_weights(model.weights)
+            sites = [Site("embed")]
+            weights = outer_weights(model.weights)
         else:
             sites = [Site(name, layer) for name in LAYER_SITES]
             weights = block_weights(config, model.weights, layer)
-        kept = [site for site in sites if site in capture or site.name in capture]
+        sites_to_capture = [site for site in sites if site in capture or site.name in capture]
         layer_inputs = _LayerInputs(
             batch=inputs,
             stream=stream,
@@ -104,15 +111,21 @@ def forward(
             known={},
         )
         program = _Program(config.without_depth, is_embedding, answers_only and is_last, outputs=())
+        wanted = {site.name for site in sites_to_capture}
+        if needs_stream or not is_last:
+            wanted.add(sites[-1].name)  # The last site is the residual stream.
         values = _run_with_hooks(
             partial(_layer, model.mesh, weights, index),
             program,
             layer_inputs,
-            wanted={site.name for site in [*kept, *sites[-1:] * (needs_stream or not is_last)]},
+            wanted=wanted,
             hooks={site.name: hooks[site] for site in sites if site in hooks},
         )
-        for site in kept:
-            (record or captured.__setitem__)(site, values[site.name])
+        for site in sites_to_capture:
+            if record:
+                record(site, values[site.name])
+            else:
+                captured[site] = values[site.name]
         stream = values.get(sites[-1].name)
     return stream, captured
 
@@ -120,13 +133,14 @@ def forward(
 def unembed(
     model: Model, stream: Stream, classes: Int[np.ndarray, " classes"] | None = None
 ) -> Float[Array, "*rows classes"]:
-    """Apply the final norm and the output layer, for these of its rows or for all."""
+    """Apply the final norm and the output layer. `classes` selects some of the logits."""
     config, weights = model.config.without_depth, outer_weights(model.weights)
     return _unembed(model.mesh, config, stream, weights, classes)
 
 
 def logits_of(config: TransformerConfig, stream: Stream, weights: Any, classes: Any) -> Array:
-    rows, chosen = stream.reshape(-1, stream.shape[-1]), slice(None) if classes is None else classes
+    rows = stream.reshape(-1, stream.shape[-1])
+    chosen = slice(None) if classes is None else classes
     return bind(config, weights).logits(rows, chosen).reshape(*stream.shape[:-1], -1)
 
 
@@ -134,7 +148,7 @@ _unembed = per_device(STATIC, SPLIT, WHOLE, WHOLE)(logits_of)
 
 
 class _Program(NamedTuple):
-    """What one compiled part of a layer is specialised to."""
+    """The static settings of one compiled part of a layer."""
 
     config: TransformerConfig
     is_embedding: bool
@@ -168,7 +182,7 @@ def _run_with_hooks(
     for end, name in enumerate(names, 1):
         if name not in hooks and end < len(names):
             continue
-        if outputs := tuple(each for each in names[:end] if each in needed - values.keys()):
+        if outputs := tuple(output for output in names[:end] if output in needed - values.keys()):
             values |= run(program._replace(outputs=outputs), inputs._replace(known=dict(values)))
         if name in hooks:
             values[name] = hooks[name](values[name])
@@ -190,13 +204,13 @@ def _compiled_layer(
     if count == 1:
         return _layer_values(program, inputs, weights, layer)
 
-    def run_microbatch(part: _LayerInputs) -> dict[str, Array]:
-        return _layer_values(program, part._replace(preamble=inputs.preamble), weights, layer)
+    def run_microbatch(microbatch: _LayerInputs) -> dict[str, Array]:
+        return _layer_values(program, microbatch._replace(preamble=inputs.preamble), weights, layer)
 
-    parts = jax.tree.map(
+    microbatches = jax.tree.map(
         lambda array: array.reshape(count, -1, *array.shape[1:]), inputs._replace(preamble=None)
     )
-    values = jax.lax.map(run_microbatch, parts)
+    values = jax.lax.map(run_microbatch, microbatches)
     return {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
 
 
@@ -212,7 +226,9 @@ def _layer_values(
 
     changed = {name: partial(change, name) for name in inputs.known | inputs.offsets}
     hooks = Hooks(program.outputs, changed)
-    rows, precision, preamble = inputs.batch, EXACT, None
+    rows = inputs.batch
+    precision = EXACT
+    preamble = None
     if is_padded := isinstance(batch := inputs.batch, PaddedBatch):
         rows = packing.pad_one(batch.tokens, batch.features)
         rows = rows if batch.targets is None else packing.with_queries(rows, batch.targets)
@@ -249,13 +265,18 @@ class _SharedMatmuls(Precision):
     shared: Any = None
 
     def linear(self, state: Array, weight: Array) -> Array:
-        once = super().linear(state[self.shared.distinct], weight)[self.shared.indices]
-        return _with_gradient_of(jax.lax.stop_gradient(once), super().linear(state, weight))
+        shared_result = super().linear(state[self.shared.distinct], weight)[self.shared.indices]
+        return _with_gradient_of(
+            jax.lax.stop_gradient(shared_result), super().linear(state, weight)
+        )
 
 
 @jax.custom_jvp
 def _with_gradient_of(value: Array, _equal: Array) -> Array:
-    """Nothing reads the value of `_equal`, so the compiler drops its matrix multiplication."""
+    """Return `value`, with the gradient of `_equal`.
+
+    Nothing reads the value of `_equal`, so the compiler drops its matrix multiplication.
+    """
     return value
 
 

@@ -1,7 +1,7 @@
 """Greedy decoding, for answers of any number of tokens.
 
-It is the second stage of `decoding.py` over and over, with room kept for each step's keys and
-values.
+It repeats the second stage of `decoding.py`. The KV cache has spare rows for the keys and values of
+each step.
 """
 
 import itertools
@@ -38,13 +38,15 @@ _CACHE_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Generation:
+    """The answer to the question at `index`, and whether it was cut off at the token limit."""
+
     index: int
     text: str
     truncated: bool
 
 
 class GenerationRules(NamedTuple):
-    """What decoding takes from a Hugging Face model's generation_config.json."""
+    """The settings that decoding takes from a Hugging Face model's generation_config.json."""
 
     suppressed: tuple[int, ...] = ()
     """The tokens that are never written."""
@@ -57,7 +59,7 @@ def generation_rules(model: Model) -> GenerationRules:
     if model.training or not (source := model.tokenizer.source):
         return GenerationRules()
     suppressed = source.generation.get("suppress_tokens") or []
-    if not isinstance(suppressed, list) or not all(isinstance(each, int) for each in suppressed):
+    if not isinstance(suppressed, list) or not all(isinstance(token, int) for token in suppressed):
         raise InputError(
             f"suppress_tokens in the {GENERATION_CONFIG} of {model.name} must be a list of ids."
         )
@@ -76,33 +78,37 @@ def generate(
     chat: bool = False,
     template_options: Mapping[str, Any] | None = None,
 ) -> Iterator[list[Generation]]:
-    """Batch by batch. An answer ends at an end token, or outside a `chat` with its line.
+    """Yield the greedy answers to the questions, one batch at a time.
 
-    Without examples that may be a later line, since nothing tells the model to stay on this one.
-    In a chat, the `template_options` are variables of the chat template.
+    An answer ends at an end token or, outside a `chat`, at the end of its line. Without few-shot
+    examples, empty lines before the answer are skipped, since nothing tells the model to answer on
+    the same line. In a chat, the `template_options` are variables of the chat template.
     """
     if not questions:
         return
-    config, rules = model.config, generation_rules(model)
+    config = model.config
+    rules = generation_rules(model)
     max_tokens = min(max_tokens, rules.answer_length or max_tokens)
     if chat:
-        tokens, prompts = _encode_chats(model, shots, questions, template_options)
+        preamble, prompts = _encode_chats(model, shots, questions, template_options)
     else:
-        tokens, prompts = _encode(model, shots, questions)
-    if not model.training and len(tokens) + prompts.shape[1] + max_tokens - 1 > config.context:
+        preamble, prompts = _encode(model, shots, questions)
+    if not model.training and len(preamble) + prompts.shape[1] + max_tokens - 1 > config.context:
         raise InputError(
-            f"Prompts of {len(tokens) + prompts.shape[1]} tokens and answers of {max_tokens} do "
+            f"Prompts of {len(preamble) + prompts.shape[1]} tokens and answers of {max_tokens} do "
             f"not fit the context of {model.name}, {config.context}. Lower --shots or --max-tokens."
         )
     run = model.training
     if not run:
         model.note_unapplied_settings()
-    steps = _most_tokens(model, run.task) if run and run.task.number_tokens else 0
-    for indices, prefilled in _prefilled(model, tokens, prompts, max_tokens):
+    steps = _max_answer_tokens(model, run.task) if run and run.task.number_tokens else 0
+    for indices, prefilled in _prefilled(model, preamble, prompts, max_tokens):
         if run and steps:
             answers = [
                 (model.tokenizer.decode(ids) if value is None else str(value), is_cut)
-                for value, ids, is_cut in _numbers(model, prefilled, run.task, run.head, steps)
+                for value, ids, is_cut in _decode_numbers(
+                    model, prefilled, run.task, run.head, steps
+                )
             ]
         elif run:
             answers = _one_token(model, prefilled, run.head)
@@ -115,68 +121,79 @@ def generate(
 def whole_numbers(
     model: Model, preamble: Sequence[int], prompts: Prompts, task: TaskSettings, head: str
 ) -> Iterator[tuple[Int[np.ndarray, " batch"], list[int | None]]]:
-    """Batch by batch: the prompts' places, and their greedy answers. None is no number."""
-    steps = _most_tokens(model, task)
+    """Yield the indices of each batch's prompts, and their greedy answers as numbers.
+
+    An answer that is not a number is None.
+    """
+    steps = _max_answer_tokens(model, task)
     for indices, prefilled in _prefilled(model, preamble, prompts, steps):
-        answers = _numbers(model, prefilled, task, head, steps)[: len(indices)]
+        answers = _decode_numbers(model, prefilled, task, head, steps)[: len(indices)]
         yield indices, [value for value, _, _ in answers]
 
 
 def _prefilled(
     model: Model, tokens: Sequence[int], prompts: Prompts, room: int
 ) -> Iterator[tuple[Int[np.ndarray, " batch"], Prefill]]:
-    each_prompt = 8 * model.config.layers * model.config.key_width * (prompts.shape[1] + room)
+    """Yield each batch's indices and prefill. Batches are sized for `room` more tokens a prompt."""
+    bytes_per_prompt = 8 * model.config.layers * model.config.key_width * (prompts.shape[1] + room)
     preamble = decoding.read_preamble(model, tokens)
-    size = min(default_batch_size(model.config, prompts.shape[1]), _CACHE_BYTES // each_prompt)
+    size = min(default_batch_size(model.config, prompts.shape[1]), _CACHE_BYTES // bytes_per_prompt)
     for batch in batches(model, prompts, "prefill", max(1, size)):
         yield batch.indices, decoding.prefill(model, batch, preamble=preamble)
 
 
-def _most_tokens(model: Model, task: TaskSettings) -> int:
-    """Enough for a sign, the task's longest answer, one more group, and the end mark."""
+def _max_answer_tokens(model: Model, task: TaskSettings) -> int:
+    """Return enough tokens for a sign, the longest answer, one more group, and the end mark."""
     digits = len(str(max(map(abs, task_of(task).answer_range(task)))))
     return math.ceil(digits / (model.tokenizer.group_digits or 1)) + 3
 
 
-def _numbers(
+def _decode_numbers(
     model: Model, prefilled: Prefill, task: TaskSettings, head: str, steps: int
 ) -> list[tuple[int | None, list[int], bool]]:
-    """Each answer, its tokens, and whether it was cut off.
+    """Return each answer's value, its tokens, and whether it was cut off.
 
-    A run must close its answer with the end mark. Another model may follow it with any token, so
-    there the numbers head holds only for the first.
+    A run must close its answer with the end mark. Any other model may follow its answer with any
+    token, so for it, head = "numbers" restricts only the first token.
     """
-    tokenizer, last = model.tokenizer, prefilled.last_tokens
+    tokenizer = model.tokenizer
+    last = prefilled.last_tokens
     if not tokenizer.is_autoregressive:
         stream, _ = forward(model, last, cache=prefilled.cache, preamble=prefilled.preamble)
         logits = to_host(unembed(model, stream))
         digits = logits.reshape(len(logits), -1, len(tokenizer.answer_ids)).argmax(axis=-1).tolist()
-        return [(tokenizer.read(own)[0], [], False) for own in digits]
-    before = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
-    room = model.config.context - before - to_host(last.positions)
-    among = tokenizer.answer_ids if head == "numbers" else None
-    prefilled, written = _with_room(model.mesh, steps, prefilled), np.zeros((len(room), 0), int)
+        return [(tokenizer.read(answer_digits)[0], [], False) for answer_digits in digits]
+    preamble_length = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
+    free_context = model.config.context - preamble_length - to_host(last.positions)
+    allowed_ids = tokenizer.answer_ids if head == "numbers" else None
+    prefilled = _extend_cache(model.mesh, steps, prefilled)
+    written = np.zeros((len(free_context), 0), int)
     for step in range(steps):
-        classes = among if model.training else None if step or among is None else among[:-1]
+        if model.training:
+            classes = allowed_ids
+        else:
+            classes = None if step or allowed_ids is None else allowed_ids[:-1]
         prefilled, chosen = _next_tokens(model, prefilled, steps - step, classes)
         written = np.c_[written, chosen]
         if (~np.isin(written, tokenizer.answer_ids[:-1])).any(axis=1).all():
             break
     answers = []
-    for ids in (own[:most] for own, most in zip(written.tolist(), room, strict=True)):
-        value, after = tokenizer.read(ids, task.reverse_answer)
-        is_closed = after == tokenizer.end_id if model.training else after is not None
+    for ids in (row[:limit] for row, limit in zip(written.tolist(), free_context, strict=True)):
+        value, next_token = tokenizer.read(ids, task.reverse_answer)
+        is_closed = next_token == tokenizer.end_id if model.training else next_token is not None
         line = list(itertools.takewhile(lambda token: token != tokenizer.end_id, ids))
-        answers.append((value if is_closed else None, line, after is None))
+        answers.append((value if is_closed else None, line, next_token is None))
     return answers
 
 
 def _encode(
     model: Model, shots: Sequence[Question], questions: Sequence[Question]
 ) -> tuple[list[int], Prompts]:
-    """The preamble, and what follows it."""
+    """Return the tokens of the few-shot preamble, and those of the prompts that follow it."""
     texts = [question.text for question in questions]
-    tokenizer, context, run = model.tokenizer, model.config.context, model.training
+    tokenizer = model.tokenizer
+    context = model.config.context
+    run = model.training
     preamble = encode_shots(tokenizer, shots, context, bool(run and run.task.reverse_answer))
     return preamble, tokenizer.encode(texts, context, len(preamble))
 
@@ -187,7 +204,10 @@ def _encode_chats(
     questions: Sequence[Question],
     template_options: Mapping[str, Any] | None = None,
 ) -> tuple[list[int], Prompts]:
-    """The preamble is what all have in common. A template writes its own start token."""
+    """Return the tokens that all the chats start with, and the rest of each chat.
+
+    No start token is added, since a chat template writes its own.
+    """
     conversations = [as_chat(shots, question) for question in questions]
     texts = chat_prompts(model.tokenizer, conversations, template_options)
     prompts = model.tokenizer.encode(texts, model.config.context, with_start=False)
@@ -197,9 +217,9 @@ def _encode_chats(
 
 
 def _one_token(model: Model, prefilled: Prefill, head: str) -> list[tuple[str, bool]]:
-    """Training teaches the answer's one token, and never to stop after it."""
+    """Return answers of one token, for a run that was never trained to stop after that token."""
     ids = model.tokenizer.number_ids if head == "numbers" else None
-    _, chosen = _next_tokens(model, _with_room(model.mesh, 1, prefilled), 1, ids)
+    _, chosen = _next_tokens(model, _extend_cache(model.mesh, 1, prefilled), 1, ids)
     return [(model.tokenizer.decode([token]), False) for token in chosen]
 
 
@@ -211,28 +231,30 @@ def _decode(
     is_chat: bool,
     rules: GenerationRules,
 ) -> list[tuple[str, bool]]:
-    tokenizer, prefilled = model.tokenizer, _with_room(model.mesh, max_tokens, prefilled)
+    tokenizer = model.tokenizer
+    prefilled = _extend_cache(model.mesh, max_tokens, prefilled)
     # In a chat, a special token may open or close the reasoning, so it stays in the text.
-    ends = tokenizer.end_ids | set(() if is_chat else tokenizer.special_tokens.values())
+    end_ids = tokenizer.end_ids | set(() if is_chat else tokenizer.special_tokens.values())
     written: list[list[int]] = [[] for _ in range(len(prefilled.last_tokens.tokens))]
-    texts, going = [""] * len(written), set(range(len(written)))
+    texts = [""] * len(written)
+    unfinished = set(range(len(written)))
     is_suppressed = None
     if rules.suppressed:
         is_suppressed = np.isin(np.arange(model.config.vocabulary), rules.suppressed)
     for step in range(max_tokens):
         prefilled, chosen = _next_tokens(model, prefilled, max_tokens - step, None, is_suppressed)
-        for row in list(going):
-            if chosen[row] in ends:
-                going.remove(row)
+        for row in list(unfinished):
+            if chosen[row] in end_ids:
+                unfinished.remove(row)
                 continue
             written[row].append(chosen[row])
             texts[row] = tokenizer.decode(written[row], with_special=is_chat).lstrip(skipped)
             if "\n" in texts[row] and not is_chat:
                 texts[row] = texts[row].partition("\n")[0]
-                going.remove(row)
-        if not going:
+                unfinished.remove(row)
+        if not unfinished:
             break
-    cut_off = set() if max_tokens == rules.answer_length else going
+    cut_off = set() if max_tokens == rules.answer_length else unfinished
     return [(text.strip(), row in cut_off) for row, text in enumerate(texts)]
 
 
@@ -243,53 +265,68 @@ def _next_tokens(
     among: Int[np.ndarray, " classes"] | None,
     is_suppressed: Bool[np.ndarray, " vocabulary"] | None = None,
 ) -> tuple[Prefill, list[int]]:
-    """The keys and values of the tokens just read move into the room."""
+    """Decode one step, and return the updated prefill and the chosen tokens.
+
+    The keys and values of the tokens just read are written into the cache's spare rows.
+    """
     last, cache, preamble = prefilled
-    stream, kept = forward(model, last, decoding.CACHED, cache=cache, preamble=preamble)
-    rows, share = (len(array) // model.mesh.size for array in (cache[0].keys, last.tokens))
-    start, new = rows - steps_left * share, decoding.kv_cache(kept, model.config.layers)
-    cache = [_written(model.mesh, *pair, start) for pair in zip(cache, new, strict=True)]
+    stream, captured = forward(model, last, decoding.CACHED, cache=cache, preamble=preamble)
+    rows, prompts_per_device = (
+        len(array) // model.mesh.size for array in (cache[0].keys, last.tokens)
+    )
+    start = rows - steps_left * prompts_per_device
+    new_entries = decoding.kv_cache(captured, model.config.layers)
+    cache = [
+        _write_to_cache(model.mesh, *pair, start) for pair in zip(cache, new_entries, strict=True)
+    ]
     logits = unembed(model, stream, among)
-    last, is_finite = _following(model.mesh, logits, last, start, among, is_suppressed)
+    last, is_finite = _choose_tokens(model.mesh, logits, last, start, among, is_suppressed)
     if not to_host(is_finite).all():
         raise InputError(f"{model.name} gives logits that are not finite.")
     return Prefill(last, cache, preamble), to_host(last.tokens).tolist()
 
 
-def _with_room(mesh: Mesh, steps: int, prefilled: Prefill) -> Prefill:
-    room = steps * len(prefilled.last_tokens.tokens) // mesh.size
-    cache = [_padded(mesh, room, layer) for layer in prefilled.cache]
-    last = prefilled.last_tokens._replace(paths=_longer(mesh, steps, prefilled.last_tokens.paths))
+def _extend_cache(mesh: Mesh, steps: int, prefilled: Prefill) -> Prefill:
+    """Return the prefill with spare rows in its cache for this many more tokens a prompt."""
+    spare_rows = steps * len(prefilled.last_tokens.tokens) // mesh.size
+    cache = [_pad_cache(mesh, spare_rows, layer) for layer in prefilled.cache]
+    last = prefilled.last_tokens._replace(
+        paths=_pad_paths(mesh, steps, prefilled.last_tokens.paths)
+    )
     return Prefill(last, cache, prefilled.preamble)
 
 
 @per_device(STATIC, SPLIT)
-def _padded(room: int, cache: KVCache) -> KVCache:
-    return jax.tree.map(partial(jnp.pad, pad_width=((0, room), (0, 0))), cache)
+def _pad_cache(spare_rows: int, cache: KVCache) -> KVCache:
+    return jax.tree.map(partial(jnp.pad, pad_width=((0, spare_rows), (0, 0))), cache)
 
 
 @per_device(STATIC, SPLIT)
-def _longer(steps: int, paths: Int[Array, "prompts _"]) -> Int[Array, "prompts _"]:
+def _pad_paths(steps: int, paths: Int[Array, "prompts _"]) -> Int[Array, "prompts _"]:
     return jnp.pad(paths, ((0, 0), (0, steps)), constant_values=NO_ROW)
 
 
 @per_device(SPLIT, SPLIT, WHOLE, donate=[1])
-def _written(cache: KVCache, new: KVCache, start: Int[Array, ""]) -> KVCache:
+def _write_to_cache(cache: KVCache, new: KVCache, start: Int[Array, ""]) -> KVCache:
     write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
     return jax.tree.map(write, cache, new)
 
 
 @per_device(SPLIT, SPLIT, WHOLE, WHOLE, WHOLE)
-def _following(
+def _choose_tokens(
     logits: Float[Array, "prompts classes"],
     last: LastTokens,
     start: Array,
-    among: Array | None,
+    allowed_ids: Array | None,
     is_suppressed: Array | None,
 ) -> tuple[LastTokens, Bool[Array, " prompts"]]:
+    """Return the likeliest next tokens, and whether each prompt's largest logit is finite."""
     if is_suppressed is not None:
         logits = jnp.where(is_suppressed, -jnp.inf, logits)
-    best, own = logits.argmax(axis=-1).astype(last.tokens.dtype), jnp.arange(len(logits))
-    paths = jnp.asarray(last.paths).at[own, last.positions].set(start + own)
-    following = LastTokens(best if among is None else among[best], last.positions + 1, paths)
+    best = logits.argmax(axis=-1).astype(last.tokens.dtype)
+    prompt_indices = jnp.arange(len(logits))
+    paths = jnp.asarray(last.paths).at[prompt_indices, last.positions].set(start + prompt_indices)
+    following = LastTokens(
+        best if allowed_ids is None else allowed_ids[best], last.positions + 1, paths
+    )
     return following, jnp.isfinite(logits.max(axis=-1))

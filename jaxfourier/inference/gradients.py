@@ -38,12 +38,15 @@ def logit_gradients(
     Returns:
         The gradients, and the values that `capture` names. Both are shaped as `forward` gives them.
     """
-    config, weights = model.config, outer_weights(model.weights)
-    on_devices = model.shard_batch(classes.astype(np.int32))
+    config = model.config
+    weights = outer_weights(model.weights)
+    sharded_classes = model.shard_batch(classes.astype(np.int32))
 
     def chosen_logits(offsets: dict[Site, Array]) -> tuple[Array, dict[Site, Array]]:
         stream, captured = forward(model, inputs, offsets=offsets, **options)
-        logits = _one_logit_each(model.mesh, config.without_depth, stream, on_devices, weights)
+        logits = _one_logit_per_prompt(
+            model.mesh, config.without_depth, stream, sharded_classes, weights
+        )
         return logits, captured
 
     zeros = {
@@ -63,8 +66,8 @@ def _shape(config: TransformerConfig, name: str, inputs: Any) -> tuple[int, ...]
 
 
 @per_device(STATIC, SPLIT, SPLIT, WHOLE)
-def _one_logit_each(
+def _one_logit_per_prompt(
     config: TransformerConfig, stream: Stream, classes: Int[Array, " prompts"], weights: Any
 ) -> Float[Array, " prompts"]:
-    last = stream.reshape(len(classes), -1, config.width)[:, -1:]
-    return jax.vmap(bind(config, weights).logits)(last, classes[:, None]).ravel()
+    last_states = stream.reshape(len(classes), -1, config.width)[:, -1:]
+    return jax.vmap(bind(config, weights).logits)(last_states, classes[:, None]).ravel()

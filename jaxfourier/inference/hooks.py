@@ -1,4 +1,4 @@
-"""Adapts users' hooks to `forward`, and has the hooks that the analyses share."""
+"""The adaptation of users' hooks to `forward`, and the hooks that the analyses share."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -19,16 +19,16 @@ def for_all_prompts(
 ) -> dict[Site, Hook]:
     """Wrap a user's hooks, so that they need not know how the prompts are divided among devices.
 
-    A hook gets its array on one device, where it can meet any other array of the user's. The
-    repeats that fill the devices are hidden from it, and what it writes at the padding is ignored.
+    A hook gets its array on one device, so it can combine it with any of the user's arrays. It does
+    not see the repeated prompts that fill the devices, and what it writes at padding is ignored.
     """
 
     def call(site: Site, value: Array) -> Array:
-        given = model.gather(value)[: len(is_token)]
-        changed = hooks[site](given)
+        original = model.gather(value)[: len(is_token)]
+        changed = hooks[site](original)
         # A NaN at the padding would reach the tokens, though they give it no attention.
         if not is_token.all():
-            changed = without_padding(site.name, changed, is_token, given)
+            changed = without_padding(site.name, changed, is_token, original)
         if repeats := len(value) - len(changed):
             changed = jnp.concatenate([changed, jnp.repeat(changed[-1:], repeats, axis=0)])
         return model.scatter(changed)
@@ -49,7 +49,7 @@ def without_padding(
 @jax.jit
 def replace_at(positions: Int[Array, " prompts"], states: Array, value: Array) -> Array:
     """Put one state for each prompt at its position. With `partial`, this is a hook."""
-    is_there = jnp.arange(value.shape[-2]) == positions[:, None]
+    is_target = jnp.arange(value.shape[-2]) == positions[:, None]
     # In an attention pattern, the attention heads come before the positions.
-    is_there = is_there[:, None] if value.ndim == 4 else is_there
-    return jnp.where(is_there[..., None], states[..., None, :], value)
+    is_target = is_target[:, None] if value.ndim == 4 else is_target
+    return jnp.where(is_target[..., None], states[..., None, :], value)

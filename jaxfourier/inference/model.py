@@ -33,7 +33,7 @@ PROMPT_AXIS = "prompts"
 STATIC, SPLIT, WHOLE = None, PartitionSpec(PROMPT_AXIS), PartitionSpec()
 # CPU devices share one memory. A model too large to copy for each uses the cores as threads.
 _CPU_COPIES_BYTES = 256 * 2**20
-_STEERING_KEYS = {"repetition_penalty": 1, "num_beams": 1} | dict.fromkeys(
+_UNAPPLIED_SETTINGS = {"repetition_penalty": 1, "num_beams": 1} | dict.fromkeys(
     (
         *("no_repeat_ngram_size", "min_length", "min_new_tokens", "stop_strings"),
         *("bad_words_ids", "begin_suppress_tokens", "sequence_bias"),
@@ -41,14 +41,14 @@ _STEERING_KEYS = {"repetition_penalty": 1, "num_beams": 1} | dict.fromkeys(
     ),
     0,
 )
-"""With the value at which each does nothing."""
+"""The generation settings that change greedy decoding, each with the value that turns it off."""
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a model was trained on. The fields of a run are None for a user's own model."""
+    """What a model was trained on. The fields about a run are None for a user's own model."""
 
     task: TaskSettings
     head: Head
@@ -65,24 +65,30 @@ class Training:
 
 
 def per_device(*kinds: PartitionSpec | None, donate: Sequence[int] = ()) -> Callable[..., Any]:
-    """Compiles a function of one device's prompts, whose arguments are of these kinds.
+    """Return a decorator that compiles a function to run on each device's share of the prompts.
 
-    The STATIC ones come first. Callers put the model's mesh before all.
+    There is one kind for each argument: STATIC, SPLIT among the devices, or WHOLE on every device.
+    The STATIC arguments come first. The compiled function takes the model's mesh as an additional
+    first argument.
     """
-    static = kinds.count(STATIC)
+    static_count = kinds.count(STATIC)
 
     def compiled(function: Callable[..., Any]) -> Any:
         def over_mesh(mesh: Mesh, *arguments: Any) -> Any:
-            on_device = partial(function, *arguments[:static])
-            return shard_map(on_device, mesh, kinds[static:], SPLIT)(*arguments[static:])
+            on_device = partial(function, *arguments[:static_count])
+            return shard_map(on_device, mesh, kinds[static_count:], SPLIT)(
+                *arguments[static_count:]
+            )
 
         over_mesh.__name__ = function.__name__
-        return jax.jit(over_mesh, static_argnums=range(static + 1), donate_argnums=donate)
+        return jax.jit(over_mesh, static_argnums=range(static_count + 1), donate_argnums=donate)
 
     return compiled
 
 
 class Model:
+    """A model's config, tokenizer and weights, with a copy of the weights on each device."""
+
     def __init__(
         self,
         name: str,
@@ -99,11 +105,12 @@ class Model:
         dropout: float = 0.0,
         dtype: str = "float32",
     ) -> None:
-        """Each device of the `hosts`, by default of this one, takes a share of the prompts.
+        """Put the weights on the devices.
 
-        Weights that come as a stream reach the devices one by one, so the host never holds all.
-        `start` is a run's `Arm.start`, and "other" for a run that was exported. `dtype` is that of
-        the weights, which must fit a device.
+        Each device of the `hosts`, by default those of this host, takes a share of the prompts.
+        Weights that come from an iterator reach the devices one by one, so the host never holds
+        them all. `start` is a run's `Arm.start`, and "other" for a run that was exported. `dtype`
+        is the type of the weights, which must fit on one device.
         """
         self.name = name
         self.modulus = modulus
@@ -115,8 +122,8 @@ class Model:
         hosts = hosts or [jax.local_devices()]
         devices = [device for host in hosts for device in host]
         require_room_for_model(name, count_parameters(config), dtype, jax.local_devices()[0])
-        copies = len(devices) * 4 * count_parameters(config)
-        if devices[0].platform == "cpu" and copies > _CPU_COPIES_BYTES:
+        bytes_of_copies = len(devices) * 4 * count_parameters(config)
+        if devices[0].platform == "cpu" and bytes_of_copies > _CPU_COPIES_BYTES:
             devices = [host[0] for host in hosts]
         self.mesh = Mesh(np.array(devices), (PROMPT_AXIS,), axis_types=(AxisType.Auto,))
         self.weights: dict[str, jax.Array] = {
@@ -129,7 +136,10 @@ class Model:
         self._read_tokenizer = read_tokenizer
 
     def require_number_line(self) -> "Model":
-        """For the analyses whose periods and bands assume whole numbers that do not wrap round."""
+        """Return this model, or raise `Unanalysable` if it computes modulo a number.
+
+        The periods and bands of most analyses assume whole numbers that do not wrap round.
+        """
         if self.modulus:
             raise Unanalysable(
                 f"{self.name} computes modulo {self.modulus}, so this analysis does not apply. "
@@ -145,9 +155,14 @@ class Model:
             )
 
     def note_unapplied_settings(self) -> None:
-        """Those of generation_config.json that would change greedy decoding in transformers."""
+        """Warn of settings in generation_config.json that are ignored here.
+
+        These are the settings that would change greedy decoding in transformers.
+        """
         settings = self.tokenizer.source.generation if self.tokenizer.source else {}
-        keys = [key for key, idle in _STEERING_KEYS.items() if (settings.get(key) or idle) != idle]
+        keys = [
+            key for key, off in _UNAPPLIED_SETTINGS.items() if (settings.get(key) or off) != off
+        ]
         if keys and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -157,10 +172,11 @@ class Model:
             )
 
     def replicate(self, tree: Any) -> Any:
+        """Put a copy of each array on every device."""
         return placed(tree, self.mesh, WHOLE)
 
     def shard_batch(self, tree: Any) -> Any:
-        """Each array's first axis is divided among the devices."""
+        """Divide the first axis of each array among the devices."""
         return placed(tree, self.mesh, SPLIT)
 
     def gather(self, array: Any) -> Any:
@@ -172,7 +188,7 @@ class Model:
         return jax.device_put(array, self._first_device, src=NamedSharding(self.mesh, SPLIT))
 
     def scatter(self, array: Any) -> Any:
-        """The inverse of `gather`."""
+        """Divide an array among the devices. This is the inverse of `gather`."""
         if self.mesh.size == 1:
             return array
         if self.mesh.is_multi_process:
@@ -185,16 +201,19 @@ class Model:
 
     @cached_property
     def weights_on_one_device(self) -> dict[str, jax.Array]:
-        """For work that is not divided among the devices, which would otherwise all repeat it."""
+        """Return one device's weights, for work that all devices would otherwise repeat."""
         return {name: weight.addressable_data(0) for name, weight in self.weights.items()}
 
     @cached_property
     def tokenizer(self) -> NumberEncoding:
-        found = self._read_tokenizer()
-        return found if isinstance(found, NumberEncoding) else NumberEncoding(found)
+        tokenizer = self._read_tokenizer()
+        return tokenizer if isinstance(tokenizer, NumberEncoding) else NumberEncoding(tokenizer)
 
     def index_prompts(self, prompts: Prompts) -> tuple[Prompts, TokenTable | None]:
-        """As the number encoding's method. Most models run on token ids without a tokenizer."""
+        """Call the number encoding's `index_prompts` if the model takes features.
+
+        Other models run on the token ids as they are, so their tokenizer need not be read.
+        """
         if not self.config.takes_features:
             return prompts, None
         return self.tokenizer.index_prompts(prompts)
@@ -214,14 +233,14 @@ class Model:
         return view
 
     def for_length(self, length: int) -> "Model":
-        """For rows of that many tokens."""
+        """Return the model as it runs on sequences of this many tokens."""
         view = copy.copy(self)
         view.config = self.config.for_length(length)
         return view
 
     @property
     def number_classes(self) -> Int[np.ndarray, " numbers"]:
-        """The output layer's row for each number of the number space."""
+        """Return the index of each number's row in the output layer."""
         return self.tokenizer.number_classes(self.place)
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
@@ -236,8 +255,8 @@ class Model:
     def unembedding(self, form: str) -> Float[np.ndarray, "numbers width"]:
         """Return W_U in float64. "folded" includes the final norm's centring and gain."""
         require_choice("unembedding", form, get_args(Unembedding))
-        ends = bind(self.config.without_depth, outer_weights(self.weights_on_one_device))
-        matrix = _rows(ends.head_rows, self.number_classes).astype(np.float64)
+        transformer = bind(self.config.without_depth, outer_weights(self.weights_on_one_device))
+        matrix = _rows(transformer.head_rows, self.number_classes).astype(np.float64)
         if form == "folded" and self.config.norm != "none":
             gain = np.asarray(self.weights["final_norm.gain"]).astype(np.float64)
             matrix *= gain + self.config.gain_offset

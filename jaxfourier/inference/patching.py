@@ -20,7 +20,7 @@ from jaxfourier.inference.model import SPLIT, Model, per_device
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
-_STREAM = ("embed", "resid")
+_RESIDUAL_SITES = ("embed", "resid")
 _MAX_BATCH_PROMPTS = 128
 _MAX_BATCH_TOKENS = 4_096
 
@@ -28,8 +28,10 @@ Positions = Int[np.ndarray, " prompts"] | int
 
 
 class Patcher:
+    """Reads and patches the activations of one model."""
+
     def __init__(self, model: Model, usual_count: int, preamble: Sequence[int] = ()) -> None:
-        """Prompts go in batches of about `usual_count`, so that all calls share a compilation."""
+        """Prepare for batches of about `usual_count` prompts, so that all share a compilation."""
         self._model, self._usual_count = model, usual_count
         self._preamble = decoding.read_preamble(model, preamble)
         self._latest: tuple[Prompts, dict[Site, Array]] | None = None
@@ -37,14 +39,18 @@ class Patcher:
     def states(
         self, prompts: Prompts, sites: Sequence[Site], positions: Positions
     ) -> dict[Site, np.ndarray]:
-        model, parts = self._model, []
-        names = tuple(sorted({*_STREAM, *(site.name for site in sites)}))
+        """Return the value at each site, at one position of each prompt."""
+        model = self._model
+        batch_states = []
+        names = tuple(sorted({*_RESIDUAL_SITES, *(site.name for site in sites)}))
         for batch in self._batches(prompts):
-            kept = self._unpatched(prompts[batch.filled_indices], batch, names)
-            where = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
-            parts.append([to_host(_state_at(model.mesh, kept[site], where)) for site in sites])
-        by_site = zip(sites, zip(*parts, strict=True), strict=True)
-        return {site: np.concatenate(each)[: len(prompts)] for site, each in by_site}
+            captured = self._unpatched(prompts[batch.filled_indices], batch, names)
+            batch_positions = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
+            batch_states.append(
+                [to_host(_state_at(model.mesh, captured[site], batch_positions)) for site in sites]
+            )
+        by_site = zip(sites, zip(*batch_states, strict=True), strict=True)
+        return {site: np.concatenate(arrays)[: len(prompts)] for site, arrays in by_site}
 
     def logits(
         self,
@@ -54,31 +60,38 @@ class Patcher:
         states: np.ndarray | None,
         only_once: bool = False,
     ) -> Float[np.ndarray, "prompts numbers"]:
-        """Return the number logits with `states` in place of the site's values, unless it is None.
+        """Return the number logits with `states` in place of the site's values.
 
-        Unless these prompts are patched `only_once`, it pays to keep their unpatched streams.
+        If `states` is None, nothing is patched. Unless these prompts are patched `only_once`, their
+        unpatched residual streams are kept, so that later patches can skip the earlier layers.
         """
-        model, parts = self._model, []
+        model = self._model
+        batch_logits = []
         for batch in self._batches(prompts):
-            hooks, start = {}, None
+            hooks = {}
+            start = None
             if states is not None:
-                where = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
+                batch_positions = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
                 values = self._for_batch(states.astype(np.float32), batch)
-                hooks = {site: partial(replace_at, where, values)}
+                hooks = {site: partial(replace_at, batch_positions, values)}
             if site.layer and len(batch.indices) == len(prompts) and not only_once:
-                unpatched = self._unpatched(prompts[batch.filled_indices], batch, _STREAM)
+                unpatched = self._unpatched(prompts[batch.filled_indices], batch, _RESIDUAL_SITES)
                 start = start_at(site.layer, unpatched)
             stream, _ = forward(
                 model, batch.inputs, hooks=hooks, preamble=self._preamble, start=start
             )
-            ends = self._for_batch((prompts != PADDING).sum(axis=1) - 1, batch)
-            completion = decoding.completion_of(model, _state_at(model.mesh, stream, ends))
-            parts.append(to_host(completion.number_logits))
-        return np.concatenate(parts)[: len(prompts)]
+            last_positions = self._for_batch((prompts != PADDING).sum(axis=1) - 1, batch)
+            completion = decoding.completion_of(
+                model, _state_at(model.mesh, stream, last_positions)
+            )
+            batch_logits.append(to_host(completion.number_logits))
+        return np.concatenate(batch_logits)[: len(prompts)]
 
     def _batches(self, prompts: Prompts) -> Iterator[Batch]:
-        most = min(_MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1], self._usual_count)
-        size = max(1, math.ceil(most / self._model.mesh.size))
+        max_prompts = min(
+            _MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS // prompts.shape[1], self._usual_count
+        )
+        size = max(1, math.ceil(max_prompts / self._model.mesh.size))
         return batches(self._model, prompts, "padded", size, shrink=False)
 
     def _for_batch(self, per_prompt: np.ndarray, batch: Batch) -> Array:
@@ -89,13 +102,15 @@ class Patcher:
     ) -> dict[Site, Array]:
         """Return the values of a pass without patches. Those of the latest batch are kept."""
         if self._latest:
-            known, kept = self._latest
-            if np.array_equal(known, prompts) and all(Site(name) in kept for name in names):
-                return kept
+            latest_prompts, captured = self._latest
+            if np.array_equal(latest_prompts, prompts) and all(
+                Site(name) in captured for name in names
+            ):
+                return captured
         self._latest = None
-        _, kept = forward(self._model, batch.inputs, names, preamble=self._preamble)
-        self._latest = prompts, kept
-        return kept
+        _, captured = forward(self._model, batch.inputs, names, preamble=self._preamble)
+        self._latest = prompts, captured
+        return captured
 
 
 @per_device(SPLIT, SPLIT)

@@ -1,4 +1,4 @@
-"""What `Subject.run` and `Subject.gradients` return: each site's values for every prompt."""
+"""The implementation of `Subject.run` and `Subject.gradients`, and the result of `run`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _USABLE_MEMORY = 0.8
 
 
 class Output:
-    """Of `Subject.run`. Its arrays are NumPy's, or JAX's inside `jax.grad`.
+    """The result of `Subject.run`. It holds NumPy arrays, or JAX arrays inside `jax.grad`.
 
     Attributes:
         cache: Each captured site's values, which are zero at the padding.
@@ -88,31 +88,39 @@ class _Cache:
                 self.views.setdefault(site, []).append(view)
 
     def keep(self, site: Site, value: Any, chosen: Any = slice(None)) -> None:
-        """`value` may lack padding that none of the `chosen` prompts fills."""
-        ends = slice(-value.shape[-2], None)
-        mask = self.mask[chosen, ends]
+        """Store a site's value for the `chosen` prompts.
+
+        `value` may be shorter than the cache, if all these prompts have padding at the start.
+        """
+        last_positions = slice(-value.shape[-2], None)
+        mask = self.mask[chosen, last_positions]
         if isinstance(value, jax.core.Tracer):
             self._traced[site] = without_padding(site.name, value, mask)
             return
         value = np.asarray(value)
         value = value if mask.all() else without_padding(site.name, value, mask)
-        place = (slice(None), ends, ends) if site.name == "attn_pattern" else (ends,)
+        index = (
+            (slice(None), last_positions, last_positions)
+            if site.name == "attn_pattern"
+            else (last_positions,)
+        )
         for view in self.views[site]:
-            view[chosen, *place] = value
+            view[chosen, *index] = value
 
     def arrays(self) -> dict[SiteKey, Any]:
-        found: dict[SiteKey, Any] = {}
+        arrays: dict[SiteKey, Any] = {}
         for key, sites in self._sites.items():
             layers: Any = self._arrays[key]
             if self._traced.keys() & sites:
                 layers = jnp.stack(list(map(self._traced.get, sites, layers)))
-            found[key] = layers if has_layer_axis(key) else layers[0]
-        return found
+            arrays[key] = layers if has_layer_axis(key) else layers[0]
+        return arrays
 
 
 def run(
     model: Model, prompts: Prompts, capture: Sequence[SiteKey], hooks: Mapping[Site, Hook]
 ) -> Output:
+    """Run the model on prompts of any lengths, with hooks, and capture the values at some sites."""
     tokens = aligned_at_end(prompts)
     cache = _Cache(model, capture, tokens, "The cache")
     if hooks or any(site.name == "attn_pattern" for site in cache.views):
@@ -130,8 +138,10 @@ def gradients(
     cache = _Cache(model, keys, tokens, "The gradients")
     size = math.ceil(_GRADIENT_BATCH_TOKENS / tokens.shape[1])
     for batch in batches(model, tokens, "by_length", size):
-        found, _ = logit_gradients(model, batch.inputs, classes[batch.filled_indices], cache.views)
-        for site, gradient in found.items():
+        by_site, _ = logit_gradients(
+            model, batch.inputs, classes[batch.filled_indices], cache.views
+        )
+        for site, gradient in by_site.items():
             cache.keep(site, to_host(gradient)[: len(batch.indices)], batch.indices)
     return cache.arrays()
 
@@ -142,6 +152,7 @@ def aligned_at_end(values: Prompts) -> Prompts:
 
 
 def require_memory(what: str, values: int) -> None:
+    """Raise an InputError that names `what`, unless this many float32 values fit in host memory."""
     free = psutil.virtual_memory().available
     if 4 * values > _USABLE_MEMORY * free:
         raise InputError(
@@ -151,10 +162,10 @@ def require_memory(what: str, values: int) -> None:
 
 
 def _run_padded(model: Model, tokens: Prompts, cache: _Cache, hooks: Mapping[Site, Hook]) -> Any:
-    """Run all prompts layer by layer, since a hook gets them all. Return their last states."""
+    """Run all prompts together, since a hook gets them all at once. Return their last states."""
     names = {"resid", *(site.name for site in hooks)}
-    held = sum(math.prod(site_shape(model.config, name, *tokens.shape)) for name in names)
-    require_memory("The arrays that hooks get, of all prompts at once,", 3 * held)
+    value_count = sum(math.prod(site_shape(model.config, name, *tokens.shape)) for name in names)
+    require_memory("The arrays that hooks get, of all prompts at once,", 3 * value_count)
     stream, _ = forward(
         model,
         one_batch(model, tokens),
@@ -168,15 +179,17 @@ def _run_padded(model: Model, tokens: Prompts, cache: _Cache, hooks: Mapping[Sit
 def _run_as_trees(
     model: Model, prompts: Prompts, cache: _Cache
 ) -> Float[np.ndarray, "prompts width"]:
-    """Without hooks, prompts that start alike share those states. Return their last states."""
+    """Run the prompts as prefix trees, which share work. Return their last states."""
     last_states = np.empty((len(prompts), model.config.width), np.float32)
     names = {site.name for site in cache.views}
     for batch in batches(model, prompts, "tree", math.ceil(_BATCH_TOKENS / prompts.shape[1])):
         stream, captured = forward(model, batch.inputs, names)
         # Each device numbers the rows of its own tree from 0.
-        paths, devices = aligned_at_end(to_host(batch.inputs.paths)), model.mesh.size
+        paths = aligned_at_end(to_host(batch.inputs.paths))
+        devices = model.mesh.size
         first_rows = np.arange(devices).repeat(len(paths) // devices) * (len(stream) // devices)
-        rows, chosen = paths + first_rows[:, None], batch.filled_indices
+        rows = paths + first_rows[:, None]
+        chosen = batch.filled_indices
         prompt, position = np.nonzero(paths >= 0)
         for site, views in cache.views.items():
             for view in views:

@@ -30,7 +30,14 @@ Position = int | np.integer | Sequence[int] | np.ndarray
 
 
 class Subject:
-    """Made by `jaxfourier.load`. Results are float32 NumPy arrays."""
+    """A model to study, as `load` or `Subject.from_model` returns it.
+
+    Logits, activations and gradients are returned as float32 NumPy arrays.
+
+    Attributes:
+        name: The model's name in results and figures.
+        layers: The number of layers.
+    """
 
     def __init__(self, model: Model) -> None:
         self.name = model.name
@@ -50,14 +57,14 @@ class Subject:
         head: str = "numbers",
         name: str = "model",
     ) -> "Subject":
-        """Open your own `Transformer` to every analysis, and to `export`.
+        """Wrap your own `Transformer`, so that every analysis and `export` can take it.
 
         Args:
             model: The model. Its weights are copied, so later training does not affect them.
             tokenizer: The `tokenizer` of a dataset or a `Subject`, or the name or folder of a
                 Hugging Face model.
             task: What the model was trained on: a dataset's `task`, or a table of task keys. The
-                analyses take their prompts from it. Without it, they ask the paper's addition.
+                analyses take their prompts from it. By default, they use the paper's addition.
             head: "numbers" if the model's answer is its likeliest number, or "vocabulary" if it is
                 its likeliest token.
             name: The model's name in results and figures.
@@ -76,9 +83,11 @@ class Subject:
 
     @cached_property
     def model(self) -> Transformer:
-        """The model as a `Transformer`, in evaluation mode.
+        """Return the model as a `Transformer`, in evaluation mode.
 
-        It has its own copy of the weights. To analyse it after changing it, use `from_model`.
+        Returns:
+            A `Transformer` with its own copy of the weights. To analyse it after changing it, use
+            `from_model`.
 
         >>> subject.model([[1, 2, 3]]).shape[:2]
         (1, 3)
@@ -87,7 +96,10 @@ class Subject:
 
     @property
     def tokenizer(self) -> object:
-        """The model's tokenizer, to give to `from_model`.
+        """Return the model's tokenizer.
+
+        Returns:
+            The tokenizer, in the form that `from_model` takes.
 
         >>> Subject.from_model(subject.model, subject.tokenizer).tokens("Calculate 2")
         ['Calculate', ' 2']
@@ -96,7 +108,11 @@ class Subject:
 
     @property
     def weights(self) -> Mapping[str, Any]:
-        """Read-only: from the run folder's names to JAX arrays. Matrices are (inputs, outputs).
+        """Return the model's weights by name.
+
+        Returns:
+            A read-only mapping to JAX arrays, with the names that a run folder uses. The matrices
+            of the blocks are (inputs, outputs).
 
         >>> subject.weights["blocks.0.mlp_input.weight"].shape
         (32, 128)
@@ -104,7 +120,16 @@ class Subject:
         return MappingProxyType(self._model.weights_on_one_device)
 
     def tokens(self, prompt: str) -> list[str]:
-        """The text of each token of one `prompt`.
+        """Split one prompt into its tokens.
+
+        Args:
+            prompt: The text.
+
+        Returns:
+            A list with the text of each token.
+
+        Raises:
+            InputError: If the prompt is not a string, or does not fit the model's context.
 
         >>> subject.tokens("Calculate 2 + 3.")
         ['Calculate', ' 2', ' +', ' 3', '.']
@@ -113,7 +138,16 @@ class Subject:
         return [self.decode([token]) for token in ids]
 
     def decode(self, token_ids: object) -> str:
-        """The text of `token_ids`, which is one id or a list of them.
+        """Convert token ids to text.
+
+        Args:
+            token_ids: One id, or a list of ids.
+
+        Returns:
+            The text, including any special tokens.
+
+        Raises:
+            InputError: If an id is not an integer, or is out of range.
 
         >>> subject.decode(subject.encode("Calculate 2 + 3."))
         'Calculate 2 + 3.'
@@ -125,10 +159,23 @@ class Subject:
 
     @explaining_lack_of_memory()
     def generate(self, prompts: Sequence[str], max_tokens: int = 16) -> list[str]:
-        """The greedy answer to each of the `prompts`, up to its line's end or `max_tokens`.
+        """Generate the greedy answer to each prompt.
 
-        A run gives one token, or with `task.number_tokens` one whole number, whatever its length.
-        That is written in the usual way, whatever the run's grouping and order.
+        An answer ends at an end token, at the end of its line, or after `max_tokens`. A model that
+        was trained on a task here gives one token instead, or with `task.number_tokens` one whole
+        number of any length. That number is written in the usual way, however the task groups and
+        orders its digits.
+
+        Args:
+            prompts: A list of texts.
+            max_tokens: The greatest number of tokens in an answer.
+
+        Returns:
+            A list with the text of each prompt's answer.
+
+        Raises:
+            InputError: If an argument is invalid, the prompts and answers do not fit the model's
+                context, or the model's logits are not finite.
 
         >>> subject.generate(["Calculate 20 + 30."])[0].isdigit()
         True
@@ -137,7 +184,7 @@ class Subject:
         encode_prompts(self._model, prompts)
         questions = [Question(0, 0, prompt, 0) for prompt in prompts]
         batches = generation.generate(self._model, [], questions, int(max_tokens))
-        texts = {each.index: each.text for batch in batches for each in batch}
+        texts = {answer.index: answer.text for batch in batches for answer in batch}
         return [texts[index] for index in range(len(questions))]
 
     @explaining_lack_of_memory()
@@ -147,19 +194,37 @@ class Subject:
         capture: Sequence[SiteKey] | SiteKey = (),
         hooks: object = None,
     ) -> Output:
-        """Run the model on `prompts` of any lengths, aligned so that index -1 is the answer's.
+        """Run the model on prompts, and capture or change its activations.
 
-        A site is given as its name, for every layer, or as (name, layer). `capture` names those to
-        keep, each (layers, prompts, length, ...), or without that first axis for one layer.
-        `hooks` maps a site to a function from its array at one layer, (prompts, length, ...), to
-        one of that shape. It works under `jax.grad`.
+        This is the general way to read and change activations, and it works under `jax.grad`. The
+        prompts are padded on the left, so position -1 is the last token of every prompt.
+
+        A site is given by its name, which stands for every layer, or as (name, layer). "attn" and
+        "attn_out" are both accepted, as are "mlp" and "mlp_out".
+
+        Args:
+            prompts: A list of texts, which may have different lengths.
+            capture: The site or sites whose values to keep, after any hook.
+            hooks: A dictionary from sites to functions. Each takes the site's array at one layer,
+                (prompts, length, ...), and returns the array of that shape that replaces it.
+
+        Returns:
+            The `number_logits` (prompts, numbers) and `logits` (prompts, vocabulary) at the last
+            token, the `mask` (prompts, length), and the `cache`. The cache has an array
+            (layers, prompts, length, ...) for each entry of `capture`. It has no layer axis for
+            (name, layer) or "embed". For "attn_pattern", the axes after the prompts are
+            (heads, query, key).
+
+        Raises:
+            InputError: If a prompt is invalid, a site is unknown, a hook changes a shape, or the
+                arrays would not fit in memory.
 
         >>> out = subject.run(["Calculate 2 + 3."], ["neurons"], {("attn_out", 0): lambda x: 0 * x})
         >>> out.number_logits.shape, out.cache["neurons"].shape
         ((1, 1000), (2, 1, 5, 128))
         """
         by_site = hooks_by_site(self._config, hooks)
-        return running.run(self._model, self._some(prompts), site_keys(capture), by_site)
+        return running.run(self._model, self._encode_nonempty(prompts), site_keys(capture), by_site)
 
     @explaining_lack_of_memory()
     def gradients(
@@ -168,22 +233,45 @@ class Subject:
         answers: Any,
         sites: Sequence[SiteKey] | SiteKey,
     ) -> dict[SiteKey, np.ndarray]:
-        """The gradient of each answer's logit at the `sites`, shaped like the cache of `run`.
+        """Compute the gradient of each answer's logit with respect to some activations.
 
-        `answers` has one for each of the `prompts`: a number, or the text of one token. If the
-        tokenizer splits 108 into digits, give 1, or end the prompt with "10" and give 8.
+        Args:
+            prompts: A list of texts.
+            answers: One answer for each prompt: a number, or the text of one token. If the
+                tokenizer splits 108 into digits, give 1, or end the prompt with "10" and give 8.
+            sites: The site or sites, as in `run`. "attn" and "attn_out" are both accepted, as are
+                "mlp" and "mlp_out".
+
+        Returns:
+            A dictionary with an array for each entry of `sites`, shaped as in the cache of `run`.
+            That is (layers, prompts, length, ...) for a name, and (prompts, length, ...) for
+            (name, layer).
+
+        Raises:
+            InputError: If a prompt is invalid, a site is unknown, an answer is not one token, or
+                there is not one answer for each prompt.
 
         >>> subject.gradients(["Calculate 2 + 3."], [5], ["neurons"])["neurons"].shape
         (2, 1, 5, 128)
         """
-        given = answers.tolist() if hasattr(answers, "tolist") else answers
-        tokens, ids = self._some(prompts), [self._answer_token(each) for each in listed(given)]
+        plain_answers = answers.tolist() if hasattr(answers, "tolist") else answers
+        tokens = self._encode_nonempty(prompts)
+        ids = [self._answer_token(answer) for answer in listed(plain_answers)]
         if len(ids) != len(tokens):
             raise InputError(f"There are {len(tokens)} prompts, and {len(ids)} answers.")
         return running.gradients(self._model, tokens, np.array(ids, np.int32), site_keys(sites))
 
     def encode(self, prompt: str) -> list[int]:
-        """The tokenizer's ids for one `prompt`.
+        """Convert one prompt to token ids.
+
+        Args:
+            prompt: The text.
+
+        Returns:
+            A list with the id of each token.
+
+        Raises:
+            InputError: If the prompt is not a string, or does not fit the model's context.
 
         >>> len(subject.encode("Calculate 2 + 3."))
         5
@@ -192,20 +280,40 @@ class Subject:
 
     @explaining_lack_of_memory()
     def logits(self, token_ids: object) -> Float[np.ndarray, "batch length vocabulary"]:
-        """Logits at every position of `token_ids`, which is (batch, length).
+        """Return the logits of the next token at every position.
+
+        Args:
+            token_ids: Integers (batch, length), without padding.
+
+        Returns:
+            An array (batch, length, vocabulary).
+
+        Raises:
+            InputError: If the shape is wrong, an id is out of range, the length exceeds the model's
+                context, or the result would be too large.
 
         >>> subject.logits([[1, 2, 3]]).shape[:2]
         (1, 3)
         """
-        ids = self._checked(token_ids)
-        _require_room(ids.size * self._config.vocabulary)
+        ids = self._checked_token_ids(token_ids)
+        _require_size_limit(ids.size * self._config.vocabulary)
         model = self._model.for_length(ids.shape[1])
         stream, _ = forward(model, one_batch(model, ids))
         return np.array(unembed(model, stream))[: len(ids)]
 
     @explaining_lack_of_memory()
     def number_logits(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts numbers"]:
-        """Logits of the number tokens after each of the `prompts`, taken verbatim. Column n is n.
+        """Return the logits of the numbers after each prompt.
+
+        Args:
+            prompts: A list of texts. They are used exactly as they are written.
+
+        Returns:
+            An array (prompts, numbers). Column n has the logit of the number n.
+
+        Raises:
+            InputError: If `prompts` is not a list of strings, or one does not fit the model's
+                context.
 
         >>> subject.number_logits(["Calculate 2 + 3."]).shape
         (1, 1000)
@@ -214,18 +322,31 @@ class Subject:
 
     @explaining_lack_of_memory()
     def activations(self, token_ids: object, sites: Sequence[str]) -> dict[str, np.ndarray]:
-        """The values at the named `sites` for `token_ids`, each (layers, batch, length, ...).
+        """Return the activations at some sites, for every layer and position.
 
-        `embed` has no layer axis, and `attn_pattern` is (layers, batch, heads, query, key).
+        `run` is the general way to read activations. This is a shortcut that takes token ids.
+
+        Args:
+            token_ids: Integers (batch, length), without padding.
+            sites: The names of the sites. "attn" and "attn_out" are both accepted, as are "mlp" and
+                "mlp_out".
+
+        Returns:
+            A dictionary with an array (layers, batch, length, ...) for each name. "embed" has no
+            layer axis, and "attn_pattern" is (layers, batch, heads, query, key).
+
+        Raises:
+            InputError: If a site is unknown, the token ids are invalid as in `logits`, or the
+                result would be too large.
 
         >>> subject.activations([[1, 2, 3]], ["mlp_out"])["mlp_out"].shape
         (2, 1, 3, 32)
         """
         config = self._config
         names = {key: site_at(config, key).name for key in listed(sites)}
-        ids = self._checked(token_ids)
+        ids = self._checked_token_ids(token_ids)
         sizes = (math.prod(state_shape(config, name, ids.shape[1])) for name in names.values())
-        _require_room(ids.size * config.layers * sum(sizes))
+        _require_size_limit(ids.size * config.layers * sum(sizes))
         model = self._model.for_length(ids.shape[1])
         _, captured = forward(model, one_batch(model, ids), {*names.values()}, needs_stream=False)
         values = {}
@@ -238,15 +359,31 @@ class Subject:
     def states(
         self, prompts: Sequence[str], site: str, layer: int = 0, position: Position = -1
     ) -> Float[np.ndarray, "prompts ..."]:
-        """The value at one `site`, `layer` and `position` of each of the `prompts`.
+        """Return the activation at one site, layer and position of each prompt.
 
-        A negative position counts from the prompt's own end, and a negative layer from the last.
+        `run` is the general way to read activations. This is a shortcut for a single position.
+
+        Args:
+            prompts: A list of texts.
+            site: The site's name. "attn" and "attn_out" are both accepted, as are "mlp" and
+                "mlp_out".
+            layer: The site's layer. A negative layer counts from the last.
+            position: The index of a token, or a list with one index for each prompt. A negative
+                index counts from the end of each prompt.
+
+        Returns:
+            An array (prompts, units), or (prompts, heads, length) for "attn_pattern".
+
+        Raises:
+            InputError: If a prompt is invalid, or there is no such site, layer or position.
 
         >>> subject.states(["Calculate 2 + 3."], "resid", layer=1).shape
         (1, 32)
         """
-        tokens, place, positions = self._located(prompts, site, layer, position)
-        return Patcher(self._model, len(tokens)).states(tokens, [place], positions)[place]
+        tokens, chosen_site, positions = self._resolve_position(prompts, site, layer, position)
+        return Patcher(self._model, len(tokens)).states(tokens, [chosen_site], positions)[
+            chosen_site
+        ]
 
     @explaining_lack_of_memory()
     def patched_logits(
@@ -257,13 +394,30 @@ class Subject:
         layer: int = 0,
         position: Position = -1,
     ) -> Float[np.ndarray, "prompts numbers"]:
-        """`number_logits(prompts)`, with `states` in place at a `site`, `layer` and `position`.
+        """Return the number logits with the activation at one site, layer and position replaced.
+
+        `run` with hooks is the general way to change activations. This is a shortcut for a single
+        patch.
+
+        Args:
+            prompts: A list of texts.
+            states: The new values. They must broadcast to the shape that the method `states`
+                returns.
+            site, layer, position: As in the method `states`. "attn" and "attn_out" are both
+                accepted, as are "mlp" and "mlp_out".
+
+        Returns:
+            An array (prompts, numbers), like that of `number_logits`.
+
+        Raises:
+            InputError: If a prompt is invalid, there is no such site, layer or position, or
+                `states` does not broadcast or is not finite.
 
         >>> subject.patched_logits(["Calculate 2 + 3."], 0.0, "mlp_out").shape  # A zero ablation.
         (1, 1000)
         """
-        tokens, place, positions = self._located(prompts, site, layer, position)
-        shape = len(tokens), *state_shape(self._config, place.name, tokens.shape[1])
+        tokens, chosen_site, positions = self._resolve_position(prompts, site, layer, position)
+        shape = len(tokens), *state_shape(self._config, chosen_site.name, tokens.shape[1])
         try:
             values = np.broadcast_to(np.asarray(states, np.float32), shape)
         except (TypeError, ValueError) as error:
@@ -271,31 +425,43 @@ class Subject:
         if not np.isfinite(values).all():
             raise InputError("states holds NaN or infinity.")
         patcher = Patcher(self._model, len(tokens))
-        return patcher.logits(tokens, place, positions, values, only_once=True)
+        return patcher.logits(tokens, chosen_site, positions, values, only_once=True)
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
-        """Row n is the embedding of the token "n", or with `spaced`, of " n".
+        """Return the embeddings of the number tokens.
+
+        Args:
+            spaced: Whether to take the tokens with a leading space, such as " 7" in place of "7".
+
+        Returns:
+            An array (numbers, width). Row n is the embedding of the number n.
+
+        Raises:
+            InputError: If the tokenizer lacks these number tokens.
 
         >>> subject.number_embedding().shape
         (1000, 32)
         """
         return self._model.number_embedding(spaced=spaced)
 
-    def _located(
+    def _resolve_position(
         self, prompts: Sequence[str], site: str, layer: int, position: Position
     ) -> tuple[Prompts, Site, np.ndarray]:
-        place, tokens = site_at(self._config, site, layer), self._some(prompts)
-        lengths, places = (tokens != PADDING).sum(axis=1), np.asarray(position)
-        if places.dtype.kind not in "iu" or places.shape not in ((), lengths.shape):
+        """Check the arguments, and return the token ids, the site and non-negative positions."""
+        chosen_site = site_at(self._config, site, layer)
+        tokens = self._encode_nonempty(prompts)
+        lengths = (tokens != PADDING).sum(axis=1)
+        positions = np.asarray(position)
+        if positions.dtype.kind not in "iu" or positions.shape not in ((), lengths.shape):
             raise InputError("position is an integer, or a list with one for each prompt.")
-        if (is_outside := (places >= lengths) | (places < -lengths)).any():
+        if (is_outside := (positions >= lengths) | (positions < -lengths)).any():
             first = int(is_outside.argmax())
             raise InputError(
                 f"{prompts[first]!r:.80} has {lengths[first]} tokens, so no such position."
             )
-        return tokens, place, places % lengths
+        return tokens, chosen_site, positions % lengths
 
-    def _some(self, prompts: Sequence[str]) -> Prompts:
+    def _encode_nonempty(self, prompts: Sequence[str]) -> Prompts:
         tokens = encode_prompts(self._model, prompts)
         require_count("The number of prompts", len(tokens), 1)
         return tokens
@@ -303,22 +469,23 @@ class Subject:
     def _answer_token(self, answer: Any) -> int:
         tokenizer = self._model.tokenizer
         if not isinstance(answer, str) or not tokenizer.is_autoregressive:
-            last, run = len(tokenizer.number_ids) - 1, self._model.training
+            largest = len(tokenizer.number_ids) - 1
+            run = self._model.training
             if (
                 run
                 and run.task.number_tokens
                 and isinstance(answer, int)
-                and not 0 <= answer <= last
+                and not 0 <= answer <= largest
             ):
                 wanted = "its next token" if tokenizer.is_autoregressive else "its last digit"
                 raise InputError(
                     f"The answer {answer} has several logits, and a gradient is that of one. "
-                    f"Give {wanted}, from 0 to {last}."
+                    f"Give {wanted}, from 0 to {largest}."
                 )
-            is_beyond = isinstance(answer, int | np.integer) and not 0 <= answer <= last
-            if is_beyond and not run and not self._model.modulus:
-                self._refuse_several_tokens(str(answer), f" A number must be in 0..{last}.")
-            require_count("An answer", answer, 0, last)
+            is_out_of_range = isinstance(answer, int | np.integer) and not 0 <= answer <= largest
+            if is_out_of_range and not run and not self._model.modulus:
+                self._refuse_several_tokens(str(answer), f" A number must be in 0..{largest}.")
+            require_count("An answer", answer, 0, largest)
             return int(self._model.number_classes[answer])
         self._refuse_several_tokens(answer)
         if not (ids := tokenizer.encode_piece(answer)):
@@ -335,19 +502,19 @@ class Subject:
                 f"{second!r}."
             )
 
-    def _checked(self, token_ids: object) -> Prompts:
+    def _checked_token_ids(self, token_ids: object) -> Prompts:
         # JAX clamps an index that is out of range, which would give wrong logits silently.
-        wanted = "token_ids must be a (batch, length) array of integers"
+        requirement = "token_ids must be a (batch, length) array of integers"
         try:
             ids = np.asarray(token_ids)
         except ValueError as error:
-            raise InputError(f"{wanted}, with rows of equal length.") from error
+            raise InputError(f"{requirement}, with rows of equal length.") from error
         if ids.ndim == 2 and ids.dtype.kind != "i":  # A number's id may not fit any NumPy integer.
             exact = np.asarray(token_ids, object)
-            ids = padded(exact.tolist()) if all(type(each) is int for each in exact.flat) else ids
-        is_integer = ids.dtype.kind in "iu" or all(type(each) is int for each in ids.flat)
+            ids = padded(exact.tolist()) if all(type(token) is int for token in exact.flat) else ids
+        is_integer = ids.dtype.kind in "iu" or all(type(token) is int for token in ids.flat)
         if ids.ndim != 2 or not ids.size or not is_integer:
-            raise InputError(f"{wanted}; got shape {ids.shape} of {ids.dtype}.")
+            raise InputError(f"{requirement}; got shape {ids.shape} of {ids.dtype}.")
         if ids.shape[1] > (context := self._config.for_length(ids.shape[1]).context):
             raise InputError(
                 f"The input has {ids.shape[1]} tokens, and the model's context takes 1 to "
@@ -361,6 +528,10 @@ class Subject:
 
 
 def encode_prompts(model: Model, prompts: Sequence[str], preamble: int = 0) -> Prompts:
+    """Check a user's prompts, and return their token ids.
+
+    `preamble` is the number of tokens that will stand before each prompt.
+    """
     if isinstance(prompts, str):
         raise InputError("prompts is a list of strings: put a single prompt in a list.")
     if not isinstance(prompts, Sized):
@@ -376,7 +547,7 @@ def model_of(subject: object) -> Model:
     return subject._model
 
 
-def _require_room(values: int) -> None:
+def _require_size_limit(values: int) -> None:
     if values > MAX_RESULT_VALUES:
         raise InputError(
             f"The result would hold {values:,} values; the limit is {MAX_RESULT_VALUES:,}. "

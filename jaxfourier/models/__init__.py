@@ -1,1 +1,1 @@
-"""The decoder, its weights and where they come from."""
+"""The transformer, its weights, and the sources that they are loaded from."""

@@ -12,18 +12,25 @@ QueryKeyNorm = Literal["none", "each_head", "all_heads"]
 
 @dataclass(frozen=True)
 class Yarn:
-    """Waves that turn often in the original context stay as they are, and the others stretch."""
+    """The settings of YaRN, which extends the context of rotary positions.
+
+    Pairs that rotate many times within the original context keep their wavelength. The others are
+    stretched.
+    """
 
     original_context: int
     fast_turns: float
     slow_turns: float
     rounded: bool
-    """Whether the blend between those two begins and ends at whole pairs."""
+    """Whether the blend from `fast_turns` to `slow_turns` begins and ends at whole pairs."""
 
 
 @dataclass(frozen=True)
 class LongRope:
-    """A factor for each pair's wavelength. Sequences past the context take the long factors."""
+    """The settings of LongRoPE, which has a factor for each pair's wavelength.
+
+    Sequences that are longer than the context use the long factors.
+    """
 
     short_factors: tuple[float, ...]
     long_factors: tuple[float, ...]
@@ -32,10 +39,10 @@ class LongRope:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Positions as rotations of each head's queries and keys."""
+    """The settings of rotary positions, which rotate each attention head's queries and keys."""
 
     width: int
-    """How many leading dimensions of a head turn."""
+    """The number of leading dimensions of an attention head that are rotated."""
     base: float = 10_000.0
     pairs: Literal["halves", "adjacent"] = "halves"
     stretch: float = 1.0
@@ -46,7 +53,7 @@ class Rotary:
     yarn: Yarn | None = None
     long_rope: LongRope | None = None
     attention_factor: float = 1.0
-    """The dimensions that turn are multiplied by this."""
+    """The rotated dimensions are multiplied by this."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class TransformerConfig:
         norm_epsilon: Added to the variance in every norm.
         gain_offset: An RMS norm multiplies by its gain plus this.
         embedding_scale: Token embeddings are multiplied by this.
-        head_rows: The number of logits, if an untied output layer has not one for each token.
+        head_rows: The number of logits, if an untied output layer does not have one per token.
         fourier_places: If positive, numbers are read and written as in FoNE. The embedding takes
             features, and a fixed output layer gives ten logits for each of that many digits.
 
@@ -166,11 +173,14 @@ class TransformerConfig:
 
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> "TransformerConfig":
-        """The inverse of `dataclasses.asdict`."""
-        return _nested(cls, table)
+        """Build a config from a dictionary. This is the inverse of `dataclasses.asdict`."""
+        return _dataclass_from_table(cls, table)
 
     def for_length(self, length: int) -> "TransformerConfig":
-        """LongRoPE turns every token of a long sequence otherwise, so that is another model."""
+        """Return the config for sequences of this length.
+
+        LongRoPE rotates every token of a long sequence differently, so that needs another config.
+        """
         if not (self.rotary and (rope := self.rotary.long_rope) and length > self.context):
             return self
         rotary = replace(self.rotary, long_rope=replace(rope, short_factors=rope.long_factors))
@@ -178,12 +188,12 @@ class TransformerConfig:
 
     @property
     def without_depth(self) -> "TransformerConfig":
-        """For programs that take the layers one at a time, so that all depths share them."""
+        """Return the config with no layers, so that all depths share the per-layer programs."""
         return replace(self, layers=0)
 
     @property
     def takes_features(self) -> bool:
-        """Whether each token comes with features that are added to its embedding."""
+        """Return whether each token comes with features that are added to its embedding."""
         return self.fourier_places > 0
 
     @property
@@ -212,9 +222,16 @@ _CHOICES = {
 }
 
 
-def _nested(kind: type, table: dict[str, Any]) -> Any:
-    parts = {"rotary": Rotary, "yarn": Yarn, "long_rope": LongRope}
-    values = {key: tuple(it) if isinstance(it, list) else it for key, it in table.items()}
+def _dataclass_from_table(kind: type, table: dict[str, Any]) -> Any:
+    nested_types = {"rotary": Rotary, "yarn": Yarn, "long_rope": LongRope}
+    values = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in table.items()
+    }
     return kind(
-        **values | {key: _nested(parts[key], table[key]) for key in parts if table.get(key)}
+        **values
+        | {
+            key: _dataclass_from_table(nested_types[key], table[key])
+            for key in nested_types
+            if table.get(key)
+        }
     )

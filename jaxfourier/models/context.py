@@ -1,4 +1,4 @@
-"""All that a block needs beside the residual stream, with the sites where hooks act."""
+"""The inputs of a block other than the residual stream, and the sites where hooks act."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -15,15 +15,17 @@ LAYER_SITES = (
     *("query", "key", "value", "attn_pattern", "heads", "attn_out"),
     *("resid_mid", "neuron_inputs", "neurons", "mlp_out", "resid"),
 )
-"""In the order in which a block computes them."""
+"""The sites of one layer, in the order in which a block computes them."""
 SITES = ("embed", *LAYER_SITES)
 # The two modules that write to the residual stream, by the names that analyses give them.
 MODULE_SITES = {"attn": "attn_out", "mlp": "mlp_out"}
 Layer = int | Int[Array, ""]
-"""An array where the layers share one program."""
+"""A layer's index. It is an array where the layers share one compiled program."""
 
 
 class Site(NamedTuple):
+    """A place in the model where activations can be read or changed."""
+
     name: str
     layer: int = 0
 
@@ -45,7 +47,7 @@ class Hooks:
 
 
 class KVCache(NamedTuple):
-    """What one layer has kept of tokens that have been read already."""
+    """One layer's keys and values for the tokens that have been read already."""
 
     keys: Float[Array, "rows key_width"]
     values: Float[Array, "rows key_width"]
@@ -60,20 +62,22 @@ class LastTokens(NamedTuple):
     tokens: Int[np.ndarray | Array, " rows"]
     positions: Int[np.ndarray | Array, " rows"]
     paths: Int[np.ndarray | Array, "prompts length"]
-    """As in Rows, for the earlier tokens alone."""
+    """As in `PackedBatch`, but only for the earlier tokens."""
     features: Float[np.ndarray | Array, "rows features"] | None = None
 
 
 @dataclass(frozen=True)
 class BlockContext:
+    """Everything that a block needs besides the residual stream."""
+
     rows: PackedBatch | LastTokens
     layer: Layer = 0
     answers_only: bool = False
-    """Whether the block writes only where the prompts answer, and gives a row for each."""
+    """Whether the block computes and returns only the rows at which the prompts answer."""
     precision: Precision = EXACT
     dropout: Dropout = field(default_factory=Dropout)
     hooks: Hooks = field(default_factory=Hooks)
     cache: KVCache | None = None
-    """Of the tokens before `LastTokens`."""
+    """The keys and values of the tokens before `LastTokens`."""
     preamble: KVCache | None = None
-    """Of tokens that stand before every prompt."""
+    """The keys and values of the tokens that stand before every prompt."""

@@ -20,20 +20,26 @@ _FIRST, _SECOND, _GOLDEN = np.array([0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9], np.uin
 
 @dataclass
 class Dropout:
-    """Each use moves the key on. Without `origins`, the values are those of the whole batch."""
+    """Applies dropout, and advances its key at each use.
+
+    `origins` says where a microbatch lies in the whole batch. Without it, the values are taken to
+    be the whole batch.
+    """
 
     rate: float = 0.0
     key: Array | None = None
-    """From `step_key`."""
+    """The key from `step_key`, or None for no dropout."""
     origins: Origins | None = None
 
     def on_rows(self, value: Float[Array, "*shape"], per_prompt: bool) -> Float[Array, "*shape"]:
-        """The first axis runs over the rows, or with `per_prompt`, over the prompts."""
+        """Apply dropout. The first axis is the rows, or with `per_prompt` the prompts."""
         if self.origins is None:
             return self._drop(value, None)
-        places = self.origins.prompts if per_prompt else self.origins.rows
-        size = value.size // len(places)
-        return self._drop(value, (places[:, None] * size + jnp.arange(size)).reshape(value.shape))
+        batch_indices = self.origins.prompts if per_prompt else self.origins.rows
+        size = value.size // len(batch_indices)
+        return self._drop(
+            value, (batch_indices[:, None] * size + jnp.arange(size)).reshape(value.shape)
+        )
 
     def on_blocks(
         self,
@@ -41,6 +47,7 @@ class Dropout:
         key_rows: Int[Array, "blocks _own_keys"],
         positions: Int[np.ndarray | Array, " rows"],
     ) -> Float[Array, "blocks heads queries keys"]:
+        """Apply dropout to an attention pattern that is laid out in blocks of rows."""
         if self.origins is None:
             return self._drop(pattern, None)
         blocks, heads, _, _ = pattern.shape
@@ -57,21 +64,24 @@ class Dropout:
             return value
         if self.key.dtype == np.uint32:
             self.key += np.array([_GOLDEN, _FIRST])
-            whole = jnp.arange(value.size).reshape(value.shape)
-            hashed = _hashed(self.key, whole if indices is None else indices)
+            all_indices = jnp.arange(value.size).reshape(value.shape)
+            hashed = _hashed(self.key, all_indices if indices is None else indices)
             keep = hashed >= np.uint32(self.rate * 2**32)
         else:
             self.key, key = jax.random.split(self.key)
-            chance = np.float32(1 - self.rate)
+            keep_probability = np.float32(1 - self.rate)
             if indices is None:
-                keep = jax.random.bernoulli(key, chance, value.shape)
+                keep = jax.random.bernoulli(key, keep_probability, value.shape)
             else:
-                keep = bernoulli_at(key, chance, indices)
+                keep = bernoulli_at(key, keep_probability, indices)
         return jnp.where(keep, value / (1 - self.rate), 0)
 
 
 def step_key(seed: Integer[ArrayLike, ""], step: Integer[ArrayLike, ""], cheap: bool) -> Array:
-    """A Threefry key, or if `cheap`, two words for a hash that takes a tenth of its operations."""
+    """Return the dropout key of one training step.
+
+    It is a Threefry key or, if `cheap`, two words for a hash that takes a tenth of the operations.
+    """
     if cheap:
         pair = jnp.array([seed, step]).astype(np.uint32)
         return _hashed(_hashed(pair, jnp.arange(1, 3)), jnp.arange(3, 5))
@@ -81,7 +91,7 @@ def step_key(seed: Integer[ArrayLike, ""], step: Integer[ArrayLike, ""], cheap: 
 
 
 def _hashed(key: UInt32[Array, " 2"], indices: Integer[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """Three rounds of multiplying and folding. Each of the first two takes in a word of the key."""
+    """Hash the indices in three rounds of multiply and xor-shift. The first two mix in the key."""
     bits = (indices.astype(np.uint32) + key[0]) * _GOLDEN
     bits = (bits ^ (bits >> 16) ^ key[1]) * _FIRST
     bits = (bits ^ (bits >> 13)) * _SECOND
@@ -91,7 +101,10 @@ def _hashed(key: UInt32[Array, " 2"], indices: Integer[Array, "*shape"]) -> UInt
 def bernoulli_at(
     key: Array, chance: np.float32, indices: Integer[Array, "*shape"]
 ) -> Bool[Array, "*shape"]:
-    """Those entries of `jax.random.bernoulli(key, chance, shape).ravel()`, for any shape."""
+    """Return the entries of `jax.random.bernoulli(key, chance, shape).ravel()` at `indices`.
+
+    They are the same for any shape.
+    """
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices.ravel().astype(np.uint32))
     first, second = jax.random.key_data(keys).T
     mantissa = ((first ^ second) >> (32 - _MANTISSA_BITS)).astype(np.float32)

@@ -35,7 +35,7 @@ def initial_std(config: TransformerConfig, name: str, std: float) -> float:
 
 
 def key_for_weight(key: Array, name: str) -> Array:
-    """A weight's values depend on its name, and not on which other weights the model has."""
+    """Return a weight's random key, which depends on its name and not on the other weights."""
     return jax.random.fold_in(key, zlib.crc32(name.encode()))
 
 

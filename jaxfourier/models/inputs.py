@@ -17,7 +17,7 @@ from jaxfourier.tasks.tokenizer import PADDING
 
 class Inputs(NamedTuple):
     tokens: Int[Array, "batch length"]
-    """With PADDING wherever the mask is false."""
+    """The token ids, with PADDING wherever the mask is false."""
     features: Float[Array, "batch length features"] | None
     is_valid: Bool[Array, " batch"]
     """False for a sequence with an id out of range, which JAX would silently clamp."""
@@ -57,16 +57,18 @@ def with_automatic_sharding(
     On such a mesh, which `jax.make_mesh` gives by default, every gather would have to state the
     sharding of its result. The logits come back sharded like the batch.
     """
-    of_tokens, of_weight = (jax.typeof(array).sharding for array in (batch.tokens, weight))
-    mesh = of_weight.mesh if of_tokens.mesh.empty else of_tokens.mesh
+    token_sharding, weight_sharding = (
+        jax.typeof(array).sharding for array in (batch.tokens, weight)
+    )
+    mesh = weight_sharding.mesh if token_sharding.mesh.empty else token_sharding.mesh
     if not mesh.explicit_axes:
         return forward
-    by_batch = NamedSharding(mesh, PartitionSpec(*of_tokens.spec[:1]))
-    whole = NamedSharding(mesh, PartitionSpec())
+    by_batch = NamedSharding(mesh, PartitionSpec(*token_sharding.spec[:1]))
+    replicated = NamedSharding(mesh, PartitionSpec())
 
     def sharded(*arrays: Any, **static: Any) -> Any:
         automatic = jax.sharding.auto_axes(
-            partial(forward, **static), out_sharding=(by_batch, whole)
+            partial(forward, **static), out_sharding=(by_batch, replicated)
         )
         return automatic(*arrays)
 
@@ -84,8 +86,8 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
 
 def _checked_features(config: TransformerConfig, features: Any, shape: tuple[int, ...]) -> Any:
     if (features is not None) != config.takes_features:
-        wanted = "needs features=, as `dataset` gives" if features is None else "takes no features"
-        raise InputError(f"This model's embedding {wanted}.")
+        problem = "needs features=, as `dataset` gives" if features is None else "takes no features"
+        raise InputError(f"This model's embedding {problem}.")
     if features is None:
         return None
     array = _as_array("features", features)
@@ -97,11 +99,11 @@ def _checked_features(config: TransformerConfig, features: Any, shape: tuple[int
     return jnp.asarray(array, float)
 
 
-def _as_array(name: str, given: Any) -> Any:
-    """Values from the host stay there, so that they can be checked even under `jit`."""
-    if isinstance(given, jax.Array):
-        return given
+def _as_array(name: str, value: Any) -> Any:
+    """Return an array. Values on the host stay there, so they can be checked even under `jit`."""
+    if isinstance(value, jax.Array):
+        return value
     try:
-        return np.asarray(given)
+        return np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} must be an array, with rows of equal length.") from error

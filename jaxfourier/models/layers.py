@@ -1,4 +1,4 @@
-"""The transformer's small parts. `Transformer` gives their parameters the initial values."""
+"""The transformer's linear layers and norms. `Transformer` gives them their initial weights."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,10 @@ class Linear(nnx.Module):
 def in_one_product(
     layers: Sequence[Linear], state: Float[Array, "rows inputs"], precision: Precision
 ) -> list[Array]:
-    """What each layer gives. Joining their weights is free if they were cut from one array."""
+    """Return the output of each layer, computed in one matrix multiplication.
+
+    Concatenating the weights costs nothing if they were sliced from one array.
+    """
     weights = [layer.weight[...] for layer in layers]
     product = precision.linear(state, jnp.concatenate(weights, axis=1))
     if biases := [layer.bias[...] for layer in layers if layer.bias is not None]:

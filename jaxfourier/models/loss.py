@@ -1,7 +1,7 @@
 """Cross-entropy that keeps its relative accuracy however small it is.
 
-The usual log-sum-exp less the answer's logit rounds to zero below 1e-7 in float32, and its gradient
-turns to noise. Leaving the answer out of the sum avoids that, with no need for float64.
+The usual form, log-sum-exp minus the answer's logit, rounds to zero below 1e-7 in float32, and its
+gradient turns to noise. Leaving the answer out of the sum avoids that, with no need for float64.
 """
 
 import jax
@@ -21,7 +21,7 @@ def cross_entropy(
 def log_odds_against(
     logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
 ) -> Float[Array, "*prompts"]:
-    """The log of the wrong classes' probability over the answer's."""
+    """Return the log of the ratio of the wrong classes' total probability to the answer's."""
     is_answer = jnp.arange(logits.shape[-1]) == answers[..., None]
     wrong = jax.nn.logsumexp(jnp.where(is_answer, -jnp.inf, logits), axis=-1)
     return wrong - jnp.where(is_answer, logits, 0).sum(axis=-1)
@@ -30,7 +30,10 @@ def log_odds_against(
 def stablemax_cross_entropy(
     logits: Float[Array, "*prompts classes"], answers: Int[np.ndarray | Array, "*prompts"]
 ) -> Float[Array, "*prompts"]:
-    """The softmax's exp(x) becomes x + 1 from 0 up, and 1 / (1 - x) below (Prieto et al.)."""
+    """Return the cross-entropy with StableMax in place of the softmax (Prieto et al.).
+
+    StableMax replaces exp(x) by x + 1 for x >= 0, and by 1 / (1 - x) for x < 0.
+    """
     return cross_entropy(_stablemax_logits(logits), answers)
 
 

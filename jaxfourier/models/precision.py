@@ -1,4 +1,7 @@
-"""How each product of the model rounds. No other code of the model or its training decides that."""
+"""The precision of the model's matrix multiplications.
+
+No other code of the model or its training decides how they round.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +13,17 @@ from jaxtyping import Array, Float
 
 from jaxfourier.config.settings import PrecisionName
 
-_Product = Callable[[Array, Array], Array]
+_Multiply = Callable[[Array, Array], Array]
 _Gradients = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
 class Precision:
+    """Multiplies matrices in one of the precisions that a study can choose."""
+
     name: PrecisionName = "float32"
     for_cpu: bool = True
-    """Whether mixed products take the form that XLA's CPU kernels need."""
+    """Whether mixed-precision multiplications take the form that XLA's CPU kernels need."""
 
     @property
     def is_mixed(self) -> bool:
@@ -27,44 +32,45 @@ class Precision:
     def linear(
         self, state: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs"]
     ) -> Float[Array, "rows outputs"]:
-        """With a block's matrix."""
+        """Multiply the states by one of a block's weight matrices."""
         if self.is_mixed:
             gradients = _cpu_linear_gradients if self.for_cpu else _linear_gradients
             return _mixed(_matmul, gradients, state, weight)
         if self.name == "bfloat16":
             return (rounded(state) @ rounded(weight)).astype(state.dtype)
-        return self._wide_product(state, weight)
+        return self._float32_matmul(state, weight)
 
     def head(
         self, state: Float[Array, "rows width"], head: Float[Array, "classes width"]
     ) -> Float[Array, "rows classes"]:
+        """Multiply the states by the output layer's matrix."""
         if self.is_mixed and self.for_cpu:
             return _mixed(_cpu_head, _cpu_head_gradients, state, head)
         if self.is_mixed:
             return self.linear(state, head.T)
-        return self._wide_product(state, head, transposed=True)
+        return self._float32_matmul(state, head, transposed=True)
 
     def einsum(self, subscripts: str, left: Array, right: Array) -> Array:
-        """Each axis must stand in at least two of the three arrays."""
+        """Compute an einsum. Each axis must appear in at least two of the operands and result."""
         if self.is_mixed:
             form = self.for_cpu, subscripts
             return _mixed(partial(_einsum, *form), partial(_einsum_gradients, *form), left, right)
-        return jnp.einsum(subscripts, left, right, precision=self._of_float32)
+        return jnp.einsum(subscripts, left, right, precision=self._float32_precision)
 
     @property
-    def _of_float32(self) -> str:
-        # Left unsaid, TPUs round float32 operands to bfloat16, and recent GPUs to TF32.
+    def _float32_precision(self) -> str:
+        # By default, TPUs round float32 operands to bfloat16, and recent GPUs to TF32.
         return "tensorfloat32" if self.name == "tensorfloat32" else "highest"
 
-    def _wide_product(self, state: Array, weight: Array, transposed: bool = False) -> Array:
+    def _float32_matmul(self, state: Array, weight: Array, transposed: bool = False) -> Array:
         def multiply() -> Array:
             wide = widened(weight.T if transposed else weight)
-            return jnp.matmul(state, wide, precision=self._of_float32)
+            return jnp.matmul(state, wide, precision=self._float32_precision)
 
         if weight.dtype.itemsize >= 4:
             return multiply()
-        # The branch makes the widening wait for the state. Left alone, the compiler widens every
-        # matrix first, which triples the memory of a 16-bit model.
+        # The branch delays the cast to float32 until the state is ready. Without it, the compiler
+        # casts every matrix first, which triples the memory of a 16-bit model.
         shape = len(state), weight.shape[0 if transposed else 1]
         return jax.lax.cond(jnp.isnan(state).all(), lambda: jnp.full(shape, state[0, 0]), multiply)
 
@@ -73,18 +79,18 @@ EXACT = Precision()
 
 
 def widened(array: Array) -> Array:
-    """Weights may be held in 16 bits, but the arithmetic never is."""
+    """Cast to at least float32. Weights may be stored in 16 bits, but arithmetic needs more."""
     return jnp.astype(array, jnp.result_type(array, jnp.float32))
 
 
 def rounded(array: Array) -> Array:
-    """As a mixed product reads it."""
+    """Round to bfloat16, as a mixed-precision multiplication does with its operands."""
     return array.astype(jnp.bfloat16)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mixed(multiply: _Product, gradients: _Gradients, left: Array, right: Array) -> Array:
-    """JAX's own gradients would multiply by a float32 cotangent."""
+def _mixed(multiply: _Multiply, gradients: _Gradients, left: Array, right: Array) -> Array:
+    """Multiply with custom gradients, since JAX's own would multiply by a float32 cotangent."""
     return multiply(left, right)
 
 
@@ -95,9 +101,9 @@ _mixed.defvjp(
 
 
 def _einsum(for_cpu: bool, subscripts: str, left: Array, right: Array) -> Array:
-    if for_cpu:  # It has no bfloat16 kernel for most orders of axes. The values are the same.
+    if for_cpu:  # The CPU has no bfloat16 kernel for most axis orders. This gives the same values.
         return jnp.einsum(
-            subscripts, *(jax.lax.reduce_precision(side, 8, 7) for side in (left, right))
+            subscripts, *(jax.lax.reduce_precision(operand, 8, 7) for operand in (left, right))
         )
     return jnp.einsum(subscripts, rounded(left), rounded(right), preferred_element_type=left.dtype)
 
@@ -105,10 +111,10 @@ def _einsum(for_cpu: bool, subscripts: str, left: Array, right: Array) -> Array:
 def _einsum_gradients(
     for_cpu: bool, subscripts: str, left: Array, right: Array, cotangent: Array
 ) -> tuple[Array, Array]:
-    of_left, of_right, of_result = subscripts.replace("->", ",").split(",")
+    left_axes, right_axes, result_axes = subscripts.replace("->", ",").split(",")
     return (
-        _einsum(for_cpu, f"{of_result},{of_right}->{of_left}", cotangent, right),
-        _einsum(for_cpu, f"{of_result},{of_left}->{of_right}", cotangent, left),
+        _einsum(for_cpu, f"{result_axes},{right_axes}->{left_axes}", cotangent, right),
+        _einsum(for_cpu, f"{result_axes},{left_axes}->{right_axes}", cotangent, left),
     )
 
 
@@ -117,13 +123,13 @@ def _matmul(left: Array, right: Array) -> Array:
 
 
 def _linear_gradients(state: Array, weight: Array, cotangent: Array) -> tuple[Array, Array]:
-    """A bfloat16 weight's gradient is summed in float32 too, and rounded once."""
+    """Return both gradients. That of a bfloat16 weight is summed in float32, and rounded once."""
     operands = rounded(state).T, rounded(cotangent)
     return _matmul(cotangent, weight.T), jnp.matmul(*operands, preferred_element_type=weight.dtype)
 
 
-# XLA's CPU product gains from bfloat16 only with a float32 result and no transposed operand. So
-# these turn the small arrays round, and never a weight.
+# On a CPU, XLA's matrix multiplication gains from bfloat16 only with a float32 result and no
+# transposed operand. So these functions transpose the small arrays, and never a weight.
 
 
 def _cpu_linear_gradients(state: Array, weight: Array, cotangent: Array) -> tuple[Array, Array]:
@@ -139,5 +145,5 @@ def _cpu_head_gradients(state: Array, head: Array, cotangent: Array) -> tuple[Ar
 
 
 def _transposed(matrix: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
-    """In two parts, since XLA would fold a plain transpose back into the product."""
-    return jnp.concatenate([part.T for part in jnp.split(matrix, [len(matrix) // 2])], axis=1)
+    """Transpose in two halves, since XLA would fold a plain transpose into the multiplication."""
+    return jnp.concatenate([half.T for half in jnp.split(matrix, [len(matrix) // 2])], axis=1)

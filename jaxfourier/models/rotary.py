@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Rotary position embeddings (RoPE), with the variants that extend the context."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,32 +12,41 @@ def rotated(
     heads: Float[Array, "rows heads head_width"],
     positions: Int[np.ndarray | Array, " rows"],
 ) -> Float[Array, "rows heads head_width"]:
-    angles = positions[:, None, None].astype(heads.dtype) * _speeds(rotary).astype(heads.dtype)
+    """Rotate the queries or keys of each attention head by the angles of their positions."""
+    angles = positions[:, None, None].astype(heads.dtype) * _frequencies(rotary).astype(heads.dtype)
     cosine, sine = jnp.cos(angles), jnp.sin(angles)
     if rotary.attention_factor != 1:
         cosine, sine = cosine * rotary.attention_factor, sine * rotary.attention_factor
-    turning, still = heads[..., : rotary.width], heads[..., rotary.width :]
+    to_rotate, unrotated = heads[..., : rotary.width], heads[..., rotary.width :]
     is_adjacent = rotary.pairs == "adjacent"
-    x, y = (turning[..., ::2], turning[..., 1::2]) if is_adjacent else jnp.split(turning, 2, -1)
-    turned = jnp.stack([x * cosine - y * sine, y * cosine + x * sine], -1 if is_adjacent else -2)
-    return jnp.concatenate([turned.reshape(turning.shape), still], axis=-1)
+    x, y = (
+        (to_rotate[..., ::2], to_rotate[..., 1::2]) if is_adjacent else jnp.split(to_rotate, 2, -1)
+    )
+    rotated_pairs = jnp.stack(
+        [x * cosine - y * sine, y * cosine + x * sine], -1 if is_adjacent else -2
+    )
+    return jnp.concatenate([rotated_pairs.reshape(to_rotate.shape), unrotated], axis=-1)
 
 
-def _speeds(rotary: Rotary) -> Float[np.ndarray, " pairs"]:
-    """In radians a token."""
-    speeds = rotary.base ** -(np.arange(0, rotary.width, 2) / rotary.width)
+def _frequencies(rotary: Rotary) -> Float[np.ndarray, " pairs"]:
+    """Return the frequency of each pair of dimensions, in radians per token."""
+    frequencies = rotary.base ** -(np.arange(0, rotary.width, 2) / rotary.width)
     if rotary.long_rope:
-        return speeds / np.array(rotary.long_rope.short_factors)
+        return frequencies / np.array(rotary.long_rope.short_factors)
     if rotary.yarn:
-        return speeds * (1 + _stretched_share(rotary, rotary.yarn) * (1 / rotary.stretch - 1))
+        return frequencies * (1 + _yarn_ramp(rotary, rotary.yarn) * (1 / rotary.stretch - 1))
     if not rotary.stretch_from:
-        return speeds / rotary.stretch
+        return frequencies / rotary.stretch
     limits = 2 * np.pi / np.array([rotary.stretch_fully_from, rotary.stretch_from])
-    return speeds * np.interp(speeds, limits, [1 / rotary.stretch, 1])
+    return frequencies * np.interp(frequencies, limits, [1 / rotary.stretch, 1])
 
 
-def _stretched_share(rotary: Rotary, yarn: Yarn) -> Float[np.ndarray, " pairs"]:
-    """It rises evenly from the pair that makes the fast turns to the one that makes the slow."""
+def _yarn_ramp(rotary: Rotary, yarn: Yarn) -> Float[np.ndarray, " pairs"]:
+    """Return how much of the stretch each pair gets, from 0 to 1.
+
+    It rises linearly from the pair that makes `fast_turns` rotations in the original context to the
+    pair that makes `slow_turns`.
+    """
     wavelengths = yarn.original_context / np.array([yarn.fast_turns, yarn.slow_turns])
     first, last = rotary.width / 2 * np.log(wavelengths / (2 * np.pi)) / np.log(rotary.base)
     if yarn.rounded:

@@ -14,7 +14,7 @@ from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import MODULE_SITES, SITES, Hooks, Site
 
 SiteKey = str | tuple[str, int]
-"""A site at every layer, or at one."""
+"""A site's name, which stands for every layer, or a name and one layer."""
 Hook = Callable[[Any], Any]
 """Takes the array at a site, and returns the array of the same shape that replaces it."""
 
@@ -38,10 +38,14 @@ def sites_of(config: TransformerConfig, key: object) -> list[Site]:
     return [Site(name, layer) for layer in range(1 if name == "embed" else config.layers)]
 
 
-def site_keys(given: Any) -> list[SiteKey]:
+def site_keys(key_or_keys: Any) -> list[SiteKey]:
     """Return a list of keys, for a list or for a single key."""
-    is_one = isinstance(given, tuple) and len(given) == 2 and not isinstance(given[1], str | tuple)
-    keys = [given] if is_one else listed(given)
+    is_one_key = (
+        isinstance(key_or_keys, tuple)
+        and len(key_or_keys) == 2
+        and not isinstance(key_or_keys[1], str | tuple)
+    )
+    keys = [key_or_keys] if is_one_key else listed(key_or_keys)
     return [tuple(key) if isinstance(key, list) else key for key in keys]
 
 
@@ -72,16 +76,16 @@ def stream_sites(config: TransformerConfig) -> list[Site]:
 
 
 def hooks_by_site(config: TransformerConfig, hooks: object) -> dict[Site, Hook]:
-    """Check a user's hooks. Those that meet at one site are called in their order."""
-    if not isinstance(given := {} if hooks is None else hooks, Mapping):
+    """Check a user's hooks, and return one for each site. Several at a site run in their order."""
+    if not isinstance(by_key := {} if hooks is None else hooks, Mapping):
         raise InputError('hooks maps sites to functions, as in {("mlp_out", 0): function}.')
     functions: dict[Site, list[Hook]] = {}
-    for key, hook in given.items():
+    for key, hook in by_key.items():
         if not callable(hook):
             raise InputError(f"The hook at {key!r:.80} must be a function; got {hook!r:.80}.")
         for site in sites_of(config, key):
             functions.setdefault(site, []).append(hook)
-    return {site: partial(_call_hooks, site, each) for site, each in functions.items()}
+    return {site: partial(_call_hooks, site, site_hooks) for site, site_hooks in functions.items()}
 
 
 class Recorder:
@@ -97,8 +101,8 @@ class Recorder:
 
     def at_layer(self, layer: int) -> Hooks:
         wanted = {*self._hooks, *(site for sites in self._keys.values() for site in sites)}
-        here = (site for site in wanted if site.layer == layer)
-        return Hooks(functions={site.name: partial(self._visit, site) for site in here})
+        layer_sites = (site for site in wanted if site.layer == layer)
+        return Hooks(functions={site.name: partial(self._visit, site) for site in layer_sites})
 
     def cache(self) -> dict[SiteKey, Array]:
         layers = {key: [self._values[site] for site in sites] for key, sites in self._keys.items()}
@@ -118,7 +122,7 @@ def _call_hooks(site: Site, hooks: list[Hook], value: Array) -> Array:
     for hook in hooks:
         try:
             result = hook(value)
-        except Exception as error:  # It keeps its type, since a hook may raise to end a pass early.
+        except Exception as error:  # Keep its type, since a hook may raise to end a pass early.
             error.add_note(
                 f"The hook at {tuple(site)} raised this, given an array of {value.shape}."
             )

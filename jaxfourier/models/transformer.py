@@ -54,17 +54,19 @@ class Block(nnx.Module):
         attended = self.attention_norm(attended) if is_post_norm else attended
         if context.answers_only:
             state = state[answer_rows(context.rows)]
-        before = state
+        block_input = state
         state = hooks("resid_mid", state + hooks("attn_out", drop(attended)))
 
         norm = self.attention_norm if self.mlp_norm is None else self.mlp_norm
-        normed = state if is_post_norm else norm(state if self.config.block == "serial" else before)
+        normed = (
+            state if is_post_norm else norm(state if self.config.block == "serial" else block_input)
+        )
         inputs = hooks("neuron_inputs", self.mlp_input(normed, precision))
         neurons = ACTIVATIONS[self.config.activation](inputs)
         if self.mlp_factor is not None:
             neurons *= self.mlp_factor(normed, precision)
-        written = self.mlp_output(hooks("neurons", neurons), precision)
-        state += hooks("mlp_out", drop(norm(written) if is_post_norm else written))
+        mlp_output = self.mlp_output(hooks("neurons", neurons), precision)
+        state += hooks("mlp_out", drop(norm(mlp_output) if is_post_norm else mlp_output))
         return hooks("resid", state)
 
 
@@ -100,7 +102,8 @@ class Transformer(nnx.Module):
         if not isinstance(init_std, Real) or not float(init_std) > 0:
             raise InputError(f"init_std must be a number above 0; got {init_std!r:.80}.")
         self.config: TransformerConfig = config
-        width, classes = config.width, config.head_rows or config.vocabulary
+        width = config.width
+        classes = config.head_rows or config.vocabulary
         is_learned = config.positions == "learned"
         self.embedding = nnx.Param(jnp.zeros((config.vocabulary, width)))
         self.positions = nnx.Param(jnp.zeros((config.context, width))) if is_learned else None
@@ -172,7 +175,8 @@ class Transformer(nnx.Module):
 
         Args:
             token_ids, mask, features: As in calling the model.
-            capture: The sites to keep. Each is a name, for every layer, or (name, layer).
+            capture: The sites to keep. Each is a name, for every layer, or (name, layer). "attn"
+                and "attn_out" are both accepted, as are "mlp" and "mlp_out".
             hooks: A dictionary from sites to functions. Each takes the site's array at one layer,
                 (batch, length, ...), and returns the array of that shape that replaces it.
 
@@ -209,7 +213,11 @@ class Transformer(nnx.Module):
 
     @property
     def weights(self) -> dict[str, Array]:
-        """The parameters by name, as in `Subject.weights`. Matrices are (inputs, outputs).
+        """Return the parameters by name.
+
+        Returns:
+            A dictionary of JAX arrays, with the names and shapes of `Subject.weights`. The matrices
+            of the blocks are (inputs, outputs).
 
         >>> subject.model.weights["blocks.0.mlp_input.weight"].shape
         (32, 128)
@@ -235,7 +243,7 @@ class Transformer(nnx.Module):
         self.dropout = float(rate)
         self.dropout_rngs = nnx.data(rngs["dropout"].fork() if rate else None)
 
-    # The sweep and the analyses run the blocks on their own layouts, between these two ends.
+    # The sweep and the analyses call `embed` and `logits`, and run the blocks on their own layouts.
 
     def embed(self, context: BlockContext) -> Float[Array, "rows width"]:
         state = widened(self.embedding[...][context.rows.tokens])

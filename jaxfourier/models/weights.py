@@ -1,4 +1,4 @@
-"""A decoder's weights as one flat table by name: the form that is converted, trained and saved."""
+"""A transformer's weights as a flat dictionary, the form that is converted, trained and saved."""
 
 import math
 from collections.abc import Mapping
@@ -37,24 +37,24 @@ def count_parameters(config: TransformerConfig) -> int:
 
 
 def bind(config: TransformerConfig, weights: Mapping[str, Any]) -> Transformer:
-    """The decoder with these weights. Call it inside jit, so that the weights stay arguments."""
+    """Return a transformer with these weights. Call it inside jit, so that they stay arguments."""
     return _bind(Transformer, config, weights)
 
 
 def bind_block(config: TransformerConfig, weights: Mapping[str, Array]) -> Block:
-    """One block, from weights that are named without their `blocks.N.`."""
+    """Return one block, from weights that are named without their `blocks.N.` prefix."""
     return _bind(Block, config, weights)
 
 
 def block_weights(
     config: TransformerConfig, weights: Mapping[str, Any], layer: int
 ) -> dict[str, Any]:
-    """One layer's, as `bind_block` takes them."""
+    """Return the weights of one layer, named as `bind_block` takes them."""
     return {name: weights[f"blocks.{layer}.{name}"] for name in _shapes(Block, config)}
 
 
 def outer_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of no block: all that a decoder without layers needs."""
+    """Return the weights outside the blocks, which are all that a model without layers needs."""
     return {name: weight for name, weight in weights.items() if not name.startswith("blocks.")}
 
 
@@ -86,7 +86,10 @@ def random_weights(
 
 
 def random_head(config: TransformerConfig, seed: int, std: float) -> Weights:
-    """What a language model's head has of its own. As the embedding, it is drawn again on load."""
+    """Draw the weights that the output layer does not share with the token embedding.
+
+    Like the embedding, they are drawn again when a run is loaded.
+    """
     weights = {HEAD_BIAS: np.zeros(config.vocabulary, np.float32)} if config.head_bias else {}
     if not config.tied_head:
         weights[HEAD] = random_embedding(config.vocabulary, config.width, seed, std, for_head=True)

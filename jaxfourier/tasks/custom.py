@@ -1,4 +1,7 @@
-"""A user's function of two numbers, as a table of its answers: a run folder holds no code."""
+"""Tasks that a user defines with a function of two numbers.
+
+The function is stored as a table of its answers, so that a run folder holds no code.
+"""
 
 import base64
 import zlib
@@ -13,8 +16,8 @@ from jaxfourier.config.settings import MAX_CUSTOM_OPERAND, PAPER_MAX_OPERAND, Ta
 from jaxfourier.errors import InputError, failure_of, listed, require_count
 
 _LEFT_OUT = -1
-_STORED = "<i2"
-_MAX_ANSWER = np.iinfo(_STORED).max
+_STORED_DTYPE = "<i2"
+_MAX_ANSWER = np.iinfo(_STORED_DTYPE).max
 
 
 def custom_task(
@@ -24,11 +27,24 @@ def custom_task(
     min_operand: int = 0,
     max_operand: int = PAPER_MAX_OPERAND,
 ) -> dict[str, Any]:
-    """The study's `task` table for every ordered pair from `min_operand` to `max_operand`.
+    """Build a task from your own function of two numbers.
 
-    `function` gives the answer, or None to leave a pair out. `templates` have {a} and {b}. If
-    most pairs have the same answer as their mirror image, the table has `symmetric`, which keeps
-    the two in one split.
+    The function is called once for every ordered pair of operands, and its answers are stored.
+
+    Args:
+        function: Takes a and b. It returns the answer, an integer from 0 to 32,767, or None to
+            leave the pair out.
+        templates: One wording of the prompt, or a list of them. Each contains {a} and {b}.
+        min_operand: The smallest operand.
+        max_operand: The largest operand, at most 1,000.
+
+    Returns:
+        A dictionary of task keys, to use as a study's `task` table. Its "symmetric" is true if most
+        pairs (a, b) have the same answer as (b, a). The two are then kept in the same split.
+
+    Raises:
+        InputError: If the range of the operands is invalid, or the function raises an error or
+            returns an invalid answer.
 
     >>> custom_task(max, "The larger of {a} and {b} is", max_operand=9)["name"]
     'custom'
@@ -36,7 +52,7 @@ def custom_task(
     require_count("min_operand", min_operand, 0, MAX_CUSTOM_OPERAND - 1)
     require_count("max_operand", max_operand, min_operand + 1, MAX_CUSTOM_OPERAND)
     operands = range(min_operand, max_operand + 1)
-    table = np.array([_answer(function, a, b) for a in operands for b in operands], _STORED)
+    table = np.array([_answer(function, a, b) for a in operands for b in operands], _STORED_DTYPE)
     return {
         "name": "custom",
         "templates": listed(templates),
@@ -48,7 +64,7 @@ def custom_task(
 
 
 def is_symmetric(settings: TaskSettings) -> bool:
-    """Return whether most of the pairs that have a mirror image have its answer too."""
+    """Return whether (a, b) and (b, a) mostly have the same answer, where the task has both."""
     return _mirrors_agree(_table_of(settings))
 
 
@@ -60,6 +76,7 @@ def _mirrors_agree(table: Int[np.ndarray, "operands operands"]) -> bool:
 def tabled_pairs(
     settings: TaskSettings,
 ) -> tuple[Int[np.ndarray, "pairs 2"], Int[np.ndarray, " pairs"]]:
+    """Return the pairs of operands that a custom task has, and their answers."""
     table = _table_of(settings)
     if not (table >= 0).any():
         raise InputError("The task's function leaves out every pair.")
@@ -68,7 +85,7 @@ def tabled_pairs(
 
 def _table_of(settings: TaskSettings) -> Int[np.ndarray, "operands operands"]:
     count = len(settings.operands)
-    size = count**2 * np.dtype(_STORED).itemsize
+    size = count**2 * np.dtype(_STORED_DTYPE).itemsize
     try:
         content = zlib.decompressobj().decompress(
             base64.b64decode(settings.answers or ""), size + 1
@@ -80,7 +97,7 @@ def _table_of(settings: TaskSettings) -> Int[np.ndarray, "operands operands"]:
             f"task.answers is no table for the operands {settings.min_operand}.."
             f"{settings.max_operand}. Make it again with jaxfourier.custom_task."
         )
-    return np.frombuffer(content, _STORED).reshape(count, count).astype(np.int32)
+    return np.frombuffer(content, _STORED_DTYPE).reshape(count, count).astype(np.int32)
 
 
 def _answer(function: Callable[[int, int], Any], a: int, b: int) -> int:
