@@ -1,1 +1,1 @@
-"""One file for each question. An analysis returns a frozen result, and draws nothing."""
+"""The analyses, with one file for each. An analysis returns a frozen result and draws nothing."""

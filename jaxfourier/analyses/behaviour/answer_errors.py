@@ -1,4 +1,4 @@
-"""How far off are the wrong answers?"""
+"""Measures how far a model's wrong answers are from the correct ones."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,39 +14,43 @@ from jaxfourier.inference.decoding import NOT_A_NUMBER, Completion
 
 
 class AnswerErrors(ErrorCounts, Result["AnswerErrors"]):
+    """A model's loss and accuracy on a split, and the sizes of its errors."""
+
     AVERAGED = "loss", "accuracy", "accuracy_mod_2", "accuracy_mod_5", "accuracy_mod_10"
     COLUMNS = "total", "wrong", "unparsed", "multiple_of_10", "within_2", "within_5", *AVERAGED
 
     loss: float
+    """The mean cross-entropy of the correct answer's tokens."""
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> "AnswerErrors":
-        total, unparsed = sum(seed.total for seed in seeds), sum(seed.unparsed for seed in seeds)
-        misses = sum((Counter(seed.histogram) for seed in seeds), Counter())
-        return _summarise(total, unparsed, sum(seed.loss * seed.total for seed in seeds), misses)
+        total = sum(seed.total for seed in seeds)
+        unparsed = sum(seed.unparsed for seed in seeds)
+        errors = sum((Counter(seed.histogram) for seed in seeds), Counter())
+        return _summarise(total, unparsed, sum(seed.loss * seed.total for seed in seeds), errors)
 
 
 class ErrorObserver:
     def __init__(self) -> None:
-        self._total, self._unparsed, self._loss = 0, 0, 0.0
-        self._misses: Counter[int] = Counter()
+        self._total = 0
+        self._unparsed = 0
+        self._loss = 0.0
+        self._errors: Counter[int] = Counter()
 
     def add(self, completion: Completion, labels: Labels) -> None:
-        truths, answers = (
-            labels.answers[labels.counted],
-            to_host(completion.answers)[labels.counted],
-        )
+        truths = labels.answers[labels.counted]
+        answers = to_host(completion.answers)[labels.counted]
         right_logits = to_host(completion.number_logits)[labels.counted.nonzero()[0], truths]
         losses = to_host(completion.log_total)[labels.counted] - right_logits
         is_number = answers != NOT_A_NUMBER
         self._total += len(truths)
         self._unparsed += int((~is_number).sum())
         self._loss += float(losses.sum(dtype=np.float64))
-        self._misses.update((answers - truths)[is_number & (answers != truths)].tolist())
+        self._errors.update((answers - truths)[is_number & (answers != truths)].tolist())
 
     def result(self) -> AnswerErrors:
-        return _summarise(self._total, self._unparsed, self._loss, self._misses)
+        return _summarise(self._total, self._unparsed, self._loss, self._errors)
 
 
-def _summarise(total: int, unparsed: int, summed_loss: float, misses: Counter[int]) -> AnswerErrors:
-    return AnswerErrors(**vars(count_errors(total, unparsed, misses)), loss=summed_loss / total)
+def _summarise(total: int, unparsed: int, summed_loss: float, errors: Counter[int]) -> AnswerErrors:
+    return AnswerErrors(**vars(count_errors(total, unparsed, errors)), loss=summed_loss / total)

@@ -1,4 +1,4 @@
-"""How far off are the answers in a file, and is that by tens more often than by chance?"""
+"""Scores the answers in a file, and tests whether errors are multiples of 10 beyond chance."""
 
 import logging
 import math
@@ -17,68 +17,89 @@ from jaxfourier.errors import InputError, require_choice
 from jaxfourier.tasks.table import TASKS, worded_tasks
 
 _CUSTOM = "custom"
-_ROWS_TO_TELL_THE_OPERATION = 500
-_UNREAD, _NO_FIT = ("unread", False), ("no fit", False)
+_OPERATION_CHECK_ROWS = 500
+_UNPARSED, _NO_FIT = ("unread", False), ("no fit", False)
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Share:
-    """Of the wrong answers. Without any, only `chance` is known."""
+    """A share of the wrong answers, with its 95% Wilson interval.
+
+    If there are no wrong answers, all fields but `chance` are None.
+    """
 
     value: float | None
+    """The observed share."""
     low: float | None
+    """The lower end of the interval."""
     high: float | None
+    """The upper end of the interval."""
     chance: float = 0.1
-    """That of a wrong answer whose last digit is random."""
+    """The share to expect if the last digit of a wrong answer were random."""
 
 
 @dataclass(frozen=True)
 class Unparsed:
+    """A row of the file whose answer could not be scored."""
+
     line: int
+    """The row's line number in the file."""
     a: int | None
     b: int | None
     answer: str
+    """The text of the answer."""
     reason: str
+    """Why it could not be scored."""
 
 
 @dataclass(frozen=True)
 class ModelErrors(ErrorCounts):
+    """The error counts for one model's answers in a file."""
+
     truncated: int
+    """The number of answers that the file marks as cut off."""
     multiple_of_10_share: Share
+    """The share of the wrong answers that are off by a multiple of 10."""
     by_last_digit: list[int]
-    """Wrong answers by (answer − truth) mod 10."""
+    """The number of wrong answers for each value of (answer − correct answer) mod 10."""
 
 
 @dataclass(frozen=True)
 class FileErrors(ModelErrors):
-    """The counts of all rows together."""
+    """The error counts for all scored rows of a file together, and for each model in it."""
 
     task: str
+    """The task that the rows were scored as."""
     models: list[str]
+    """The names of the models in those rows."""
     by_model: dict[str, ModelErrors]
+    """The counts for each model. It is empty if the rows name no model."""
     unparsed_answers: list[Unparsed]
+    """The rows whose answers could not be scored."""
     other_tasks: dict[str, int]
-    """How many rows of each were left out."""
+    """The number of rows of each other task. These rows were left out."""
 
 
 def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
+    """Score the rows that belong to one task. If `task` is None, the rows determine it."""
     is_assumed = task is None and not any(row.task for row in rows)
-    task, rows, others = _of_one_task(rows, task)
+    task, rows, others = _select_task(rows, task)
     if task != _CUSTOM:
         _check_operation(rows, task, is_assumed)
-    misses, unparsed = dict[Row, int](), []
+    misses: dict[Row, int] = {}
+    unparsed = []
     for row in rows:
         try:
-            misses[row] = _answer(row, task) - _truth(task, row)
+            misses[row] = _parsed_answer(row, task) - _correct_answer(task, row)
         except Unreadable as reason:
             unparsed.append(Unparsed(row.line, row.a, row.b, row.answer, str(reason)))
-    by_model = {name: _counted(own, misses) for name, own in _rows_by_model(rows).items()}
+    by_model = {name: _model_errors(group, misses) for name, group in _rows_by_model(rows).items()}
     if len(by_model) > 1:
         logger.warning("The totals pool %d models. Each also has its own counts.", len(by_model))
     return FileErrors(
-        **vars(_counted(rows, misses)),
+        **vars(_model_errors(rows, misses)),
         task=task,
         models=sorted({row.model for row in rows} - {""}),
         by_model=by_model,
@@ -87,17 +108,21 @@ def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
     )
 
 
-def _answer(row: Row, task: str) -> int:
+def _parsed_answer(row: Row, task: str) -> int:
     if row.fault or row.a is None or row.b is None:
         raise Unreadable(row.fault)
     return answer_in(row.answer, row.a, row.b, row.truncated, TASKS[task].operation)
 
 
 def _check_operation(rows: Sequence[Row], task: str, is_assumed: bool) -> None:
-    """Refuse an assumed task if the answers fit another far better. Warn of any other doubt."""
-    sample = rows[:: math.ceil(len(rows) / _ROWS_TO_TELL_THE_OPERATION)]
-    fits = Counter(_closest_reading(row, task) for row in sample)
-    unread, own = fits.pop(_UNREAD, 0), fits.pop((task, False), 0)
+    """Warn if many answers fit another operation better than the task's.
+
+    If the task was only assumed and the other operation fits far better, raise an error instead.
+    """
+    sample = rows[:: math.ceil(len(rows) / _OPERATION_CHECK_ROWS)]
+    fits = Counter(_closest_operation(row, task) for row in sample)
+    unread = fits.pop(_UNPARSED, 0)
+    task_count = fits.pop((task, False), 0)
     fits.pop(_NO_FIT, None)
     if not fits:
         return
@@ -106,10 +131,10 @@ def _check_operation(rows: Sequence[Row], task: str, is_assumed: bool) -> None:
         return
     finding = (
         f"Of {len(sample) - unread:,} answers that were checked, {count:,} fit {other}"
-        f"{' with a and b swapped' * is_swapped}, and {own:,} fit {task}."
+        f"{' with a and b swapped' if is_swapped else ''}, and {task_count:,} fit {task}."
     )
-    flags = f"--task {other}" + " --column a=b --column b=a" * is_swapped
-    if is_assumed and count > 2 * own:
+    flags = f"--task {other}" + (" --column a=b --column b=a" if is_swapped else "")
+    if is_assumed and count > 2 * task_count:
         raise InputError(
             f"The file names no operation. {finding} Give {flags}, or --task {task} if that is "
             "what the model was asked."
@@ -117,34 +142,34 @@ def _check_operation(rows: Sequence[Row], task: str, is_assumed: bool) -> None:
     logger.warning("%s They are scored as %s. Is this %s?", finding, task, flags)
 
 
-def _closest_reading(row: Row, task: str) -> tuple[str, bool]:
-    """Return the task whose result the answer is near, and whether it takes b before a.
+def _closest_operation(row: Row, task: str) -> tuple[str, bool]:
+    """Return the task whose result is near the answer, and whether a and b are swapped in it.
 
-    An answer is near a result if it is ten times as far from every other.
+    An answer is near a result if it is more than ten times as far from every other result.
     """
     if row.a is None or row.b is None:
-        return _UNREAD
+        return _UNPARSED
     distances: dict[int, tuple[int, tuple[str, bool]]] = {}
-    for name in (task, *(name for name in worded_tasks() if not _are_alike(name, task))):
+    for name in (task, *(name for name in worded_tasks() if not _have_same_operation(name, task))):
         for is_swapped, (a, b) in enumerate([(row.a, row.b), (row.b, row.a)]):
             with suppress(Unreadable):
                 result = TASKS[name].operation(a, b)
-                distance = abs(_answer(replace(row, a=a, b=b), name) - result)
-                # Where two readings have one result, the first counts.
+                distance = abs(_parsed_answer(replace(row, a=a, b=b), name) - result)
+                # If two operations give the same result, the first one counts.
                 distances.setdefault(result, (distance, (name, bool(is_swapped))))
     if not distances:
-        return _UNREAD
-    (least, reading), *rest = sorted(distances.values())
-    is_near = all(10 * least < distance for distance, _ in rest) if rest else least == 0
-    return reading if is_near else _NO_FIT
+        return _UNPARSED
+    (smallest, operation), *rest = sorted(distances.values())
+    is_near = all(10 * smallest < distance for distance, _ in rest) if rest else smallest == 0
+    return operation if is_near else _NO_FIT
 
 
-def _counted(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:
-    """`misses` has answer − truth for each row that could be read."""
-    read = [misses[row] for row in rows if row in misses]
-    wrong = Counter(filter(None, read))
-    counts = count_errors(len(rows), len(rows) - len(read), wrong)
-    digits = Counter(miss % 10 for miss in wrong.elements())
+def _model_errors(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:
+    """Count the errors. `misses` holds answer − correct answer for each row that was parsed."""
+    parsed = [misses[row] for row in rows if row in misses]
+    wrong = Counter(filter(None, parsed))
+    counts = count_errors(len(rows), len(rows) - len(parsed), wrong)
+    digits = Counter(error % 10 for error in wrong.elements())
     return ModelErrors(
         **vars(counts),
         truncated=sum(row.truncated for row in rows),
@@ -154,31 +179,41 @@ def _counted(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:
 
 
 def _rows_by_model(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Files of `ask` that were joined may hold one name at two steps, or with other shots."""
+    """Group the rows by model, and by any settings that differ within one model name.
+
+    Joined output files of `ask` may hold one name at two steps, or with different numbers of
+    few-shot examples.
+    """
     values = defaultdict[tuple[str, str], set[str]](set)
     for row in rows:
         for key, value in row.settings:
             values[row.model, key].add(value)
     groups = defaultdict[str, list[Row]](list)
     for row in rows:
-        apart = [f"{key} {value}" for key, value in row.settings if len(values[row.model, key]) > 1]
-        if row.model or not row.fault:  # A damaged line is no second model.
-            groups[f"{row.model} ({', '.join(apart)})" if apart else row.model].append(row)
+        differing = [
+            f"{key} {value}" for key, value in row.settings if len(values[row.model, key]) > 1
+        ]
+        if row.model or not row.fault:  # A damaged line is not a second model.
+            groups[f"{row.model} ({', '.join(differing)})" if differing else row.model].append(row)
     return dict(sorted(groups.items())) if any(groups) else {}
 
 
 def wilson_share(count: int, total: int) -> Share:
-    """Wilson's interval holds up at 0% and 100%. SciPy's takes a second to import."""
+    """Return count / total with its Wilson interval, which stays valid at 0% and 100%.
+
+    It is computed here because SciPy's version takes a second to import.
+    """
     if not total:
         return Share(None, None, None)
     z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     centre = (count + z**2 / 2) / (total + z**2)
     radius = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
-    low, high = centre - radius if count else 0.0, centre + radius if count < total else 1.0
+    low = centre - radius if count else 0.0
+    high = centre + radius if count < total else 1.0
     return Share(count / total, low, high)
 
 
-def _truth(task: str, row: Row) -> int:
+def _correct_answer(task: str, row: Row) -> int:
     if task != _CUSTOM:
         return TASKS[task].operation(row.a, row.b)
     if row.expected is None:
@@ -188,37 +223,47 @@ def _truth(task: str, row: Row) -> int:
     return row.expected
 
 
-def _of_one_task(rows: Sequence[Row], given: str | None) -> tuple[str, list[Row], dict[str, int]]:
-    """The task, its rows, and the counts of the others. A row that names none is of that task."""
+def _select_task(
+    rows: Sequence[Row], requested: str | None
+) -> tuple[str, list[Row], dict[str, int]]:
+    """Return the task to score, its rows, and the number of rows of each other task.
+
+    A row that names no task counts as a row of the chosen task.
+    """
     known = worded_tasks()
-    if given is not None:
-        require_choice("task", given, known)
+    if requested is not None:
+        require_choice("task", requested, known)
     labels = sorted({row.task for row in rows} - {""})
-    named = {
+    task_by_label = {
         label: label.lower() if label.lower() in TASKS else operation_in(label) for label in labels
     }
-    if not any(named.values()):
-        if labels and given is None:
+    if not any(task_by_label.values()):
+        if labels and requested is None:
             raise InputError(
                 f"The file's rows name the task {labels[0]!r:.80}. Say with --task how to score "
                 f"them: {', '.join(known)}."
             )
-        return given or "addition", list(rows), {}
+        return requested or "addition", list(rows), {}
 
-    tasks = sorted({name or label for label, name in named.items()})
-    task, listing = given or tasks[0], " and ".join(map(ascii, tasks)).replace("'", "")[:300]
-    own = {label for label, name in named.items() if _are_alike(name, task)}
-    if given is None and (len(own) < len(labels) or task not in TASKS):
+    tasks = sorted({name or label for label, name in task_by_label.items()})
+    task = requested or tasks[0]
+    listing = " and ".join(map(ascii, tasks)).replace("'", "")[:300]
+    matching_labels = {
+        label for label, name in task_by_label.items() if _have_same_operation(name, task)
+    }
+    if requested is None and (len(matching_labels) < len(labels) or task not in TASKS):
         if len(tasks) == 1:
             raise InputError(f"The file's rows name the task {task!r}, which cannot be scored.")
         raise InputError(f"The file mixes the tasks {listing}. Choose one with --task.")
-    if not own:
-        advice = " Leave out --task." * (len(tasks) == 1 and tasks[0] in TASKS)
-        raise InputError(f"The file's rows say that their task is {listing}, not {given}.{advice}")
-    kept = [row for row in rows if not row.task or row.task in own]
-    others = Counter(row.task for row in rows if row.task and row.task not in own)
+    if not matching_labels:
+        advice = " Leave out --task." if len(tasks) == 1 and tasks[0] in TASKS else ""
+        raise InputError(
+            f"The file's rows say that their task is {listing}, not {requested}.{advice}"
+        )
+    kept = [row for row in rows if not row.task or row.task in matching_labels]
+    others = Counter(row.task for row in rows if row.task and row.task not in matching_labels)
     return task, kept, dict(sorted(others.items()))
 
 
-def _are_alike(one: str | None, other: str) -> bool:
+def _have_same_operation(one: str | None, other: str) -> bool:
     return one in TASKS and other in TASKS and TASKS[one].operation is TASKS[other].operation

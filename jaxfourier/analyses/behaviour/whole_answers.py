@@ -1,4 +1,4 @@
-"""Is the whole greedy answer right? And by digit, by the number of carries and by length."""
+"""Scores greedy answers of several tokens: overall, by digit, by carries and by length."""
 
 import math
 from collections import Counter
@@ -31,9 +31,12 @@ _LOSS_BATCH = 128
 
 
 @dataclass(frozen=True)
-class Answered:
+class GeneratedAnswers:
+    """Problems, together with the model's greedy answers to them."""
+
     examples: Examples
     given: list[int | None]
+    """The model's answer to each problem, or None if it is not a number."""
 
     @property
     def right(self) -> np.ndarray:
@@ -41,17 +44,24 @@ class Answered:
 
 
 class PlaceAccuracy(Result[None]):
-    """NaN stands where no problem is of that kind."""
+    """The accuracy on answers of several tokens, overall and broken down in three ways.
+
+    An entry is NaN if no problem falls into its group.
+    """
 
     COLUMNS, AVERAGED = ("accuracy",), ("accuracy", "by_place", "by_carries", "by_length")
 
     accuracy: float
+    """The share of prompts whose whole answer is correct."""
     by_place: Float[np.ndarray, " digits"]
-    """Of each decimal digit from the last, in the answers that have it."""
+    """The accuracy of each decimal digit, starting from the last, among the correct answers that
+    are long enough to have that digit."""
     by_carries: Float[np.ndarray, " counts"]
-    """Of the whole answer with no carry, one, and so on. Only sums and differences have them."""
+    """The accuracy of the whole answer with no carry, with one carry, and so on. It is empty unless
+    the task is addition or subtraction."""
     by_length: Float[np.ndarray, " lengths"]
-    """By the digits of the longer operand, from one."""
+    """The accuracy of the whole answer by the number of digits of the longer operand, starting from
+    one digit."""
 
     def to_frame(self) -> pd.DataFrame:
         kinds = {"place": 0, "carries": 0, "length": 1}
@@ -63,31 +73,39 @@ class PlaceAccuracy(Result[None]):
         return pd.DataFrame(rows, columns=["by", "value", "accuracy"])
 
 
-def answer(model: Model, eval_set: EvalSet, examples: Examples) -> Answered:
-    given: list[int | None] = [None] * len(examples)
-    progress, how = Progress(model.name, len(examples)), (eval_set.task, eval_set.head)
-    for indices, values in whole_numbers(model, eval_set.preamble, examples.prompts, *how):
+def generate_answers(model: Model, eval_set: EvalSet, examples: Examples) -> GeneratedAnswers:
+    """Generate the model's greedy answer to each example."""
+    predictions: list[int | None] = [None] * len(examples)
+    progress = Progress(model.name, len(examples))
+    by_batch = whole_numbers(
+        model, eval_set.preamble, examples.prompts, eval_set.task, eval_set.head
+    )
+    for indices, values in by_batch:
         for index, value in zip(indices, values, strict=True):
-            given[index] = value
+            predictions[index] = value
         progress.advance(len(indices))
-    return Answered(examples, given)
+    return GeneratedAnswers(examples, predictions)
 
 
-def whole_errors(model: Model, eval_set: EvalSet, answered: Answered) -> AnswerErrors:
+def whole_errors(model: Model, eval_set: EvalSet, answered: GeneratedAnswers) -> AnswerErrors:
+    """Return the error counts of the whole answers, and the loss on their tokens."""
     pairs = zip(answered.given, answered.examples.answers.tolist(), strict=True)
-    misses = Counter(given - truth for given, truth in pairs if given not in (None, truth))
-    counts = count_errors(len(answered.given), answered.given.count(None), misses)
+    errors = Counter(
+        predicted - truth for predicted, truth in pairs if predicted not in (None, truth)
+    )
+    counts = count_errors(len(answered.given), answered.given.count(None), errors)
     return AnswerErrors(**vars(counts), loss=_loss(model, eval_set))
 
 
-def place_accuracy(answered: Answered, eval_set: EvalSet) -> PlaceAccuracy:
+def place_accuracy(answered: GeneratedAnswers, eval_set: EvalSet) -> PlaceAccuracy:
+    """Break the accuracy down by decimal place, by number of carries and by operand length."""
     truths, operands = answered.examples.answers.tolist(), answered.examples.operands
     places, hits = list[int](), list[bool]()
-    for given, truth in zip(answered.given, truths, strict=True):
-        wanted = str(abs(truth))[::-1]
-        digits = "" if given is None else str(abs(given)).zfill(len(wanted))[::-1]
-        places += range(len(wanted))
-        hits += [digits[place : place + 1] == digit for place, digit in enumerate(wanted)]
+    for predicted, truth in zip(answered.given, truths, strict=True):
+        true_digits = str(abs(truth))[::-1]
+        digits = "" if predicted is None else str(abs(predicted)).zfill(len(true_digits))[::-1]
+        places += range(len(true_digits))
+        hits += [digits[place : place + 1] == digit for place, digit in enumerate(true_digits)]
     carries = TASKS[eval_set.task.name].carries(operands)
     by_carries = (
         np.zeros(0) if carries is None else accuracy_by(carries.sum(axis=0), answered.right)
@@ -99,23 +117,29 @@ def place_accuracy(answered: Answered, eval_set: EvalSet) -> PlaceAccuracy:
 
 
 def _loss(model: Model, eval_set: EvalSet) -> float:
-    """As in training: the mean over the answers' tokens, each given the right ones before it."""
-    encoding, targets, total = model.tokenizer, eval_set.whole.targets, 0.0
+    """Return the mean loss over the answer tokens, with teacher forcing as in training."""
+    encoding = model.tokenizer
+    targets = eval_set.whole.targets
+    total = 0.0
     assert targets is not None
-    is_whole = encoding.uses_whole_vocabulary(eval_set.head) or not encoding.is_autoregressive
-    among = None if is_whole else encoding.answer_ids
-    classes = targets if among is None else encoding.target_classes(targets, among)
+    uses_all_classes = (
+        encoding.uses_whole_vocabulary(eval_set.head) or not encoding.is_autoregressive
+    )
+    class_ids = None if uses_all_classes else encoding.answer_ids
+    classes = targets if class_ids is None else encoding.target_classes(targets, class_ids)
     preamble = decoding.read_preamble(model, eval_set.preamble)
     size = math.ceil(_LOSS_BATCH / model.mesh.size)
     for batch in batches(model, eval_set.whole.teacher_forced(encoding), "padded", size):
-        inputs, chosen = batch.inputs, batch.indices
+        inputs, indices = batch.inputs, batch.indices
         if encoding.is_autoregressive:
             inputs = inputs._replace(targets=model.shard_batch(targets[batch.filled_indices]))
-        stream, _ = forward(model, inputs, preamble=preamble, answers_only=True)
-        logits = to_host(unembed(model, stream, among))[: len(chosen)]
-        logits = logits.reshape(*targets[chosen].shape, -1)
-        right = np.take_along_axis(logits, classes[chosen, :, None], axis=-1)[..., 0]
-        losses = (special.logsumexp(logits, axis=-1) - right) * (targets[chosen] != PADDING)
+        residual, _ = forward(model, inputs, preamble=preamble, answers_only=True)
+        logits = to_host(unembed(model, residual, class_ids))[: len(indices)]
+        logits = logits.reshape(*targets[indices].shape, -1)
+        target_logits = np.take_along_axis(logits, classes[indices, :, None], axis=-1)[..., 0]
+        losses = (special.logsumexp(logits, axis=-1) - target_logits) * (
+            targets[indices] != PADDING
+        )
         total += losses.sum(dtype=float)
     if not np.isfinite(total):
         raise Unanalysable(f"{model.name} gives logits that are not finite.")

@@ -1,4 +1,4 @@
-"""Pairs of prompts that differ in their first operand alone, for the causal analyses."""
+"""Builds pairs of prompts that differ only in their first operand, for the causal analyses."""
 
 from functools import cached_property
 
@@ -22,25 +22,31 @@ States = dict[Site, Float[np.ndarray, "prompts width"]]
 
 
 class Counterfactuals:
-    """All in the task's last template. A clean prompt's pair comes from the split."""
+    """Pairs of a clean and a corrupt prompt, all in the task's last template.
+
+    The clean prompt's operands come from the split. The corrupt prompt has another first operand
+    and another answer. "First" refers to the order in the text of the prompt.
+    """
 
     def __init__(self, model: Model, eval_set: EvalSet) -> None:
-        self.model, self.task, self._preamble = model, eval_set.task, eval_set.preamble
+        self.model = model
+        self.task = eval_set.task
+        self._preamble = eval_set.preamble
         self.example = prompt_text(self.task, -1, "{a}", "{b}")
-        self._first = int(self.example.index("{b}") < self.example.index("{a}"))
+        self._first_column = int(self.example.index("{b}") < self.example.index("{a}"))
         pairs, answers = possible_problems(self.task, model.tokenizer)
         if self.task.order != "ascending":  # A pair of equal operands is its own mirror image.
-            pairs, places = np.unique(pairs, axis=0, return_index=True)
-            answers = answers[places]
+            pairs, indices = np.unique(pairs, axis=0, return_index=True)
+            answers = answers[indices]
         self._find_operands(pairs)
-        is_usable = np.isin(pairs[:, self._first], self.operands)
+        is_usable = np.isin(pairs[:, self._first_column], self.operands)
         self.all_pairs, self.all_answers = pairs[is_usable], answers[is_usable]
 
         clean, corrupt = self._draw(eval_set)
         if not len(clean):
             raise Unanalysable("no prompt has a counterpart with another first operand and answer.")
         self.pairs, self.answers = self.all_pairs[clean], self.all_answers[clean]
-        self.operand_rows = np.searchsorted(self.operands, self.pairs[:, self._first])
+        self.operand_rows = np.searchsorted(self.operands, self.pairs[:, self._first_column])
         self.clean, self.corrupt = self.encode(self.pairs), self.encode(self.all_pairs[corrupt])
         self.patcher = Patcher(model, len(clean), self._preamble)
 
@@ -53,35 +59,45 @@ class Counterfactuals:
 
     @cached_property
     def operand_states(self) -> States:
-        """A row for each of `operands`. Nothing later in a prompt bears on them."""
-        return self.patcher.states(self._by_operand, stream_sites(self.model.config), self.position)
+        """The residual stream at the first operand, with a row for each value in `operands`.
+
+        Attention is causal, so the later tokens of a prompt do not affect it.
+        """
+        return self.patcher.states(
+            self._operand_prompts, stream_sites(self.model.config), self.position
+        )
 
     def rise(
         self, site: Site, position: Positions, states: np.ndarray, progress: Progress
     ) -> float:
-        """Of the clean answer's logit over the numbers' mean, with these in the corrupt prompts."""
-        patched = self._lead(self.patcher.logits(self.corrupt, site, position, states))
+        """Patch the states into the corrupt prompts, and return the rise of the clean logit.
+
+        The clean answer's logit is measured relative to the mean of the number logits.
+        """
+        patched = self._logit_margin(self.patcher.logits(self.corrupt, site, position, states))
         progress.advance(1)
-        return patched - self._corrupt_lead
+        return patched - self._corrupt_margin
 
     @cached_property
-    def _corrupt_lead(self) -> float:
-        return self._lead(self.patcher.logits(self.corrupt, Site("embed"), 0, None))
+    def _corrupt_margin(self) -> float:
+        return self._logit_margin(self.patcher.logits(self.corrupt, Site("embed"), 0, None))
 
-    def _lead(self, logits: Float[np.ndarray, "pairs numbers"]) -> float:
-        right = logits[np.arange(len(self)), self.answers]
-        return float(right.mean(dtype=np.float64) - logits.mean(dtype=np.float64))
+    def _logit_margin(self, logits: Float[np.ndarray, "pairs numbers"]) -> float:
+        """Return the mean logit of the clean answers, minus the mean of all number logits."""
+        clean_logits = logits[np.arange(len(self)), self.answers]
+        return float(clean_logits.mean(dtype=np.float64) - logits.mean(dtype=np.float64))
 
     def _find_operands(self, pairs: Int[np.ndarray, "pairs 2"]) -> None:
-        values = np.unique(pairs[:, self._first])
-        probes = np.tile(pairs[0], (len(values), 1))
-        probes[:, self._first] = values
-        prompts = self.encode(probes)
+        """Find the values of the first operand that are one token, and that token's position."""
+        values = np.unique(pairs[:, self._first_column])
+        trial_pairs = np.tile(pairs[0], (len(values), 1))
+        trial_pairs[:, self._first_column] = values
+        prompts = self.encode(trial_pairs)
         lengths = (prompts != PADDING).sum(axis=1)
         is_one_token = lengths == lengths.min()
         self.operands = values[is_one_token]
-        self._by_operand = prompts[is_one_token, : lengths.min()]
-        [varying] = np.nonzero((self._by_operand != self._by_operand[0]).any(axis=0))
+        self._operand_prompts = prompts[is_one_token, : lengths.min()]
+        [varying] = np.nonzero((self._operand_prompts != self._operand_prompts[0]).any(axis=0))
         if len(self.operands) < MIN_OPERANDS or len(varying) != 1:
             raise Unanalysable(
                 f"the first operand of {self.example!r:.80} must stand once, and be one token for "
@@ -90,15 +106,21 @@ class Counterfactuals:
         self.position = int(varying[0])
 
     def _draw(self, eval_set: EvalSet) -> tuple[np.ndarray, np.ndarray]:
-        """Places in `all_pairs`."""
-        random, clean, corrupt = np.random.RandomState(0), [], []
-        firsts, seconds = self.all_pairs[:, self._first], self.all_pairs[:, 1 - self._first]
+        """Return the indices in `all_pairs` of the clean prompts and of their corrupt partners."""
+        random = np.random.RandomState(0)
+        clean, corrupt = [], []
+        firsts, seconds = (
+            self.all_pairs[:, self._first_column],
+            self.all_pairs[:, 1 - self._first_column],
+        )
         for pair in eval_set.examples.operands:
-            [alike] = np.nonzero(seconds == pair[1 - self._first])
-            own = alike[firsts[alike] == pair[self._first]]
-            if len(own) and len(others := alike[self.all_answers[alike] != self.all_answers[own]]):
-                clean.append(own[0])
-                corrupt.append(random.choice(others))
+            [same_second] = np.nonzero(seconds == pair[1 - self._first_column])
+            same_pair = same_second[firsts[same_second] == pair[self._first_column]]
+            if len(same_pair):
+                others = same_second[self.all_answers[same_second] != self.all_answers[same_pair]]
+                if len(others):
+                    clean.append(same_pair[0])
+                    corrupt.append(random.choice(others))
             if len(clean) == MAX_PAIRS:
                 break
         return np.array(clean, int), np.array(corrupt, int)

@@ -1,4 +1,4 @@
-"""Which subspaces does an ablation remove, and from which modules?"""
+"""Chooses the subspaces that an ablation removes, and the modules that it removes them from."""
 
 import re
 from collections.abc import Sequence
@@ -28,6 +28,8 @@ Layers = str | int | range | None
 
 @dataclass(frozen=True)
 class FilterSettings:
+    """The user's options for an ablation. docs/analyses.md explains them."""
+
     bands: Sequence[str] = NAMED_BANDS
     sites: Sequence[str] = FILTER_SITES
     layers: Layers = None
@@ -47,19 +49,24 @@ class FilterSettings:
 
     @property
     def has_default_places(self) -> bool:
+        """Whether the layers, the position and `tau` all have their default values."""
         is_default = self.layers is None and self.tau is None and not self.by_layer
         return is_default and self.position == "answer"
 
 
 @dataclass(frozen=True, eq=False)
 class Subspace:
+    """The directions of the residual stream that write one band into the number logits."""
+
     band: str
     tau: int
     span: Float[np.ndarray, "rank width"]
     degenerate: bool
-    """It holds all that can move the number logits apart, so the other components go too."""
+    """Whether the span includes every direction that changes the differences between number logits.
+    If so, removing it removes all other components too."""
     off_peak: Sequence[Float[np.ndarray, "rank width"]] = ()
-    """For a set of periods, each control's span. Without these, the controls are random."""
+    """The span of each off-peak control, for a set of periods. If empty, the controls are random.
+    """
 
     @property
     def control(self) -> str:
@@ -70,7 +77,7 @@ class Subspace:
         return len(self.span)
 
     def projector(self, control: int | None = None) -> Float[np.ndarray, "width width"]:
-        """Return the projector that removes the subspace, or that draw of its control."""
+        """Return the projector that removes the subspace, or the given draw of its control."""
         if control is None:
             span = self.span
         elif self.off_peak:
@@ -81,18 +88,19 @@ class Subspace:
 
 
 @dataclass(frozen=True)
-class Place:
+class FilterTarget:
     """The modules that a filter acts on."""
 
     site: str
     layers: range
 
     def modules(self, depth: int) -> Bool[np.ndarray, "sites layers"]:
+        """Return a mask of these modules, in a model with `depth` layers."""
         sites = [self.site in (name, "both") for name in MODULE_SITES]
         return np.outer(sites, np.isin(np.arange(depth), self.layers))
 
     def hooks(self, hook: Hook) -> dict[Site, Hook]:
-        """Return the hook at each of these modules."""
+        """Return a mapping that applies the hook to each of these modules."""
         names = [site for name, site in MODULE_SITES.items() if self.site in (name, "both")]
         return {Site(name, layer): hook for name in names for layer in self.layers}
 
@@ -100,16 +108,17 @@ class Place:
 def choose_subspaces(
     model: Model, settings: FilterSettings, unembedding: str, basis_name: str
 ) -> list[Subspace]:
+    """Return the subspace of each distinct band in the settings, with its controls."""
     matrix = model.unembedding(unembedding)
     basis = basis_for(len(matrix), basis_name)
     tau = high_band_start(basis.size) if settings.tau is None else settings.tau
     require_count("tau", tau, 1, basis.size // 2)
     bands = dict.fromkeys(parse_band(str(text), basis.size, tau) for text in settings.bands)
-    readable = len(directions(matrix, basis.components[1:], basis))
+    readable_rank = len(directions(matrix, basis.components[1:], basis))
     subspaces = []
     for band in bands:
         span = directions(matrix, band.removed, basis)
-        is_degenerate = len(span) >= readable
+        is_degenerate = len(span) >= readable_rank
         has_off_peak = band.is_set_of_periods and len(span) and not is_degenerate
         draws = settings.controls if has_off_peak else 0
         off_peak = _off_peak_spans(matrix, basis, band, tau, len(span), draws)
@@ -125,7 +134,7 @@ def _off_peak_spans(
     rank: int,
     draws: int,
 ) -> list[Float[np.ndarray, "rank width"]]:
-    """Return the spans of other components, or none if the unembedding has too few of that rank.
+    """Return the span of each off-peak control, or [] if they cannot reach this rank.
 
     Any direction that the unembedding reads matters more than a random one. So a random control
     would make every set of periods look like a feature.
@@ -142,25 +151,30 @@ def _off_peak_spans(
     return spans
 
 
-def choose_places(model: Model, settings: FilterSettings) -> list[Place]:
+def choose_places(model: Model, settings: FilterSettings) -> list[FilterTarget]:
+    """Return the sets of modules to filter: one per site, or with `by_layer` per site and layer."""
     layers = _layer_range(settings.layers, model)
     ranges = [range(layer, layer + 1) for layer in layers] if settings.by_layer else [layers]
-    return [Place(site, each) for site in dict.fromkeys(settings.sites) for each in ranges]
+    return [
+        FilterTarget(site, layer_range)
+        for site in dict.fromkeys(settings.sites)
+        for layer_range in ranges
+    ]
 
 
-def _layer_range(given: Layers, model: Model) -> range:
+def _layer_range(requested: Layers, model: Model) -> range:
     depth = model.config.layers
-    if given is None:
+    if requested is None:
         return range(depth)
     ends = [depth, 0]
-    if isinstance(given, range) and given and given.step == 1:
-        ends = [given[0], given[-1]]
-    elif found := re.fullmatch(r"\s*(-?\d{1,9})\s*(?:-\s*(-?\d{1,9})\s*)?", str(given)):
-        ends = [int(found[1]), int(found[2] or found[1])]
-    first, last = (end + depth * (end < 0) for end in ends)
+    if isinstance(requested, range) and requested and requested.step == 1:
+        ends = [requested[0], requested[-1]]
+    elif match := re.fullmatch(r"\s*(-?\d{1,9})\s*(?:-\s*(-?\d{1,9})\s*)?", str(requested)):
+        ends = [int(match[1]), int(match[2] or match[1])]
+    first, last = (end + depth if end < 0 else end for end in ends)
     if not (layers := range(first, last + 1)) or first < 0 or last >= depth:
         raise Unanalysable(
-            f"{model.name} has layers 0..{depth - 1}; got {given!r:.80}. Give one layer, or the "
-            f"first and the last, as in 0-{depth - 1}. A negative layer counts from the last."
+            f"{model.name} has layers 0..{depth - 1}; got {requested!r:.80}. Give one layer, or "
+            f"the first and the last, as in 0-{depth - 1}. A negative layer counts from the last."
         )
     return layers

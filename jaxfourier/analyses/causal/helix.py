@@ -1,4 +1,7 @@
-"""Does a helix stand in for an operand's state, or the answer's? After Kantamneni and Tegmark."""
+"""Tests whether a helix can replace the state of an operand or of the answer.
+
+The method follows Kantamneni and Tegmark.
+"""
 
 from collections.abc import Sequence
 
@@ -20,69 +23,103 @@ States = Float[np.ndarray, "numbers width"]
 
 
 class Helix(Result[None]):
-    """Entry 0 is of the embedding, and entry i + 1 of the stream after layer i."""
+    """How well a helix in the first operand replaces the residual stream at that operand.
+
+    Entry 0 of each array is for the embedding, and entry i + 1 for the residual stream after layer
+    i. A rise is how much a patch lifts the clean answer's logit in the corrupt prompt, relative to
+    the mean of the number logits.
+    """
 
     AXES = {"after_layer": -1}
     COLUMNS = AVERAGED = "explained", "full", "helix", "pca"
 
     pairs: int
+    """The number of pairs of a clean and a corrupt prompt."""
     rank: int
+    """The rank of the helix, which is also the number of principal components in `pca`."""
     explained: Float[np.ndarray, " depths"]
-    """The helix's share of the states' variance over the operands."""
+    """The share of the states' variance over the operands that the helix explains."""
     chance: float
-    """That share for states that are noise."""
+    """The share that it would explain if the states were noise."""
     full: Float[np.ndarray, " depths"]
+    """The rise when the full clean state is patched in."""
     helix: Float[np.ndarray, " depths"]
+    """The rise when the fitted helix is patched in."""
     pca: Float[np.ndarray, " depths"]
-    """The rise of the right answer's logit, with each of these patched in."""
+    """The rise when the first `rank` principal components are patched in."""
 
 
 class AnswerHelix(Result[None]):
-    """At the last token, on prompts that it was not fitted on. Entries are as in `Helix`."""
+    """How well a helix in the answer replaces the residual stream at the last token.
+
+    The helix is scored on prompts that it was not fitted on. The entries of the arrays and the
+    meaning of a rise are the same as in `Helix`.
+    """
 
     AXES = {"after_layer": -1}
     COLUMNS = AVERAGED = "explained", "full", "helix", "pca", "shuffled"
 
     pairs: int
+    """The number of pairs of a clean and a corrupt prompt."""
     rank: int
+    """The rank of the helix, which is also the number of principal components in `pca`."""
     explained: Float[np.ndarray, " depths"]
+    """The share of the held-out states' variance that the helix explains."""
     full: Float[np.ndarray, " depths"]
+    """The rise when the full clean state is patched in."""
     helix: Float[np.ndarray, " depths"]
+    """The rise when the fitted helix is patched in."""
     pca: Float[np.ndarray, " depths"]
+    """The rise when the first `rank` principal components are patched in."""
     shuffled: Float[np.ndarray, " depths"]
-    """The control: the helix, fitted to answers that were shuffled among the prompts."""
+    """The rise for the control: a helix fitted to answers that were shuffled among the prompts."""
 
 
 def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
-    random, sites = np.random.RandomState(0), stream_sites(pairs.model.config)
-    keys = [pairs.all_pairs.max() + 1, 1]
-    is_patched = np.isin(pairs.all_pairs @ keys, pairs.pairs @ keys)
+    """Fit a helix in the answer on other prompts, and patch it in at the last token."""
+    random = np.random.RandomState(0)
+    sites = stream_sites(pairs.model.config)
+    key_weights = [pairs.all_pairs.max() + 1, 1]
+    is_patched = np.isin(pairs.all_pairs @ key_weights, pairs.pairs @ key_weights)
     others = random.permutation(np.flatnonzero(~is_patched))[:_FITTED_PROMPTS]
     if len(others) < MIN_OPERANDS:
         raise Unanalysable("too few pairs are left to fit it on.")
     prompts = pairs.encode(np.concatenate([pairs.all_pairs[others], pairs.pairs]))
-    states = pairs.patcher.states(prompts, sites, _last(prompts))
-    answers, fitted = np.concatenate([pairs.all_answers[others], pairs.answers]), len(others)
-    shuffled = np.concatenate([random.permutation(answers[:fitted]), pairs.answers])
+    states = pairs.patcher.states(prompts, sites, _last_positions(prompts))
+    answers = np.concatenate([pairs.all_answers[others], pairs.answers])
+    fit_count = len(others)
+    shuffled = np.concatenate([random.permutation(answers[:fit_count]), pairs.answers])
     progress = Progress(f"Helix of the answer in {pairs.model.name}", 4 * len(sites))
     explained, rises = [], []
     for site in sites:
         full = states[site].astype(np.float64)
-        helix, pca, rank = helix_and_pca(full, answers, fitted)
-        control = helix_and_pca(full, shuffled, fitted)[0]
-        forms = [form[fitted:] for form in (full, helix, pca, control)]
-        variance = forms[0].var(axis=0).sum()
-        left = np.square(forms[0] - forms[1]).mean(axis=0).sum()
-        explained.append(max(0.0, 1 - left / variance) if variance > 1e-12 else 0.0)
-        rises.append([pairs.rise(site, _last(pairs.corrupt), form, progress) for form in forms])
-    return AnswerHelix(len(pairs), rank, np.array(explained), *np.array(rises).T)
+        helix, pca, rank = helix_and_pca(full, answers, fit_count)
+        control = helix_and_pca(full, shuffled, fit_count)[0]
+        patches = [patch[fit_count:] for patch in (full, helix, pca, control)]
+        variance = patches[0].var(axis=0).sum()
+        unexplained = np.square(patches[0] - patches[1]).mean(axis=0).sum()
+        explained.append(max(0.0, 1 - unexplained / variance) if variance > 1e-12 else 0.0)
+        rises.append(
+            [pairs.rise(site, _last_positions(pairs.corrupt), patch, progress) for patch in patches]
+        )
+    full_rise, helix_rise, pca_rise, shuffled_rise = np.array(rises).T
+    return AnswerHelix(
+        pairs=len(pairs),
+        rank=rank,
+        explained=np.array(explained),
+        full=full_rise,
+        helix=helix_rise,
+        pca=pca_rise,
+        shuffled=shuffled_rise,
+    )
 
 
-def _last(prompts: Prompts) -> Int[np.ndarray, " prompts"]:
+def _last_positions(prompts: Prompts) -> Int[np.ndarray, " prompts"]:
     return (prompts != PADDING).sum(axis=1) - 1
 
 
 def fit_helix(pairs: Counterfactuals) -> Helix:
+    """Fit a helix in the first operand at each depth, and patch it into the corrupt prompts."""
     sites = stream_sites(pairs.model.config)
     progress = Progress(f"Helix of {pairs.model.name}", 3 * len(sites))
     explained, rises = [], []
@@ -90,17 +127,30 @@ def fit_helix(pairs: Counterfactuals) -> Helix:
         full = pairs.operand_states[site].astype(np.float64)
         helix, pca, rank = helix_and_pca(full, pairs.operands)
         explained.append(helix.var(axis=0).sum() / (full.var(axis=0).sum() or 1))
-        forms = (form[pairs.operand_rows] for form in (full, helix, pca))
-        rises.append([pairs.rise(site, pairs.position, form, progress) for form in forms])
+        patches = (patch[pairs.operand_rows] for patch in (full, helix, pca))
+        rises.append([pairs.rise(site, pairs.position, patch, progress) for patch in patches])
     chance = rank / (len(pairs.operands) - 1)
-    return Helix(len(pairs), rank, np.array(explained), chance, *np.array(rises).T)
+    full_rise, helix_rise, pca_rise = np.array(rises).T
+    return Helix(
+        pairs=len(pairs),
+        rank=rank,
+        explained=np.array(explained),
+        chance=chance,
+        full=full_rise,
+        helix=helix_rise,
+        pca=pca_rise,
+    )
 
 
 def helix_and_pca(
     states: States, numbers: Int[np.ndarray, " numbers"], fitted: int | None = None
 ) -> tuple[States, States, int]:
-    """The two approximations of the states, from the first `fitted`, and the rank of both."""
-    mean, terms = states[:fitted].mean(axis=0), helix_terms(numbers, PERIODS)
+    """Return the helix approximation of the states, their PCA approximation, and their rank.
+
+    Both have the same rank. They are fitted on the first `fitted` states, or by default on all.
+    """
+    mean = states[:fitted].mean(axis=0)
+    terms = helix_terms(numbers, PERIODS)
     axes = np.linalg.svd(states[:fitted] - mean, full_matrices=False).Vh[:PRINCIPAL_COMPONENTS]
     scores = (states - mean) @ axes.T
     terms -= terms[:fitted].mean(axis=0)
@@ -111,7 +161,7 @@ def helix_and_pca(
 def helix_terms(
     numbers: Int[np.ndarray, " numbers"], periods: Sequence[float]
 ) -> Float[np.ndarray, "numbers terms"]:
-    """The cosine and sine of each period in turn, and last the number itself, scaled like them."""
+    """Return the cosine and sine of each period, and then the number divided by the largest."""
     angles = 2 * np.pi * numbers[:, None] / np.array(periods)
     waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(len(numbers), -1)
     return np.column_stack([waves, numbers / (numbers.max() or 1)])

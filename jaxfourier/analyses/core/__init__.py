@@ -1,1 +1,1 @@
-"""What all analyses share: their prompts, their results, and the table that lists them."""
+"""Code that all analyses share: their prompts, the result base class, and the registry."""

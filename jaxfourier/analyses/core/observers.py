@@ -1,4 +1,4 @@
-"""One unfiltered pass over a split, which any number of analyses watch."""
+"""Runs one unfiltered pass over a split, and shows each batch to any number of analyses."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol, TypeVar
@@ -16,30 +16,36 @@ from jaxfourier.inference.batching import Batch, batches
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
 
-# Always the same, so that every choice of analyses shares one compilation.
+# These are always captured, so that every choice of analyses shares one compilation.
 _CAPTURED = ("embed", "heads", "attn_out", "mlp_out", "resid")
 
 
-Found = TypeVar("Found", bound=Result, covariant=True)
+ResultT = TypeVar("ResultT", bound=Result, covariant=True)
 
 
 class Labels(NamedTuple):
+    """The correct answers for one batch."""
+
     answers: Int[np.ndarray, " prompts"]
     counted: Bool[np.ndarray, " prompts"]
-    """False for a repeat that fills the last batch."""
+    """Whether each row is a real prompt. It is False for the repeats that fill the last batch."""
     indices: Int[np.ndarray, " _counted"]
-    """The places in the split of those that count."""
+    """The index in the split of each real prompt."""
 
 
-class Observer(Protocol[Found]):
-    """It keeps sums or a sample, so that memory does not grow with the prompts."""
+class Observer(Protocol[ResultT]):
+    """An analysis that receives the shared pass batch by batch.
+
+    It keeps only sums or a sample, so that its memory does not grow with the number of prompts.
+    """
 
     def add(self, completion: Completion, labels: Labels) -> None: ...
 
-    def result(self) -> Found: ...
+    def result(self) -> ResultT: ...
 
 
 def observe(model: Model, eval_set: EvalSet, observers: Iterable[Observer]) -> None:
+    """Run the model on all prompts, and pass each batch to every observer."""
     progress = Progress(model.name, len(eval_set.examples))
     preamble = decoding.read_preamble(model, eval_set.preamble)
     for batch in batches(model, eval_set.examples.prompts, "prefill"):
@@ -53,12 +59,12 @@ def observe(model: Model, eval_set: EvalSet, observers: Iterable[Observer]) -> N
 
 
 def labels_of(batch: Batch, eval_set: EvalSet) -> Labels:
-    size, counted = len(batch.filled_indices), len(batch.indices)
-    answers = np.pad(eval_set.examples.answers[batch.indices], (0, size - counted))
-    return Labels(answers, np.arange(size) < counted, batch.indices)
+    size, real_count = len(batch.filled_indices), len(batch.indices)
+    answers = np.pad(eval_set.examples.answers[batch.indices], (0, size - real_count))
+    return Labels(answers, np.arange(size) < real_count, batch.indices)
 
 
 def require_finite(model: Model, completion: Completion) -> None:
     if not np.isfinite(to_host(completion.log_total)).all():
-        way_out = "Choose an earlier step." if model.training else "Try it in float32."
-        raise Unanalysable(f"{model.name} gives logits that are not finite. {way_out}")
+        advice = "Choose an earlier step." if model.training else "Try it in float32."
+        raise Unanalysable(f"{model.name} gives logits that are not finite. {advice}")

@@ -1,4 +1,4 @@
-"""Says how far a long pass over the prompts is."""
+"""Logs the progress of a long pass over the prompts."""
 
 import datetime
 import logging
@@ -10,8 +10,12 @@ logger = logging.getLogger(__name__)
 
 
 class Progress:
+    """Logs the percentage done and the time left, at most once in `LOG_EVERY_SECONDS`."""
+
     def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, total, 0
+        self._label = label
+        self._total = total
+        self._done = 0
         self._started = self._logged_at = time.monotonic()
 
     def advance(self, amount: int) -> None:
@@ -20,5 +24,7 @@ class Progress:
         if now - self._logged_at >= LOG_EVERY_SECONDS and self._done < self._total:
             self._logged_at = now
             seconds = (now - self._started) * (self._total - self._done) / self._done
-            left = datetime.timedelta(seconds=round(seconds))
-            logger.info("%s: %.0f%%, %s left", self._label, 100 * self._done / self._total, left)
+            remaining = datetime.timedelta(seconds=round(seconds))
+            logger.info(
+                "%s: %.0f%%, %s left", self._label, 100 * self._done / self._total, remaining
+            )

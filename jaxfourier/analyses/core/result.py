@@ -1,4 +1,7 @@
-"""What every analysis returns. JSON, CSV, pooling over seeds and a default table follow from it."""
+"""The base class of every analysis result.
+
+A result's JSON, its CSV, its pooling over seeds and its default table all follow from its fields.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,39 +17,44 @@ _SINGULAR = {"periods": "period", "logits": "logit", "clusters": "cluster"}
 
 @dataclass_transform(frozen_default=True)
 class Result(Generic[Pooled]):
-    """A subclass is a frozen dataclass. `Pooled` is what its `pool` gives."""
+    """The result of an analysis.
+
+    Every subclass becomes a frozen dataclass. The type parameter is the return type of `pool`.
+    """
 
     AXES: ClassVar[Mapping[str, Sequence[object] | int]] = {}
-    """The axes of its arrays by name, each with its labels or with its first number."""
+    """The axes of the arrays. Each name maps to the axis's labels, or to its first index."""
     COLUMNS: ClassVar[Sequence[str] | None] = None
-    """The fields in its table, which broadcast to those axes. By default, all."""
+    """The fields that appear in the table. They must broadcast to `AXES`. The default is all."""
     AVERAGED: ClassVar[Sequence[str] | None] = None
-    """The fields whose mean over seeds has a meaning. By default, those that hold floats."""
+    """The fields that can be averaged over seeds. The default is all fields that hold floats."""
     NOT_IN_JSON: ClassVar[Sequence[str]] = ()
-    """Arrays that are too large for it. Those that are no column go into an .npz file."""
+    """The arrays that are too large for JSON. If they are not columns, they go to an .npz file."""
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each entry of the arrays, with a column for each axis and for each field."""
+        """Return a table with a row for each array entry, and a column for each axis and field."""
         return self.unfold({column: getattr(self, name) for name, column in self.columns().items()})
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> Pooled | None:
-        """Figures over the seeds of the arm `name` that are no plain mean."""
+        """Return the statistics over the seeds of the arm `name` that are not simple means."""
         return None
 
     def columns(self) -> dict[str, str]:
-        """From the field to its column."""
+        """Return a mapping from each field in the table to the name of its column."""
         return {name: _SINGULAR.get(name, name) for name in self.COLUMNS or vars(self)}
 
     def averaged(self) -> Sequence[str]:
+        """Return the names of the fields that are averaged over seeds."""
         if self.AVERAGED is not None:
             return self.AVERAGED
         return [name for name, value in vars(self).items() if np.asarray(value).dtype.kind == "f"]
 
     def unfold(self, columns: Mapping[str, Any]) -> pd.DataFrame:
+        """Broadcast the arrays together, and flatten them to a table with a column per axis."""
         arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
         axes = self.AXES or {f"axis_{axis}": 0 for axis in range(arrays[0].ndim)}
         table = {
@@ -58,5 +66,5 @@ class Result(Generic[Pooled]):
 
 
 def frame_of(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """Whole numbers stay whole beside a missing value."""
+    """Build a table in which a column of integers stays integer even if values are missing."""
     return pd.DataFrame({name: pd.array([row[name] for row in rows]) for name in rows[0]})

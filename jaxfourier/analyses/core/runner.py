@@ -1,4 +1,4 @@
-"""Runs the chosen analyses on one model, with a single pass over the prompts."""
+"""Runs the chosen analyses on one model. The observers among them share a single pass."""
 
 import logging
 import operator
@@ -25,68 +25,81 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunAnalysis:
-    """A Hugging Face model has no arm, seed, step or status."""
+    """The results of all the chosen analyses of one model.
+
+    For a Hugging Face model, `arm`, `seed`, `step` and `status` are None.
+    """
 
     name: str
     method: dict[str, Any]
-    """The prompts, and how the logits were read. A circuit has none."""
+    """The settings that chose the prompts and the reading of the logits. It is empty for the
+    circuit analysis."""
     results: Mapping[str, Result]
-    """By the analysis's name."""
+    """The result of each analysis, by the name of the analysis."""
     start: str = "prompted"
-    """As `Model.start`."""
+    """What the model started from. See `Model.start`."""
     is_fair_test: bool = True
-    """Of a claim: enough unseen prompts, and for a run its last step and its own task."""
+    """Whether the results can be used to test a claim. That needs enough unseen prompts, and a run
+    must be analysed at its last step and on its own task."""
     arm: str | None = None
     seed: int | None = None
     step: int | None = None
     status: str | None = None
     stopped_early: bool = False
     scores: TaskScores | None = None
-    """None if no analysis asked the model the task's prompts."""
+    """The model's scores on the task. It is None if no analysis ran the task's prompts."""
     hub_commit: str | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """What the user's own analyses gave, by their names: a table, a figure, or why they failed."""
+    """The output of each user-defined analysis by name: a table, a figure, or why it failed."""
     weights_digest: str | None = None
-    """Of a run's checkpoint. Seeds that have the same one are one model."""
+    """The digest of a run's checkpoint. Seeds with the same digest are the same model."""
 
     @property
     def identity(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("name", "arm", "seed", "step", "status")}
 
     def find(self, kind: type[Kind]) -> Kind | None:
-        return next((each for each in self.results.values() if isinstance(each, kind)), None)
+        """Return the result of this type, or None if there is none."""
+        return next((result for result in self.results.values() if isinstance(result, kind)), None)
 
     def __getitem__(self, kind: type[Kind]) -> Kind:
-        return next(each for each in self.results.values() if isinstance(each, kind))
+        return next(result for result in self.results.values() if isinstance(result, kind))
 
     def method_of(self, analysis: str) -> dict[str, Any]:
+        """Return the entries of `method` that the named analysis depends on."""
         keys = ANALYSES[analysis].depends_on
-        own = {key: self.method[key] for key in keys if self.method[key] is not None}
+        settings = {key: self.method[key] for key in keys if self.method[key] is not None}
         if "prompts" in keys and "place" not in keys:  # A place may leave some answers out.
-            own["prompts"] = self.method["whole_prompts"]
-        return own
+            settings["prompts"] = self.method["whole_prompts"]
+        return settings
 
 
 def examine(model: Model, request: Request) -> RunAnalysis:
-    inputs, run, method, is_fair = Inputs(model, request), model.training, {}, True
-    asks = any("task" in ANALYSES[name].depends_on for name in request.names)
+    """Run the requested analyses on a model, and score it on the task if they use the task."""
+    inputs = Inputs(model, request)
+    run = model.training
+    method: dict[str, Any] = {}
+    is_fair = True
+    uses_task = any("task" in ANALYSES[name].depends_on for name in request.names)
     if CIRCUIT not in request.names:
         logger.info("Analysing %s.", model.require_number_line().name)
-        method, eval_set = _method(inputs), inputs.eval_set
+        method = _method(inputs)
+        eval_set = inputs.eval_set
         is_fair = eval_set.split != "train" and len(eval_set.examples) >= FEW_PROMPTS
         is_fair &= not eval_set.leaked
         is_fair &= not run or (run.is_final and eval_set.task == run.task and not eval_set.shots)
-        # Of the paper's tasks, only its products have answers of several tokens.
+        # Of the paper's tasks, only multiplication has answers of several tokens.
         is_fair &= eval_set.place is None or TASKS[eval_set.task.name].operation is operator.mul
-    is_long = asks and inputs.eval_set.place is not None
-    also = [ERRORS] * (asks and not is_long and ABLATION not in request.names)
-    results, scores = run_analyses(inputs, also), None
-    if asks:
-        accuracy = float(inputs.answered.right.mean()) if is_long else _accuracy(results)
+    has_long_answers = uses_task and inputs.eval_set.place is not None
+    needs_accuracy = uses_task and not has_long_answers and ABLATION not in request.names
+    results = run_analyses(inputs, [ERRORS] if needs_accuracy else [])
+    scores = None
+    if uses_task:
+        accuracy = float(inputs.answered.right.mean()) if has_long_answers else _accuracy(results)
         scores = task_scores(model, inputs.eval_set, accuracy)
     results = {name: result for name, result in results.items() if name in request.names}
     model.warn_unless_finished()
-    found = RunAnalysis(
+    analysis = RunAnalysis(
         name=model.name,
         method=method,
         results=results,
@@ -96,9 +109,9 @@ def examine(model: Model, request: Request) -> RunAnalysis:
         hub_commit=model.hub_commit,
     )
     if run is None:
-        return found
+        return analysis
     return replace(
-        found,
+        analysis,
         arm=run.arm,
         seed=run.seed,
         step=run.step,
@@ -116,20 +129,28 @@ def _accuracy(results: Mapping[str, Result]) -> float:
 
 
 def run_analyses(inputs: Inputs, also: Collection[str] = ()) -> dict[str, Result]:
+    """Run the requested analyses and those in `also`, and return the results by name.
+
+    Raises:
+        Unanalysable: If none of the requested analyses applies to the model.
+    """
     names = [name for name in ANALYSES if name in (*inputs.request.names, *also)]
-    found: dict[str, Result | Observer] = {}
+    outputs: dict[str, Result | Observer] = {}
     refusals, unsuited = [], []
     for name in list(names):
         if (unless := ANALYSES[name].unless) and (reason := unless(inputs.eval_set)):
             names.remove(name)
             unsuited.append(f"No {name} for {inputs.model.name}: {reason}")
-    # Those that may not apply come last: the pass says better what is wrong with a broken model.
+    # Analyses that may not apply run last, since the shared pass reports a broken model better.
     for name in (name for name in names if not ANALYSES[name].may_not_apply):
-        found[name] = ANALYSES[name].run(inputs)
-    if observers := [each for each in found.values() if not isinstance(each, Result)]:
+        outputs[name] = ANALYSES[name].run(inputs)
+    if observers := [output for output in outputs.values() if not isinstance(output, Result)]:
         observe(inputs.model, inputs.eval_set, observers)
-    results = {name: it if isinstance(it, Result) else it.result() for name, it in found.items()}
-    for name in (name for name in names if name not in found):
+    results = {
+        name: output if isinstance(output, Result) else output.result()
+        for name, output in outputs.items()
+    }
+    for name in (name for name in names if name not in outputs):
         try:
             result = ANALYSES[name].run(inputs)
             assert isinstance(result, Result), "An observer always applies."

@@ -1,4 +1,4 @@
-"""How do an arm's seeds agree?"""
+"""Means and standard deviations over the seeds of an arm."""
 
 import statistics
 from collections.abc import Sequence
@@ -11,14 +11,17 @@ from jaxfourier.runs.run import Metrics
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean and the standard deviation of one quantity, usually over seeds."""
+
     mean: float | None
+    """The mean of the known values, or None if there are none."""
     deviation: float | None
-    """The sample standard deviation, which one seed does not have."""
+    """The sample standard deviation, or None if there are fewer than two values."""
 
 
 @dataclass(frozen=True)
 class Spreads:
-    """The same for arrays, by the name of a result's field."""
+    """The means and standard deviations of arrays, by the name of the result's field."""
 
     mean: dict[str, np.ndarray]
     deviation: dict[str, np.ndarray] | None
@@ -26,11 +29,14 @@ class Spreads:
 
 @dataclass(frozen=True)
 class MeanCurve:
+    """The validation accuracy over seeds, at each validation."""
+
     epochs: list[float]
     accuracy: list[Spread]
 
 
 def spread(values: Sequence[float | None]) -> Spread:
+    """Return the mean and the standard deviation of the values that are not None."""
     known = [value for value in values if value is not None]
     return Spread(
         statistics.fmean(known) if known else None,
@@ -39,6 +45,7 @@ def spread(values: Sequence[float | None]) -> Spread:
 
 
 def spreads(seeds: Sequence[object], fields: Sequence[str]) -> Spreads:
+    """Return the elementwise mean and standard deviation over the seeds of each named field."""
     stacks = {name: np.array([getattr(seed, name) for seed in seeds], float) for name in fields}
     mean = {name: stack.mean(axis=0) for name, stack in stacks.items()}
     if len(seeds) == 1:
@@ -47,8 +54,10 @@ def spreads(seeds: Sequence[object], fields: Sequence[str]) -> Spreads:
 
 
 def mean_curve(curves: Sequence[Sequence[Metrics]]) -> MeanCurve:
-    """Validation accuracy, in which a seed that stopped early keeps its last value."""
+    """Average the validation accuracy over seeds. A seed that stopped keeps its last value."""
     longest = max(curves, key=len, default=[])
     padded = [[*curve, *[curve[-1]] * (len(longest) - len(curve))] for curve in curves if curve]
-    shares = [spread([line.val_accuracy for line in lines]) for lines in zip(*padded, strict=True)]
-    return MeanCurve([metrics.epoch for metrics in longest], shares)
+    accuracies = [
+        spread([line.val_accuracy for line in lines]) for lines in zip(*padded, strict=True)
+    ]
+    return MeanCurve([metrics.epoch for metrics in longest], accuracies)

@@ -1,4 +1,4 @@
-"""The analyses. To add one, write its file and give it a line in ANALYSES."""
+"""The registry of analyses. To add one, write its file and give it an entry in `ANALYSES`."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -9,8 +9,8 @@ from typing import get_args
 from jaxfourier.analyses.behaviour.accuracy_plane import PlaneObserver, accuracy_plane
 from jaxfourier.analyses.behaviour.answer_errors import ErrorObserver
 from jaxfourier.analyses.behaviour.whole_answers import (
-    Answered,
-    answer,
+    GeneratedAnswers,
+    generate_answers,
     place_accuracy,
     whole_errors,
 )
@@ -43,16 +43,19 @@ from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import PADDING
 
 ABLATION, CIRCUIT, ERRORS = "ablation", "circuit", "errors"
-_PAIRS = "task", "split", "shots"
-_WHOLE = "task", "split", "prompts", "shots", "head"
-_PROMPTS = "task", "split", "prompts", "shots", "place"
-_READING = "unembedding", "basis"
+# Groups of settings, for `Analysis.depends_on`.
+_PAIR_KEYS = "task", "split", "shots"
+_ANSWER_KEYS = "task", "split", "prompts", "shots", "head"
+_PROMPT_KEYS = "task", "split", "prompts", "shots", "place"
+_SPECTRUM_KEYS = "unembedding", "basis"
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Request:
+    """The analyses that the user chose, and their options."""
+
     names: Collection[str]
     prompts: PromptRequest = field(default_factory=PromptRequest)
     prompt: str | None = None
@@ -67,11 +70,12 @@ class Request:
 
 
 class Inputs:
-    """What the analyses of one model share. Each part is made when it is first asked for."""
+    """The inputs that the analyses of one model share. Each is computed when it is first used."""
 
     def __init__(self, model: Model, request: Request) -> None:
-        self.model, self.request = model.at_place(request.prompts.place), request
-        self.reading = request.unembedding, request.basis
+        self.model = model.at_place(request.prompts.place)
+        self.request = request
+        self.spectrum_options = request.unembedding, request.basis
 
     @cached_property
     def eval_set(self) -> EvalSet:
@@ -79,10 +83,13 @@ class Inputs:
 
     @cached_property
     def one_prompt(self) -> tuple[str, Completion]:
+        """The prompt for the analyses of a single prompt, and the model's completion of it."""
         model, prompt, eval_set = self.model, self.request.prompt, self.eval_set
-        if prompt is None and eval_set.place is not None:  # With the answer's earlier tokens.
-            ids = (first := eval_set.examples.prompts[0])[first != PADDING]
-            prompt, tokens = model.tokenizer.decode(ids.tolist()), ids[None]
+        if prompt is None and eval_set.place is not None:
+            first = eval_set.examples.prompts[0]  # It includes the answer's earlier tokens.
+            ids = first[first != PADDING]
+            prompt = model.tokenizer.decode(ids.tolist())
+            tokens = ids[None]
         else:
             if eval_set.place and prompt is not None and model.tokenizer.is_autoregressive:
                 logger.warning(
@@ -94,94 +101,127 @@ class Inputs:
         return prompt, complete_tokens(model, tokens, eval_set.preamble)
 
     @cached_property
-    def answered(self) -> Answered:
-        return answer(self.model, self.eval_set, self.eval_set.whole)
+    def answered(self) -> GeneratedAnswers:
+        return generate_answers(self.model, self.eval_set, self.eval_set.whole)
 
     @cached_property
-    def pairs(self) -> Counterfactuals:
+    def counterfactuals(self) -> Counterfactuals:
         return Counterfactuals(self.model, self.eval_set)
 
 
 @dataclass(frozen=True)
 class Analysis:
+    """An entry of `ANALYSES`."""
+
     run: Callable[[Inputs], Result | Observer]
-    """An observer joins the one pass over the prompts that all observers share."""
-    depends_on: tuple[str, ...] = _PROMPTS
-    """The settings that its files name."""
+    """Returns the result, or an observer that joins the shared pass over the prompts."""
+    depends_on: tuple[str, ...] = _PROMPT_KEYS
+    """The settings that the result depends on, which its output files record."""
     command: str = "analyze"
     is_default: bool = True
     may_not_apply: bool = False
-    """Whether `Unanalysable` costs a model this result alone. Not every task has pairs."""
+    """If True, an `Unanalysable` error skips this analysis only, and the others still run. For
+    example, not every task has counterfactual pairs."""
     unless: Callable[[EvalSet], str | None] | None = None
-    """Why it is not for such a task."""
+    """Returns the reason why the analysis does not suit a task, or None if it does."""
 
 
-def _if_long(eval_set: EvalSet) -> str | None:
+def _needs_one_token(eval_set: EvalSet) -> str | None:
     return None if eval_set.place is None else "it is for answers of one token."
 
 
-def _unless_long(eval_set: EvalSet) -> str | None:
+def _needs_several_tokens(eval_set: EvalSet) -> str | None:
     return "it is for answers of several tokens. Use `plane`." if eval_set.place is None else None
 
 
-def _errors(on: Inputs) -> Result | Observer:
-    is_one = on.eval_set.place is None
-    return ErrorObserver() if is_one else whole_errors(on.model, on.eval_set, on.answered)
+def _errors(inputs: Inputs) -> Result | Observer:
+    if inputs.eval_set.place is None:
+        return ErrorObserver()
+    return whole_errors(inputs.model, inputs.eval_set, inputs.answered)
 
 
-def _plane(on: Inputs) -> Result | Observer:
-    if on.eval_set.place is None:
-        return PlaneObserver(on.eval_set)
-    is_sum = TASKS[on.eval_set.task.name].is_sum
-    return accuracy_plane(on.eval_set.whole.operands, on.answered.right, is_sum)
+def _plane(inputs: Inputs) -> Result | Observer:
+    if inputs.eval_set.place is None:
+        return PlaneObserver(inputs.eval_set)
+    is_sum = TASKS[inputs.eval_set.task.name].is_sum
+    return accuracy_plane(inputs.eval_set.whole.operands, inputs.answered.right, is_sum)
 
 
-def _of_pairs(run: Callable[[Counterfactuals], Result], is_default: bool = True) -> Analysis:
-    return Analysis(lambda on: run(on.pairs), _PAIRS, "analyze", is_default, True, _if_long)
+def _patching_analysis(
+    run: Callable[[Counterfactuals], Result], is_default: bool = True
+) -> Analysis:
+    return Analysis(
+        run=lambda inputs: run(inputs.counterfactuals),
+        depends_on=_PAIR_KEYS,
+        command="analyze",
+        is_default=is_default,
+        may_not_apply=True,
+        unless=_needs_one_token,
+    )
 
 
 # The quick ones come first, so that bad input is refused before a long pass.
 ANALYSES: dict[str, Analysis] = {
     "prompt": Analysis(
-        lambda on: module_logits(on.model, *on.one_prompt, *on.reading), ("shots", *_READING)
+        lambda inputs: module_logits(inputs.model, *inputs.one_prompt, *inputs.spectrum_options),
+        ("shots", *_SPECTRUM_KEYS),
     ),
-    "reconstruction": Analysis(lambda on: reconstruct(*on.one_prompt), ("shots",)),
-    "embeddings": Analysis(lambda on: model_spectra(on.model), ()),
-    "clusters": Analysis(lambda on: cluster_numbers(on.model.number_embedding()), ()),
-    ERRORS: Analysis(_errors, _WHOLE),
+    "reconstruction": Analysis(lambda inputs: reconstruct(*inputs.one_prompt), ("shots",)),
+    "embeddings": Analysis(lambda inputs: model_spectra(inputs.model), ()),
+    "clusters": Analysis(lambda inputs: cluster_numbers(inputs.model.number_embedding()), ()),
+    ERRORS: Analysis(_errors, _ANSWER_KEYS),
     "plane": Analysis(
         _plane,
-        _WHOLE,
-        unless=lambda asked: "use `places` for sampled operands." if asked.task.digits else None,
+        _ANSWER_KEYS,
+        unless=lambda eval_set: (
+            "use `places` for sampled operands." if eval_set.task.digits else None
+        ),
     ),
     "places": Analysis(
-        lambda on: place_accuracy(on.answered, on.eval_set), _WHOLE, unless=_unless_long
+        lambda inputs: place_accuracy(inputs.answered, inputs.eval_set),
+        _ANSWER_KEYS,
+        unless=_needs_several_tokens,
     ),
-    "lens": Analysis(lambda on: LensObserver(on.model)),
-    "spectra": Analysis(lambda on: ModuleObserver(on.model, *on.reading), _PROMPTS + _READING),
-    "heads": Analysis(lambda on: HeadObserver(on.model, *on.reading), _PROMPTS + _READING),
+    "lens": Analysis(lambda inputs: LensObserver(inputs.model)),
+    "spectra": Analysis(
+        lambda inputs: ModuleObserver(inputs.model, *inputs.spectrum_options),
+        _PROMPT_KEYS + _SPECTRUM_KEYS,
+    ),
+    "heads": Analysis(
+        lambda inputs: HeadObserver(inputs.model, *inputs.spectrum_options),
+        _PROMPT_KEYS + _SPECTRUM_KEYS,
+    ),
     "probes": Analysis(
-        lambda on: ProbeObserver(on.model, len(on.eval_set.examples), *on.reading),
-        _PROMPTS + _READING,
+        lambda inputs: ProbeObserver(
+            inputs.model, len(inputs.eval_set.examples), *inputs.spectrum_options
+        ),
+        _PROMPT_KEYS + _SPECTRUM_KEYS,
     ),
-    "digits": Analysis(lambda on: DigitObserver(on.model, on.eval_set)),
-    # The whole map of patches costs as much as all the others together.
-    "patching": _of_pairs(patching_map, is_default=False),
-    "helix": _of_pairs(fit_helix),
-    "answer-helix": _of_pairs(fit_answer_helix),
-    "steering": _of_pairs(steer),
+    "digits": Analysis(lambda inputs: DigitObserver(inputs.model, inputs.eval_set)),
+    # The patching map costs as much as all the other analyses together.
+    "patching": _patching_analysis(patching_map, is_default=False),
+    "helix": _patching_analysis(fit_helix),
+    "answer-helix": _patching_analysis(fit_answer_helix),
+    "steering": _patching_analysis(steer),
     "neurons": Analysis(
-        lambda on: find_neurons(on.model, on.eval_set), (*_PROMPTS, "head"), may_not_apply=True
+        lambda inputs: find_neurons(inputs.model, inputs.eval_set),
+        (*_PROMPT_KEYS, "head"),
+        may_not_apply=True,
     ),
     ABLATION: Analysis(
-        lambda on: ablation_table(on.model, on.eval_set, on.request.filters, *on.reading),
-        (*_PROMPTS, "head", *_READING, "position", "controls"),
+        lambda inputs: ablation_table(
+            inputs.model, inputs.eval_set, inputs.request.filters, *inputs.spectrum_options
+        ),
+        (*_PROMPT_KEYS, "head", *_SPECTRUM_KEYS, "position", "controls"),
         "ablate",
     ),
-    CIRCUIT: Analysis(lambda on: find_circuit(on.model, on.request.history(on.model)), (), CIRCUIT),
+    CIRCUIT: Analysis(
+        lambda inputs: find_circuit(inputs.model, inputs.request.history(inputs.model)), (), CIRCUIT
+    ),
 }
 
 
 def analyses_of(command: str, defaults_only: bool = False) -> list[str]:
-    own = (name for name, analysis in ANALYSES.items() if analysis.command == command)
-    return [name for name in own if ANALYSES[name].is_default or not defaults_only]
+    """Return the names of the analyses that belong to a command."""
+    names = (name for name, analysis in ANALYSES.items() if analysis.command == command)
+    return [name for name in names if ANALYSES[name].is_default or not defaults_only]

@@ -1,11 +1,11 @@
-"""Can the model do the task at all, and can it with the operands swapped?"""
+"""Measures whether a model can do its task at all, and whether it can with swapped operands."""
 
 import operator
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from jaxfourier.analyses.behaviour.answer_errors import ErrorObserver
-from jaxfourier.analyses.behaviour.whole_answers import answer
+from jaxfourier.analyses.behaviour.whole_answers import generate_answers
 from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.observers import observe
 from jaxfourier.analyses.core.thresholds import ABOVE_GUESSING
@@ -17,12 +17,16 @@ from jaxfourier.tasks.table import TASKS
 
 @dataclass(frozen=True)
 class TaskScores:
+    """A model's accuracy on its task, and the figures to compare it with."""
+
     accuracy: float
     guess_accuracy: float
-    """Of always giving the commonest answer."""
+    """The accuracy of always giving the most common answer."""
     swapped_accuracy: float | None = None
-    """On the same prompts with a and b exchanged, if the task has only a <= b."""
+    """The accuracy on the same prompts with a and b exchanged, if the task has only a <= b."""
     leaked_prompts: int = 0
+    """The number of prompts that the model was trained on, although they are not in the training
+    split."""
 
     @property
     def can_do_task(self) -> bool:
@@ -30,26 +34,32 @@ class TaskScores:
 
 
 def task_scores(model: Model, eval_set: EvalSet, accuracy: float) -> TaskScores:
+    """Combine a measured accuracy with the guessing baseline and the swapped accuracy."""
     swapped = None
     if (examples := _swapped(model, eval_set)) and eval_set.place is not None:
-        swapped = float(answer(model, eval_set, examples).right.mean())
+        swapped = float(generate_answers(model, eval_set, examples).right.mean())
     elif examples:
-        observe(model, replace(eval_set, examples=examples), [errors := ErrorObserver()])
+        errors = ErrorObserver()
+        observe(model, replace(eval_set, examples=examples), [errors])
         swapped = errors.result().accuracy
     return TaskScores(accuracy, guess_accuracy(eval_set.whole), swapped, eval_set.leaked)
 
 
 def guess_accuracy(examples: Examples) -> float:
+    """Return the accuracy of always giving the most common answer."""
     return max(Counter(examples.answers.tolist()).values()) / len(examples)
 
 
 def _swapped(model: Model, eval_set: EvalSet) -> Examples | None:
-    task, own, tokenizer = eval_set.task, eval_set.whole, model.tokenizer
+    """Return the prompts with a and b exchanged, or None if that does not apply to the task."""
+    task, original, tokenizer = eval_set.task, eval_set.whole, model.tokenizer
     if task.order != "ascending" or TASKS[task.name].operation is operator.sub:
         return None
     try:
-        solved = TASKS[task.name].swapped(own.operands, one_token(task, tokenizer))
-        room = model.config.context, len(eval_set.preamble)
-        return encode_pairs(task, *solved, own.templates, tokenizer, *room)
-    except InputError:  # Such an answer is no token, or such a prompt is too long.
+        pairs, answers = TASKS[task.name].swapped(original.operands, one_token(task, tokenizer))
+        context, preamble_length = model.config.context, len(eval_set.preamble)
+        return encode_pairs(
+            task, pairs, answers, original.templates, tokenizer, context, preamble_length
+        )
+    except InputError:  # A swapped answer is not a token, or a swapped prompt is too long.
         return None

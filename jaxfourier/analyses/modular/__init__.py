@@ -1,4 +1,5 @@
-"""How does a one-layer model compute modulo P? docs/circuit.md gives each method.
+"""Analyses of how a one-layer model computes modulo P. docs/circuit.md explains each method.
 
-Everything here works on the circle of `tasks.modular`, where each operation is an addition.
+All of them number the operands along the circle of `tasks.modular`, on which every operation
+becomes an addition.
 """

@@ -1,4 +1,4 @@
-"""Which frequencies are key? A large norm is not enough, since harmonics have one too."""
+"""Finds the key frequencies. A large norm is not enough, since harmonics have one too."""
 
 from dataclasses import dataclass, replace
 
@@ -12,46 +12,57 @@ from jaxfourier.analyses.modular.passes import Score
 from jaxfourier.fourier.circle import Terms, Waves
 from jaxfourier.fourier.moments import share
 
-# Shares of the largest amplitude.
-LEAST_AMPLITUDE = 0.02
-LEAST_FOR_A_HARMONIC = 0.1
+# These two are shares of the largest amplitude.
+MIN_AMPLITUDE = 0.02
+MIN_HARMONIC_AMPLITUDE = 0.1
 HARMONICS = (2, 3, 4)
 TUNED_FIT = 0.5
-LEAST_FROM_TUNED = 0.5
-LEAST_EXPLAINED = 0.1
-SPARSE = 0.5
+MIN_FROM_TUNED = 0.5
+MIN_EXPLAINED = 0.1
+MAX_KEY_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Frequency:
+    """The measurements that decide whether one frequency is a key frequency."""
+
     frequency: int
+    """The frequency k. Its angular frequency is w = 2πk / P."""
     is_key: bool
+    """Whether the model uses this frequency to compute its answer."""
     embedding_norm: float
+    """The norm of this frequency in the embedding."""
     readout_norm: float
-    """In W_L."""
+    """The norm of this frequency in W_L, the map from the MLP neurons to the logits."""
     amplitude: float
+    """The coefficient of cos w(a + b − c) in the logits, where c is a logit's class."""
     tuned_neurons: int
+    """The number of neurons that have this frequency, with a fit of at least 50%."""
     from_tuned: float
-    """The share of the amplitude that they write."""
+    """The share of `amplitude` that those neurons write."""
     dropped: Score
+    """The score when this frequency's waves of a + b are removed from the logits."""
     kept: Score
+    """The score when the logits keep only those waves and the mean of each class."""
 
 
-def weigh_frequencies(
+def measure_frequencies(
     embedding: Waves, readout: Waves, terms: Terms, neurons: Neurons, waves: LogitWaves
 ) -> list[Frequency]:
-    amplitudes, (whole, *without) = waves.amplitudes, waves.without_each()
-    written = contributions(terms.sum_waves, readout, terms.size).real
+    """Measure every frequency from k = 1 on, and mark the key frequencies."""
+    amplitudes = waves.amplitudes
+    intact, *ablated = waves.without_each()
+    by_neuron = contributions(terms.sum_waves, readout, terms.size).real
     is_large = _large_enough(amplitudes, terms.size)
-    weighed = []
-    for k, dropped in enumerate(without, 1):
+    rows = []
+    for k, dropped in enumerate(ablated, 1):
         is_tuned = (neurons.frequency == k) & (neurons.fit >= TUNED_FIT)
-        from_tuned = float(share(written[k, is_tuned].sum(), amplitudes[k]))
-        is_needed = (dropped.loss, -dropped.margin) > (whole.loss, -whole.margin)
-        weighed.append(
+        from_tuned = float(share(by_neuron[k, is_tuned].sum(), amplitudes[k]))
+        is_needed = (dropped.loss, -dropped.margin) > (intact.loss, -intact.margin)
+        rows.append(
             Frequency(
                 frequency=k,
-                is_key=bool(is_large[k] and from_tuned >= LEAST_FROM_TUNED and is_needed),
+                is_key=bool(is_large[k] and from_tuned >= MIN_FROM_TUNED and is_needed),
                 embedding_norm=float(np.linalg.norm(embedding[k])),
                 readout_norm=float(np.linalg.norm(readout[k])),
                 amplitude=float(amplitudes[k]),
@@ -61,19 +72,21 @@ def weigh_frequencies(
                 kept=waves.kept([k]),
             )
         )
-    # With few pairs, a memoriser's neurons fit some frequency by chance, and most then pass.
-    key = [each.frequency for each in weighed if each.is_key]
-    is_plausible = whole.accuracy >= MASTERED or len(key) <= SPARSE * len(weighed)
-    if is_plausible and waves.fit(key).explained >= LEAST_EXPLAINED:
-        return weighed
-    return [replace(each, is_key=False) for each in weighed]
+    # With few pairs, the neurons of a model that memorised fit some frequency by chance, so that
+    # most frequencies pass the tests above.
+    key = [row.frequency for row in rows if row.is_key]
+    is_plausible = intact.accuracy >= MASTERED or len(key) <= MAX_KEY_SHARE * len(rows)
+    if is_plausible and waves.fit(key).explained >= MIN_EXPLAINED:
+        return rows
+    return [replace(row, is_key=False) for row in rows]
 
 
 def _large_enough(
     amplitudes: Float[np.ndarray, " frequencies"], size: int
 ) -> Bool[np.ndarray, " frequencies"]:
+    """Return whether each amplitude is large enough. A possible harmonic must be larger."""
     relative = share(amplitudes, amplitudes[1:].max())
-    is_strong = relative >= LEAST_FOR_A_HARMONIC
+    is_strong = relative >= MIN_HARMONIC_AMPLITUDE
     multiples = np.outer(HARMONICS, np.flatnonzero(is_strong)) % size
     is_harmonic = np.isin(np.arange(len(amplitudes)), np.minimum(multiples, size - multiples))
-    return is_strong | ((relative >= LEAST_AMPLITUDE) & ~is_harmonic)
+    return is_strong | ((relative >= MIN_AMPLITUDE) & ~is_harmonic)

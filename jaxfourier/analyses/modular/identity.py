@@ -1,4 +1,4 @@
-"""Where do the products of the trigonometric identity arise, and do they add up to a + b?"""
+"""Finds where the products in the trigonometric identity arise, and whether they form a + b."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,18 +13,29 @@ from jaxfourier.fourier.moments import share
 
 @dataclass(frozen=True)
 class StageTerms:
-    """Shares of a stage's whole variance. The four products add up to `sum` + `difference`."""
+    """The share of one stage's total variance that each term of one frequency holds.
+
+    The four products add up to `sum` + `difference`.
+    """
 
     stage: str
+    """The stage: "embedding", "attention", "before_relu", "after_relu" or "logits"."""
     frequency: int
+    """The key frequency k, with w = 2πk / P."""
     lone: float
-    """The waves of a alone and of b alone."""
+    """The share in the waves of a alone and of b alone."""
     cos_cos: float
+    """The share in cos(wa) cos(wb)."""
     sin_sin: float
+    """The share in sin(wa) sin(wb)."""
     cos_sin: float
+    """The share in cos(wa) sin(wb)."""
     sin_cos: float
+    """The share in sin(wa) cos(wb)."""
     sum: float
+    """The share in the waves of a + b."""
     difference: float
+    """The share in the waves of a − b."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +43,19 @@ class Cancellation:
     """How the neurons' contributions to one wave of the logits add up."""
 
     frequency: int
+    """The key frequency of the wave."""
     term: str
+    """The argument of the wave, such as "a+b-c", where c is a logit's class."""
     gross: float
-    """The sum of their amplitudes."""
+    """The sum of the amplitudes of the neurons' contributions."""
     net: float
-    """The amplitude of their sum."""
+    """The amplitude of the sum of their contributions."""
     chance: float
-    """What `net` would be with random phases."""
+    """The value that `net` would have if their phases were random."""
 
 
 def terms_by_stage(states: States) -> dict[str, Terms]:
+    """Return the Fourier terms over (a, b) of each stage of the model."""
     stages = {
         "embedding": states.embedded,
         "attention": states.residual,
@@ -53,24 +67,35 @@ def terms_by_stage(states: States) -> dict[str, Terms]:
 
 
 def stage_terms(stages: Mapping[str, Terms], key: list[int]) -> list[StageTerms]:
+    """Return the shares of the terms, for each key frequency and each stage."""
     return [_shares(name, terms, k) for k in key for name, terms in stages.items()]
 
 
 def neuron_contributions(terms: Terms, readout: Waves) -> dict[str, Waves]:
-    """By the logits' wave. Each wave of a neuron reaches the logits both less c and plus c."""
-    of_a, of_b = terms.lone_waves
-    waves = {"a+b": terms.sum_waves, "a-b": terms.difference_waves, "a": of_a, "b": of_b}
+    """Return each neuron's contribution to each wave of the logits, by the wave's argument.
+
+    A neuron's wave of x contributes to the logits' waves of both x - c and x + c.
+    """
+    a_waves, b_waves = terms.lone_waves
+    waves = {"a+b": terms.sum_waves, "a-b": terms.difference_waves, "a": a_waves, "b": b_waves}
     return {
-        f"{name}{sign}": contributions(wave, read, terms.size)
+        f"{name}{sign}": contributions(wave, readout_waves, terms.size)
         for name, wave in waves.items()
-        for sign, read in (("-c", readout), ("+c", readout.conj()))
+        for sign, readout_waves in (("-c", readout), ("+c", readout.conj()))
     }
 
 
 def cancellations(by_term: Mapping[str, Waves], key: list[int]) -> list[Cancellation]:
+    """Return how far the neurons' contributions cancel, for each key frequency and each wave."""
+
     def row(k: int, term: str, waves: np.ndarray) -> Cancellation:
-        sizes = np.abs(waves).sum(), np.abs(waves.sum()), np.linalg.norm(waves)
-        return Cancellation(k, term, *map(float, sizes))
+        return Cancellation(
+            frequency=k,
+            term=term,
+            gross=float(np.abs(waves).sum()),
+            net=float(np.abs(waves.sum())),
+            chance=float(np.linalg.norm(waves)),
+        )
 
     return [row(k, term, waves[k]) for k in key for term, waves in by_term.items()]
 

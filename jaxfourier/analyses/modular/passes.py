@@ -28,23 +28,30 @@ Maps = Float[np.ndarray, "size size features"]
 
 @dataclass(frozen=True)
 class Score:
+    """The loss, accuracy and margin of a set of logits."""
+
     loss: float
+    """The mean cross-entropy of the correct answer."""
     accuracy: float
+    """The share of pairs whose correct answer is ranked first."""
     margin: float
-    """The mean log odds of the answer, which still tells scores apart where the loss is 0."""
+    """The mean log odds of the correct answer. It still tells scores apart when the loss is 0."""
 
 
 @dataclass(frozen=True)
 class States:
-    """Over (a, b). All but the first are at the answer position."""
+    """The activations for every pair (a, b). All but `embedded` are at the answer position."""
 
     embedded: Maps
-    """Every position, side by side."""
+    """The embeddings of all positions, concatenated."""
     pattern: Float[np.ndarray, "size size heads length"]
+    """The attention pattern."""
     residual: Maps
-    """After attention."""
+    """The residual stream after attention."""
     inputs: Maps
+    """The MLP neurons before the activation function."""
     neurons: Maps
+    """The MLP neurons after the activation function."""
     logits: Maps
 
 
@@ -66,11 +73,12 @@ class CircleModel:
 
     @property
     def head(self) -> Float[np.ndarray, "size width"]:
+        """The weights of the output layer, in the order of the circle."""
         return self._weight(HEAD)[self.circle.first]
 
     @cached_property
     def neuron_logit_map(self) -> Float[np.ndarray, "size neurons"]:
-        """W_L."""
+        """W_L, the product of the output layer and the MLP's output matrix."""
         return self.head @ self._weight("blocks.0.mlp_output.weight").T
 
     def logits(self) -> Maps:
@@ -78,26 +86,31 @@ class CircleModel:
         return logits[:, self.circle.first].reshape((self.size,) * 3)
 
     def states(self, pattern: Float[np.ndarray, "heads length"] | None = None) -> States:
-        """With `pattern`, every pair attends by that one."""
-        hooks = {} if pattern is None else {Site("attn_pattern"): partial(_replace, pattern)}
+        """Return the activations of all pairs. If given, `pattern` replaces their attention."""
+        hooks = {} if pattern is None else {Site("attn_pattern"): partial(_fixed_pattern, pattern)}
         model, pairs = self.model, self.size**2
         batch = one_batch(model, self.prompts)
-        stream, captured = forward(model, batch, _CAPTURED, hooks=hooks, answers_only=True)
-        logits, embedded, attention, attended, inputs, neurons = (
-            np.asarray(value).reshape(len(stream), -1)[:pairs].reshape(self.size, self.size, -1)
-            for value in (unembed(model, stream), *(captured[Site(name)] for name in _CAPTURED))
+        final_state, captured = forward(model, batch, _CAPTURED, hooks=hooks, answers_only=True)
+        logits, embedded, attention, attention_output, inputs, neurons = (
+            np.asarray(value)
+            .reshape(len(final_state), -1)[:pairs]
+            .reshape(self.size, self.size, -1)
+            for value in (
+                unembed(model, final_state),
+                *(captured[Site(name)] for name in _CAPTURED),
+            )
         )
         return States(
             embedded=embedded,
             pattern=attention.reshape(self.size, self.size, model.config.heads, -1),
-            residual=embedded[..., -model.config.width :] + attended,
+            residual=embedded[..., -model.config.width :] + attention_output,
             inputs=inputs,
             neurons=neurons,
             logits=logits[..., self.circle.first],
         )
 
-    def written(self, neurons: Maps) -> Maps:
-        """What these neurons add to the logits."""
+    def neuron_logits(self, neurons: Maps) -> Maps:
+        """Return what these neuron activations add to the logits."""
         flat = neurons.reshape(self.size**2, -1) @ self.neuron_logit_map.T.astype(neurons.dtype)
         return flat.reshape((self.size,) * 3)
 
@@ -113,23 +126,26 @@ class CircleModel:
 def pair_logits(
     model: Model, form: Form, prompts: Int[np.ndarray, "pairs length"]
 ) -> Float[np.ndarray, "pairs numbers"]:
-    """The logit of "=" is dropped."""
-    every = compiled_logits(model.config, form, model.weights_on_one_device, prompts)
-    logits = np.asarray(every)[:, : model.modulus]
+    """Return the logits of the numbers for each prompt. The logit of "=" is dropped."""
+    all_logits = compiled_logits(model.config, form, model.weights_on_one_device, prompts)
+    logits = np.asarray(all_logits)[:, : model.modulus]
     if not np.isfinite(logits).all():
         raise Unanalysable(f"The logits of {model.name} overflow, so it cannot be analysed.")
     return logits
 
 
-def sums(size: int) -> Int[np.ndarray, "size size"]:
+def sum_table(size: int) -> Int[np.ndarray, "size size"]:
+    """Return (a + b) mod size for every pair (a, b)."""
     return np.add.outer(np.arange(size), np.arange(size)) % size
 
 
 def score(logits: Logits, where: Bool[np.ndarray, "size size"] | None = None) -> Score:
-    return score_answers(logits, sums(len(logits)), where)
+    """Score the logits against a + b, on the pairs in the mask `where` or else on all pairs."""
+    return score_answers(logits, sum_table(len(logits)), where)
 
 
 def score_answers(logits: Any, answers: np.ndarray, where: np.ndarray | None = None) -> Score:
+    """Score the logits against the given answers, on the mask `where` or else on all of them."""
     odds, hits = jax.device_get(_odds_and_hits(logits, answers))
     if where is not None:
         odds, hits = odds[where], hits[where]
@@ -137,7 +153,7 @@ def score_answers(logits: Any, answers: np.ndarray, where: np.ndarray | None = N
 
 
 def score_of(odds: Float[np.ndarray, "*pairs"], hits: Bool[np.ndarray, "*pairs"]) -> Score:
-    """From the log odds against each answer, and whether it is ranked first."""
+    """Build a score from the log odds against each answer, and whether it is ranked first."""
     odds = odds.astype(np.float64)
     return Score(float(np.logaddexp(0, odds).mean()), float(hits.mean()), float(-odds.mean()))
 
@@ -147,5 +163,5 @@ def _odds_and_hits(logits: Array, answers: Array) -> tuple[Array, Array]:
     return log_odds_against(logits, answers), logits.argmax(axis=-1) == answers
 
 
-def _replace(mean: Float[np.ndarray, "heads length"], pattern: Array) -> Array:
+def _fixed_pattern(mean: Float[np.ndarray, "heads length"], pattern: Array) -> Array:
     return jnp.zeros_like(pattern) + mean[:, None].astype(pattern.dtype)

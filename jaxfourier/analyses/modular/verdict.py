@@ -1,4 +1,4 @@
-"""The answers in plain words. Each follows from the numbers by a rule in docs/circuit.md."""
+"""States the conclusions of the circuit analysis in words, by the rules in docs/circuit.md."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,20 @@ from jaxfourier.analyses.modular.mechanism import Mechanism
 from jaxfourier.fourier.moments import share
 
 MEMORISED_BELOW = 0.5
-SURVIVES = 0.5
-MOSTLY = 0.9
+MIN_SURVIVING_SIGNAL = 0.5
+MIN_SUM_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One conclusion of the circuit analysis."""
+
     question: str
+    """The question, such as "Clock or Pizza?"."""
     verdict: str
-    """One word, for programs."""
+    """The answer as one word, for use in programs."""
     text: str
+    """The answer in full sentences, with the figures that support it."""
 
 
 def answer_questions(
@@ -27,18 +31,23 @@ def answer_questions(
     key: list[int],
     mechanism: Mechanism | None,
 ) -> list[Answer]:
-    first = "Is there a Fourier circuit?"
+    """Return the conclusions. Without a mechanism, only the first question is answered."""
+    first_question = "Is there a Fourier circuit?"
     if mechanism is None:
-        return [Answer(first, *_no_circuit(accuracy, train_accuracy, test_accuracy))]
+        return [
+            Answer(first_question, *_no_circuit_verdict(accuracy, train_accuracy, test_accuracy))
+        ]
     return [
-        Answer(first, *_circuit(accuracy, test_accuracy, key, mechanism)),
-        Answer("How is a + b formed?", *_source(mechanism)),
-        Answer("Is the trigonometric identity used?", *_identity(mechanism)),
-        Answer("Clock or Pizza?", *_algorithm(mechanism.algorithm)),
+        Answer(first_question, *_circuit_verdict(accuracy, test_accuracy, key, mechanism)),
+        Answer("How is a + b formed?", *_source_verdict(mechanism)),
+        Answer("Is the trigonometric identity used?", *_identity_verdict(mechanism)),
+        Answer("Clock or Pizza?", *_algorithm_verdict(mechanism.algorithm)),
     ]
 
 
-def _no_circuit(accuracy: float, train: float | None, test: float | None) -> tuple[str, str]:
+def _no_circuit_verdict(
+    accuracy: float, train: float | None, test: float | None
+) -> tuple[str, str]:
     text = (
         "No. This model has no such circuit: no few frequencies with their own neurons carry it. "
     )
@@ -49,7 +58,7 @@ def _no_circuit(accuracy: float, train: float | None, test: float | None) -> tup
     return "none", text + (", so it has only memorised." if has_memorised else ".")
 
 
-def _circuit(
+def _circuit_verdict(
     accuracy: float, test: float | None, key: list[int], mechanism: Mechanism
 ) -> tuple[str, str]:
     kept, dropped = (mechanism.ablations[name].accuracy for name in ("keep_key", "drop_key"))
@@ -65,10 +74,11 @@ def _circuit(
     )
 
 
-def _source(mechanism: Mechanism) -> tuple[str, str]:
+def _source_verdict(mechanism: Mechanism) -> tuple[str, str]:
     rows = {(row.attention, row.activation): row for row in mechanism.replacements}
     by_relu, by_attention = (
-        rows[parts].signal >= SURVIVES for parts in (("mean", "relu"), ("own", "linear"))
+        rows[variant].signal >= MIN_SURVIVING_SIGNAL
+        for variant in (("mean", "relu"), ("own", "linear"))
     )
     verdict, lead = {
         (True, False): ("relu", "Mostly by the ReLU."),
@@ -77,49 +87,51 @@ def _source(mechanism: Mechanism) -> tuple[str, str]:
         (False, False): ("both", "By attention and the ReLU together: neither makes half alone."),
     }[by_relu, by_attention]
 
-    def products(stage: str) -> str:
-        return f"{sum(_waves_at(mechanism, stage)):.1%}"
+    def product_share(stage: str) -> str:
+        return f"{sum(_wave_shares(mechanism, stage)):.1%}"
 
-    def left(attention: str, activation: str) -> str:
+    def remaining_signal(attention: str, activation: str) -> str:
         row = rows[attention, activation]
         return f"{round(100 * row.signal)}% (accuracy {row.accuracy:.1%})"
 
     return verdict, (
-        f"{lead} Products of a wave of a and a wave of b hold {products('embedding')} of the "
-        f"variance after the embedding, {products('attention')} after attention, "
-        f"{products('before_relu')} before the ReLU and {products('after_relu')} after it. Of the "
-        f"a + b signal in the logits, constant attention leaves {left('mean', 'relu')}, a line in "
-        f"the ReLU's place {left('own', 'linear')}, and a parabola {left('own', 'quadratic')}. "
-        f"Constant attention with a parabola leaves {left('mean', 'quadratic')}."
+        f"{lead} Products of a wave of a and a wave of b hold {product_share('embedding')} of the "
+        f"variance after the embedding, {product_share('attention')} after attention, "
+        f"{product_share('before_relu')} before the ReLU and {product_share('after_relu')} after "
+        "it. Of the a + b signal in the logits, constant attention leaves "
+        f"{remaining_signal('mean', 'relu')}, a line in the ReLU's place "
+        f"{remaining_signal('own', 'linear')}, and a parabola "
+        f"{remaining_signal('own', 'quadratic')}. Constant attention with a parabola leaves "
+        f"{remaining_signal('mean', 'quadratic')}."
     )
 
 
-def _identity(mechanism: Mechanism) -> tuple[str, str]:
+def _identity_verdict(mechanism: Mechanism) -> tuple[str, str]:
     def sum_share(stage: str) -> float:
-        waves = _waves_at(mechanism, stage)
+        waves = _wave_shares(mechanism, stage)
         return float(share(waves[0], sum(waves)))
 
-    def remains(*terms: str) -> float:
+    def net_share(*terms: str) -> float:
         rows = [row for row in mechanism.cancellations if row.term in terms]
         return float(share(sum(row.net for row in rows), sum(row.gross for row in rows)))
 
     in_neurons, in_logits = sum_share("after_relu"), sum_share("logits")
-    if in_logits < MOSTLY:
+    if in_logits < MIN_SUM_SHARE:
         verdict, lead = "no", "Not cleanly: waves of a − b reach the logits too."
-    elif in_neurons < MOSTLY:
+    elif in_neurons < MIN_SUM_SHARE:
         verdict, lead = "together", "Yes, by the neurons together, but not by each alone."
     else:
         verdict, lead = "each", "Yes, in the single neurons already."
     return verdict, (
         f"{lead} The identity combines the products into waves of a + b and leaves none of a − b. "
         f"Waves of a + b are {in_neurons:.0%} of the products in the neurons, and "
-        f"{in_logits:.1%} in the logits. Summed over the neurons, {remains('a+b-c'):.0%} of the "
-        f"a + b − c terms' amplitude remains, against {remains('a-b-c', 'a-b+c'):.1%} of the "
+        f"{in_logits:.1%} in the logits. Summed over the neurons, {net_share('a+b-c'):.0%} of the "
+        f"a + b − c terms' amplitude remains, against {net_share('a-b-c', 'a-b+c'):.1%} of the "
         "a − b terms'."
     )
 
 
-def _algorithm(algorithm: Algorithm) -> tuple[str, str]:
+def _algorithm_verdict(algorithm: Algorithm) -> tuple[str, str]:
     lead = {"clock": "Clock.", "pizza": "Pizza.", "mixed": "Neither: the two measures disagree."}
     text = f"Distance irrelevance is {algorithm.distance_irrelevance:.2f}"
     text += f" (Pizza: below {PIZZA_IRRELEVANCE})"
@@ -129,7 +141,7 @@ def _algorithm(algorithm: Algorithm) -> tuple[str, str]:
     return algorithm.name, f"{lead[algorithm.name]} {text}."
 
 
-def _waves_at(mechanism: Mechanism, stage: str) -> tuple[float, float]:
-    """The shares of a + b and of a - b, over all key frequencies."""
+def _wave_shares(mechanism: Mechanism, stage: str) -> tuple[float, float]:
+    """Return a stage's variance shares in waves of a + b and of a - b, over all key frequencies."""
     rows = [row for row in mechanism.stages if row.stage == stage]
     return sum(row.sum for row in rows), sum(row.difference for row in rows)

@@ -1,4 +1,4 @@
-"""Which MLP neurons does the answer need at the last token, and what does each respond to?"""
+"""Finds the MLP neurons that the answer needs at the last token, and what each responds to."""
 
 import math
 from collections import Counter
@@ -16,8 +16,8 @@ from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.analyses.core.seed_statistics import Spread, spread
-from jaxfourier.analyses.neurons.effects import Chosen, LastTokenPasses
-from jaxfourier.analyses.neurons.fits import Rules, Waves, fit_rules, fit_waves
+from jaxfourier.analyses.neurons.effects import LastTokenPasses, NeuronMask
+from jaxfourier.analyses.neurons.fits import RuleFits, WaveFits, fit_rules, fit_waves
 from jaxfourier.analyses.probing.operand_grid import grid_of, on_grid, values_at
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.errors import Unanalysable
@@ -27,154 +27,192 @@ from jaxfourier.tasks.dataset import Examples, possible_problems
 from jaxfourier.tasks.table import TASKS
 
 PATCHED = 12
-"""So many of the top neurons are really patched and drawn, and as many random ones patched."""
+"""The number of top neurons that are patched and drawn, and of random ones patched as a control."""
 FITTED = 200
+"""The number of top neurons that get a rule fitted."""
 ENOUGH = 0.95
-"""The share of the model's accuracy that the needed neurons keep."""
+"""The share of the model's accuracy that the needed neurons must keep."""
 FITS = ("wave", "rule", "either", "neither")
 _TIE = 0.05
-_NAMED_FROM = 0.1
-_CONTROLS = 3
-_MIN_PROMPTS, _MAX_PROMPTS, _FIT_PAIRS = 16, 1_024, 2_048
+_MIN_WAVE_EXPLAINED = 0.1
+_RANDOM_ORDERS = 3
+_MIN_PROMPTS = 16
+_MAX_PROMPTS = 1_024
+_FIT_PAIRS = 2_048
 _MAX_VALUES = 2**28
-# The maps take the whole plane for a small model, and its first corner for a large one.
-_MAP_PRODUCTS, _MAP_SIDES, _SAMPLED_SIDE = 2e12, (20, 300), 100
+# The maps cover all operands for a small model, and only the smallest ones for a large model.
+_MAP_MULTIPLICATIONS = 2e12
+_MAP_SIDES = (20, 300)
+_SAMPLED_SIDE = 100
 
 
 @dataclass(frozen=True)
 class TopNeuron:
+    """One of the neurons with the largest estimated effect on the answer."""
+
     layer: int
     neuron: int
+    """The index of the neuron within its layer."""
     effect: float
+    """The mean absolute change of the correct logit, as estimated by attribution patching."""
     patched_effect: float | None
-    """What really patching it gives. Only the first 12 have it."""
+    """The same change, measured by really patching the neuron. It is None after the first 12."""
     variable: str | None
+    """The variable of the best sinusoid, or None if that explains less than 10% of the variance."""
     period: float | None
+    """The period of that sinusoid, or None in the same case."""
     explained: float
+    """The share of the neuron's variance that the sinusoid explains on held-out pairs."""
     rule: str
+    """The range or residue class that describes the neuron best, such as "a mod 10 = 3"."""
     rule_explained: float
+    """The share of the neuron's variance that the rule explains on held-out pairs."""
     better_fit: str
-    """It is "wave", "rule", "either" or "neither"."""
+    """Which fit is better: "wave", "rule", "either" if they are within 5 points, or "neither" if
+    both explain less than 25%."""
 
 
 @dataclass(frozen=True)
 class PooledNeurons:
+    """The neuron survey, summarised over the seeds of an arm."""
+
     needed: Spread
     control_needed: Spread
     better_fits: dict[str, int]
-    """Over the needed neurons of all seeds, as far as they were fitted."""
+    """How often each `better_fit` occurs among the needed neurons of all seeds. Only neurons that
+    are in `top` are counted."""
 
 
 class Neurons(Result[PooledNeurons]):
+    """The effect of each MLP neuron on the answer at the last token, and what it responds to."""
+
     AXES = {"layer": 0, "neuron": 0}
     COLUMNS = "effect", "variable", "period", "explained"
     AVERAGED = "accuracy", "control_accuracy"
     NOT_IN_JSON = (*COLUMNS, "maps")
 
     effect: Float[np.ndarray, "layers neurons"]
-    """How far the right logit would move if the neuron took its value on another problem: the mean
-    size of that change, to first order. The signed mean hides neurons that the model needs."""
+    """The mean absolute change of the correct logit if the neuron took its value from another
+    problem, estimated to first order. A signed mean would hide neurons that the model needs."""
     variable: np.ndarray
+    """The variable of each neuron's best sinusoid: "a", "b", "a + b" or "answer". It is "" if the
+    sinusoid explains less than 10% of the neuron's variance."""
     period: Float[np.ndarray, "layers neurons"]
+    """The period of that sinusoid, or NaN in the same case."""
     explained: Float[np.ndarray, "layers neurons"]
-    """Of its best wave. One that explains next to nothing has no variable and no period."""
+    """The share of the neuron's variance that its best sinusoid explains on held-out pairs."""
     top: list[TopNeuron]
+    """The neurons with the largest `effect`, largest first. There are at most 200."""
     control_effect: float
-    """What really patching a random neuron gives."""
+    """The mean effect of really patching a random neuron."""
     control_explained: float
-    """The median neuron's."""
+    """The median of `explained` over all neurons."""
     kept: Int[np.ndarray, " counts"]
-    """How many neurons are kept in each trial. The others are set to their means."""
+    """The number of neurons that are kept in each trial. The others are set to their means."""
     accuracy: Float[np.ndarray, " counts"]
+    """The accuracy in each trial, when the top neurons are kept."""
     control_accuracy: Float[np.ndarray, " counts"]
-    """With only so many neurons kept: the top ones, and random ones."""
+    """The accuracy in each trial, when random neurons are kept."""
     needed: int
+    """The smallest number of top neurons that keeps 95% of the accuracy."""
     control_needed: int
-    """The fewest top neurons, and random ones, that keep 95% of the accuracy."""
+    """The smallest number of random neurons that keeps 95% of the accuracy."""
     maps: Float[np.ndarray, "top side side"]
-    """Over (a, b), from the task's first operand on. NaN is no pair of the task."""
+    """The activations of the first 12 top neurons over (a, b), starting at `first_operand`. An
+    entry is NaN if the task does not have that pair."""
     first_operand: int
+    """The task's smallest operand."""
 
     def to_frame(self) -> pd.DataFrame:
-        every = super().to_frame()
-        every["variable"] = every["variable"].where(every["variable"] != "")
+        frame = super().to_frame()
+        frame["variable"] = frame["variable"].where(frame["variable"] != "")
         top = pd.DataFrame(map(vars, self.top)).drop(columns=list(self.COLUMNS))
-        joined = every.merge(top, "left", on=list(self.AXES))
+        joined = frame.merge(top, "left", on=list(self.AXES))
         return joined.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> PooledNeurons:
-        fits = Counter(each.better_fit for seed in seeds for each in seed.top[: seed.needed])
-        needed, control = zip(*((seed.needed, seed.control_needed) for seed in seeds), strict=True)
-        return PooledNeurons(spread(needed), spread(control), {fit: fits[fit] for fit in FITS})
+        fits = Counter(neuron.better_fit for seed in seeds for neuron in seed.top[: seed.needed])
+        return PooledNeurons(
+            needed=spread([seed.needed for seed in seeds]),
+            control_needed=spread([seed.control_needed for seed in seeds]),
+            better_fits={fit: fits[fit] for fit in FITS},
+        )
 
 
 def find_neurons(model: Model, eval_set: EvalSet) -> Neurons:
-    """One half of the prompts ranks the neurons, and the other tests that ranking."""
+    """Rank the neurons on one half of the prompts, and test that ranking on the other half."""
     shape = model.config.layers, model.config.mlp_width
     total = math.prod(shape)
     if len(eval_set.examples) < _MIN_PROMPTS:
         raise Unanalysable(f"it takes {_MIN_PROMPTS} prompts or more.")
     half = min(len(eval_set.examples), _MAX_PROMPTS, max(_MIN_PROMPTS, _MAX_VALUES // total)) // 2
-    ranking, testing = (eval_set.examples.take(slice(at, at + half)) for at in (0, half))
-    kept = _counts(total)
-    progress = Progress(f"Neurons of {model.name}", 2 * PATCHED + (1 + _CONTROLS) * (len(kept) + 5))
+    ranking = eval_set.examples.take(slice(0, half))
+    testing = eval_set.examples.take(slice(half, 2 * half))
+    kept = _trial_counts(total)
+    progress = Progress(
+        f"Neurons of {model.name}", 2 * PATCHED + (1 + _RANDOM_ORDERS) * (len(kept) + 5)
+    )
 
-    def only(places: Sequence[int] | np.ndarray) -> Chosen:
-        return np.isin(np.arange(total), places).reshape(shape)
+    def mask(indices: Sequence[int] | np.ndarray) -> NeuronMask:
+        return np.isin(np.arange(total), indices).reshape(shape)
 
-    def scores(replaced: Chosen) -> tuple[float, np.ndarray]:
+    def scores(replaced: NeuronMask) -> tuple[float, np.ndarray]:
         progress.advance(1)
         return passes.scores(replaced)
 
-    passes, random = LastTokenPasses(model, eval_set, ranking), np.random.RandomState(0)
+    passes = LastTokenPasses(model, eval_set, ranking)
+    random = np.random.RandomState(0)
     values, gradients = passes.values_and_gradients()
     others = values[:, _other_problems(ranking)]
     effect = np.abs((others - values) * gradients).mean(axis=1)
     order = np.argsort(-effect, axis=None, kind="stable")
     passes.replace_by(others)
-    unpatched = passes.scores(only([]))[1]
-    patched, control = (
-        [float(np.abs(scores(only([it]))[1] - unpatched).mean()) for it in places[:PATCHED]]
-        for places in (order, random.permutation(total))
-    )
+    unpatched = passes.scores(mask([]))[1]
+
+    def patched_effect(neuron: int) -> float:
+        return float(np.abs(scores(mask([neuron]))[1] - unpatched).mean())
+
+    patched = [patched_effect(neuron) for neuron in order[:PATCHED].tolist()]
+    control = [patched_effect(neuron) for neuron in random.permutation(total)[:PATCHED].tolist()]
 
     passes = LastTokenPasses(model, eval_set, testing)
     passes.replace_by(_template_means(values, ranking, testing))
     del values, gradients, others
-    by_rank = cache(lambda count: scores(~only(order[:count]))[0])
-    draws = [random.permutation(total) for _ in range(_CONTROLS)]
-    by_chance = cache(lambda count: fmean(scores(~only(it[:count]))[0] for it in draws))
-    enough = ENOUGH * by_rank(total)
+    top_accuracy = cache(lambda count: scores(~mask(order[:count]))[0])
+    draws = [random.permutation(total) for _ in range(_RANDOM_ORDERS)]
+    random_accuracy = cache(lambda count: fmean(scores(~mask(draw[:count]))[0] for draw in draws))
+    target = ENOUGH * top_accuracy(total)
 
-    waves, rules = _fits(model, eval_set, order[:FITTED])
+    waves, rules = _fit_neurons(model, eval_set, order[:FITTED])
     return Neurons(
         effect=effect,
         variable=waves.variable.reshape(shape),
         period=waves.period.reshape(shape),
         explained=waves.explained.reshape(shape),
-        top=_top(order, effect, patched, waves, rules),
+        top=_top_neurons(order, effect, patched, waves, rules),
         control_effect=float(np.mean(control)),
         control_explained=float(np.median(waves.explained)),
         kept=np.array(kept),
-        accuracy=np.array(list(map(by_rank, kept))),
-        control_accuracy=np.array(list(map(by_chance, kept))),
-        needed=_fewest(kept, lambda count: by_rank(count) >= enough),
-        control_needed=_fewest(kept, lambda count: by_chance(count) >= enough),
-        maps=_maps(model, eval_set, order[:PATCHED]),
+        accuracy=np.array(list(map(top_accuracy, kept))),
+        control_accuracy=np.array(list(map(random_accuracy, kept))),
+        needed=_smallest_sufficient(kept, lambda count: top_accuracy(count) >= target),
+        control_needed=_smallest_sufficient(kept, lambda count: random_accuracy(count) >= target),
+        maps=_activation_maps(model, eval_set, order[:PATCHED]),
         first_operand=eval_set.task.min_operand,
     )
 
 
-def _counts(total: int) -> list[int]:
+def _trial_counts(total: int) -> list[int]:
+    """Return 0, 1, 2, 5, 10, 20, 50 and so on, ending with `total`."""
     rising = (step * 10**power for power in range(9) for step in (1, 2, 5))
     return [0, *(count for count in rising if count < total), total]
 
 
-def _fewest(counts: list[int], is_enough: Callable[[int], bool]) -> int:
-    """The first of `counts` that is enough, narrowed to 2% by bisection."""
-    place = next(place for place, count in enumerate(counts) if is_enough(count))
-    low, high = counts[max(place - 1, 0)], counts[place]
+def _smallest_sufficient(counts: list[int], is_enough: Callable[[int], bool]) -> int:
+    """Return the smallest count that is enough, refined to within 2% by bisection."""
+    index = next(index for index, count in enumerate(counts) if is_enough(count))
+    low, high = counts[max(index - 1, 0)], counts[index]
     while high - low > max(1, high / 50):
         middle = (low + high) // 2
         low, high = (low, middle) if is_enough(middle) else (middle, high)
@@ -182,69 +220,86 @@ def _fewest(counts: list[int], is_enough: Callable[[int], bool]) -> int:
 
 
 def _other_problems(examples: Examples) -> Int[np.ndarray, " prompts"]:
-    """Nearly all in the same template, so that an effect is that of the operands."""
+    """Return, for each prompt, the index of another prompt to patch from.
+
+    Nearly all of them have the same template, so that an effect comes from the operands alone.
+    """
     order = np.argsort(examples.templates, kind="stable")
     return np.roll(order, 1)[np.argsort(order)]
 
 
-def _template_means(values: np.ndarray, own: Examples, wanted: Examples) -> np.ndarray:
-    """For each wanted prompt. A rare template takes the mean over all."""
-    templates, places = np.unique(wanted.templates, return_inverse=True)
-    alike = (own.templates == template for template in templates)
-    means = [values[:, rows if rows.sum() >= 4 else slice(None)].mean(axis=1) for rows in alike]
-    return np.stack(means, axis=1)[:, places]
+def _template_means(values: np.ndarray, source: Examples, target: Examples) -> np.ndarray:
+    """Return, for each target prompt, the mean values of the source prompts with its template.
+
+    A template that is rare among the source prompts gets the mean over all of them.
+    """
+    templates, inverse = np.unique(target.templates, return_inverse=True)
+    masks = (source.templates == template for template in templates)
+    means = [values[:, rows if rows.sum() >= 4 else slice(None)].mean(axis=1) for rows in masks]
+    return np.stack(means, axis=1)[:, inverse]
 
 
-def _fits(model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top"]) -> tuple[Waves, Rules]:
+def _fit_neurons(
+    model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top"]
+) -> tuple[WaveFits, RuleFits]:
+    """Fit a sinusoid to every neuron, and a rule to each of the top neurons."""
     config, task = model.config, eval_set.task
     pairs, answers = possible_problems(task, model.tokenizer)
-    most = min(_FIT_PAIRS, max(_MIN_PROMPTS, _MAX_VALUES // (config.layers * config.mlp_width)))
-    drawn = np.random.RandomState(0).permutation(len(pairs))[:most]
-    every = {Site("neurons", layer): slice(None) for layer in range(config.layers)}
-    asked = eval_set.about(model, pairs[drawn], answers[drawn])
-    values, operands = values_at(model, asked.prompts, every, eval_set.preamble), asked.operands
-    if task.digits:  # Their groups at the answer's place stand for them.
+    pair_count = min(
+        _FIT_PAIRS, max(_MIN_PROMPTS, _MAX_VALUES // (config.layers * config.mlp_width))
+    )
+    drawn = np.random.RandomState(0).permutation(len(pairs))[:pair_count]
+    all_neurons = {Site("neurons", layer): slice(None) for layer in range(config.layers)}
+    examples = eval_set.encode_problems(model, pairs[drawn], answers[drawn])
+    values = values_at(model, examples.prompts, all_neurons, eval_set.preamble)
+    operands = examples.operands
+    if task.digits:  # A long operand is represented by its digit group at the answer's place.
         base = 10 ** (model.tokenizer.group_digits or 1)
         operands = (operands // base ** (eval_set.place or 0) % base).astype(int)
-    of_answer = "a + b" if TASKS[task.name].is_sum and eval_set.place is None else "answer"
-    variables = {"a": operands[:, 0], "b": operands[:, 1], of_answer: asked.answers}
+    answer_name = "a + b" if TASKS[task.name].is_sum and eval_set.place is None else "answer"
+    variables = {"a": operands[:, 0], "b": operands[:, 1], answer_name: examples.answers}
     variable, period, explained = fit_waves(variables, values)
-    is_named = explained >= _NAMED_FROM
-    waves = Waves(np.where(is_named, variable, ""), np.where(is_named, period, np.nan), explained)
+    is_named = explained >= _MIN_WAVE_EXPLAINED
+    waves = WaveFits(
+        np.where(is_named, variable, ""), np.where(is_named, period, np.nan), explained
+    )
     return waves, fit_rules(variables, values[:, top])
 
 
-def _top(
-    order: np.ndarray, effect: np.ndarray, patched: list[float], waves: Waves, rules: Rules
+def _top_neurons(
+    order: np.ndarray, effect: np.ndarray, patched: list[float], waves: WaveFits, rules: RuleFits
 ) -> list[TopNeuron]:
     top = []
-    for rank, (place, rule, by_rule) in enumerate(zip(order.tolist(), *rules, strict=False)):
-        variable, period, by_wave = (field[place].item() for field in waves)
-        better = "wave" if by_wave > by_rule else "rule"
-        better = "either" if abs(by_wave - by_rule) < _TIE else better
+    for rank, (index, rule, rule_explained) in enumerate(zip(order.tolist(), *rules, strict=False)):
+        variable, period, wave_explained = (field[index].item() for field in waves)
+        better = "wave" if wave_explained > rule_explained else "rule"
+        better = "either" if abs(wave_explained - rule_explained) < _TIE else better
         top.append(
             TopNeuron(
-                layer=place // effect.shape[1],
-                neuron=place % effect.shape[1],
-                effect=float(effect.flat[place]),
+                layer=index // effect.shape[1],
+                neuron=index % effect.shape[1],
+                effect=float(effect.flat[index]),
                 patched_effect=patched[rank] if rank < len(patched) else None,
                 variable=variable or None,
                 period=period if variable else None,
-                explained=by_wave,
+                explained=wave_explained,
                 rule=rule,
-                rule_explained=float(by_rule),
-                better_fit=better if max(by_wave, by_rule) >= EXPLAINED else "neither",
+                rule_explained=float(rule_explained),
+                better_fit=better
+                if max(wave_explained, rule_explained) >= EXPLAINED
+                else "neither",
             )
         )
     return top
 
 
-def _maps(model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top"]) -> np.ndarray:
+def _activation_maps(model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top"]) -> np.ndarray:
+    """Return the activations of these neurons over the grid of operand pairs."""
     config = model.config
-    products = 12 * config.layers * config.width**2
-    most = int(np.clip(math.sqrt(_MAP_PRODUCTS / products), *_MAP_SIDES))
+    multiplications = 12 * config.layers * config.width**2
+    max_side = int(np.clip(math.sqrt(_MAP_MULTIPLICATIONS / multiplications), *_MAP_SIDES))
     examples, cells, side = grid_of(
-        model, eval_set, min(most, _SAMPLED_SIDE) if eval_set.task.digits else most
+        model, eval_set, min(max_side, _SAMPLED_SIDE) if eval_set.task.digits else max_side
     )
     if not len(examples):
         return np.full((len(top), side, side), np.nan, np.float32)

@@ -1,4 +1,4 @@
-"""Can a, b and the answer be read digit by digit from the stream? After Levy and Geva."""
+"""Probes the residual stream for each decimal digit of a, b and the answer (Levy and Geva)."""
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -19,28 +19,39 @@ _RIDGE = 0.01
 
 
 class DigitProbes(Result[None]):
-    """Depth 0 is the embedding, and depth i + 1 the stream after layer i. Digit 0 is the last."""
+    """The accuracy of a circular probe for each digit of a, b and the answer.
+
+    The axes are the number (a, b, answer), the depth and the digit. Depth 0 is the embedding, and
+    depth i + 1 is the residual stream after layer i. Digit 0 is the last digit.
+    """
 
     AXES = {"number": NUMBERS, "after_layer": -1, "digit": 0}
     COLUMNS = AVERAGED = "accuracy", "chance"
 
     prompts: int
+    """The number of prompts that were probed."""
     accuracy: Float[np.ndarray, "numbers depths digits"]
-    """On numbers that the probe was not fitted on. NaN where a digit never varies."""
+    """The accuracy on numbers that the probe was not fitted on. It is NaN where a digit never
+    varies, or where there are too few distinct numbers."""
     chance: Float[np.ndarray, "numbers 1 digits"]
-    """The share of the commonest digit. A number that is too short has 0 there."""
+    """The share of the most common digit. A number that is too short counts as having the digit 0.
+    """
 
 
 class DigitObserver:
+    """Keeps the residual stream of the split's first prompts, and fits the probes at the end."""
+
     def __init__(self, model: Model, eval_set: EvalSet) -> None:
-        asked, self._sites = eval_set.examples.take(slice(MAX_PROMPTS)), stream_sites(model.config)
-        self._numbers = [*asked.operands.T.tolist(), eval_set.whole_answers[: len(asked)].tolist()]
-        self._states = np.zeros((len(self._sites), len(asked), model.config.width), np.float32)
+        examples = eval_set.examples.take(slice(MAX_PROMPTS))
+        answers = eval_set.whole_answers[: len(examples)]
+        self._sites = stream_sites(model.config)
+        self._numbers = [*examples.operands.T.tolist(), answers.tolist()]
+        self._states = np.zeros((len(self._sites), len(examples), model.config.width), np.float32)
 
     def add(self, completion: Completion, labels: Labels) -> None:
         [rows] = np.nonzero(labels.indices < self._states.shape[1])
-        for kept, site in zip(self._states, self._sites, strict=True):
-            kept[labels.indices[rows]] = to_host(completion.states[site])[rows]
+        for site_states, site in zip(self._states, self._sites, strict=True):
+            site_states[labels.indices[rows]] = to_host(completion.states[site])[rows]
 
     def result(self) -> DigitProbes:
         places = max(len(str(abs(value))) for values in self._numbers for value in values)
@@ -59,13 +70,21 @@ class DigitObserver:
 def read_digits(
     states: Float[np.ndarray, "samples width"], digits: Int[np.ndarray, "samples places"]
 ) -> Float[np.ndarray, " places"]:
-    """A ridge regression on each place's (cos, sin) of 2π digit / 10, read as the nearest digit."""
+    """Return the cross-validated accuracy of a circular probe for each decimal place.
+
+    A ridge regression predicts the cosine and sine of 2π · digit / 10. The predicted digit is the
+    one with the nearest angle.
+    """
     scaled = states / (states.std(axis=0, dtype=float) + 1e-12 + 1e-5 * np.abs(states).max())
-    circle, read = np.exp(2j * np.pi * digits / 10), np.zeros(digits.shape, complex)
+    circle = np.exp(2j * np.pi * digits / 10)
+    predicted = np.zeros(digits.shape, complex)
     for is_held_out in held_out_folds(digits):
-        centred, known = scaled - scaled[~is_held_out].mean(axis=0), circle[~is_held_out]
-        fitted = centred[~is_held_out]
-        gram = fitted.T @ fitted + _RIDGE * len(fitted) * np.eye(fitted.shape[1])
-        weights = linalg.cho_solve(linalg.cho_factor(gram), fitted.T @ known.view(float))
-        read[is_held_out] = (centred[is_held_out] @ weights).view(complex) + known.mean(axis=0)
-    return (np.round(np.angle(read) * 10 / (2 * np.pi)) % 10 == digits).mean(axis=0)
+        centred = scaled - scaled[~is_held_out].mean(axis=0)
+        targets = circle[~is_held_out]
+        training = centred[~is_held_out]
+        gram = training.T @ training + _RIDGE * len(training) * np.eye(training.shape[1])
+        weights = linalg.cho_solve(linalg.cho_factor(gram), training.T @ targets.view(float))
+        predicted[is_held_out] = (centred[is_held_out] @ weights).view(complex) + targets.mean(
+            axis=0
+        )
+    return (np.round(np.angle(predicted) * 10 / (2 * np.pi)) % 10 == digits).mean(axis=0)

@@ -1,4 +1,4 @@
-"""Logit lens: after which layer does the residual stream hold the answer?"""
+"""The logit lens, which shows after which layer the residual stream holds the answer."""
 
 import numpy as np
 from jaxtyping import Float
@@ -15,13 +15,19 @@ _TOLERANCES = np.array([0, 2, 10])
 
 
 class Lens(Result[None]):
-    """Accuracies. Entry 0 reads the embedding, and entry i + 1 the stream after layer i."""
+    """The accuracy of the logit lens at each depth.
+
+    Entry 0 is for the embedding, and entry i + 1 for the residual stream after layer i.
+    """
 
     AXES = {"after_layer": -1}
 
     exact: Float[np.ndarray, " depths"]
+    """The share of prompts whose top number is the correct answer."""
     within_2: Float[np.ndarray, " depths"]
+    """The share of prompts whose top number is at most 2 away from the correct answer."""
     within_10: Float[np.ndarray, " depths"]
+    """The share of prompts whose top number is at most 10 away from the correct answer."""
 
 
 class LensObserver:
@@ -35,10 +41,11 @@ class LensObserver:
         model, numbers = self._model, self._model.number_classes
         # Each state passes the final norm with its own scale, as if the model ended there.
         logits = (unembed(model, completion.states[site], numbers) for site in self._sites)
-        top = np.stack([to_host(each).argmax(axis=-1) for each in logits])
-        misses = np.abs(top - labels.answers)[:, labels.counted]
-        self._hits += (misses <= _TOLERANCES[:, None, None]).sum(axis=-1)
-        self._count += misses.shape[1]
+        top = np.stack([to_host(site_logits).argmax(axis=-1) for site_logits in logits])
+        distances = np.abs(top - labels.answers)[:, labels.counted]
+        self._hits += (distances <= _TOLERANCES[:, None, None]).sum(axis=-1)
+        self._count += distances.shape[1]
 
     def result(self) -> Lens:
-        return Lens(*(self._hits / self._count))
+        exact, within_2, within_10 = self._hits / self._count
+        return Lens(exact=exact, within_2=within_2, within_10=within_10)

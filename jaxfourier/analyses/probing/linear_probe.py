@@ -1,4 +1,7 @@
-"""Can n mod T be read linearly from a state? A spike at period T does not promise that."""
+"""Linear probes that read n mod T from a state.
+
+A spike at period T in a spectrum does not guarantee that n mod T can be read, so this tests it.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,14 +15,17 @@ _SHRINKAGE = 0.1
 
 
 def modulus_of(size: int, component: int) -> int:
-    """After how many numbers a component repeats: 5 for period 2.5."""
+    """Return the smallest whole number after which a component repeats: 5 for period 2.5."""
     return size // math.gcd(size, component)
 
 
 def held_out_folds(numbers: Int[np.ndarray, "samples ..."]) -> Bool[np.ndarray, "folds samples"]:
-    """Samples of one number stay together, or a probe could learn the numbers by heart."""
-    distinct, which = np.unique(numbers, axis=0, return_inverse=True)
-    folds = np.random.RandomState(0).permutation(len(distinct))[which.ravel()] % FOLDS
+    """Return a mask of the held-out samples for each cross-validation fold.
+
+    All samples of one number are in the same fold. Otherwise a probe could memorise the numbers.
+    """
+    distinct, inverse = np.unique(numbers, axis=0, return_inverse=True)
+    folds = np.random.RandomState(0).permutation(len(distinct))[inverse.ravel()] % FOLDS
     return folds == np.arange(FOLDS)[:, None]
 
 
@@ -28,42 +34,47 @@ def kappas(
     numbers: Int[np.ndarray, " samples"],
     moduli: Iterable[int],
 ) -> dict[int, float | None]:
-    """Cohen's κ of a linear probe, on numbers that it was not fitted on. None with too few."""
+    """Return the cross-validated Cohen's κ of a linear probe for each modulus.
+
+    The probe is scored on numbers that it was not fitted on. κ is None if there are too few
+    distinct numbers for the modulus.
+    """
     # scikit-learn takes a second to import.
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
     distinct = np.unique(numbers)
-    found: dict[int, float | None] = dict.fromkeys(sorted(set(moduli)))
-    if not (probed := [modulus for modulus in found if FOLDS * modulus <= len(distinct)]):
-        return found
+    results: dict[int, float | None] = dict.fromkeys(sorted(set(moduli)))
+    if not (probed := [modulus for modulus in results if FOLDS * modulus <= len(distinct)]):
+        return results
     residues = numbers % np.array(probed)[:, None]
-    guesses = np.zeros_like(residues)
+    predictions = np.zeros_like(residues)
     classes = np.hstack([np.eye(size, dtype=states.dtype)[numbers % size] for size in probed])
     for is_held_out in held_out_folds(numbers):
-        # One regression narrows the states down for all moduli. Its largest score alone would
-        # confuse neighbours on a circle, which a discriminant on the scores tells apart.
+        # One regression reduces the states to class scores for all moduli. Taking the largest
+        # score would confuse neighbours on a circle, so a discriminant classifies the scores.
         ridge = make_pipeline(StandardScaler(), Ridge(_RIDGE * len(states), solver="cholesky"))
         scores = ridge.fit(states[~is_held_out], classes[~is_held_out]).predict(states)
-        for row, own in enumerate(np.split(scores.astype(float), np.cumsum(probed)[:-1], axis=1)):
-            guesses[row, is_held_out] = _discriminate(own, residues[row], is_held_out)
-    return found | dict(zip(probed, map(_kappa, residues, guesses), strict=True))
+        by_modulus = np.split(scores.astype(float), np.cumsum(probed)[:-1], axis=1)
+        for row, class_scores in enumerate(by_modulus):
+            predictions[row, is_held_out] = _discriminate(class_scores, residues[row], is_held_out)
+    return results | dict(zip(probed, map(_kappa, residues, predictions), strict=True))
 
 
 def _discriminate(scores: np.ndarray, residues: np.ndarray, is_held_out: np.ndarray) -> np.ndarray:
-    """The class with the nearest mean, by Mahalanobis's distance."""
-    known = scores[~is_held_out]
-    seen, which = np.unique(residues[~is_held_out], return_inverse=True)
-    means = np.array([known[which == label].mean(axis=0) for label in range(len(seen))])
-    scatter = (known - means[which]).T @ (known - means[which]) / len(known)
-    floor = _SHRINKAGE * known.var(axis=0).mean() + np.finfo(np.float32).tiny
+    """Assign each held-out sample to the class with the nearest mean, by Mahalanobis distance."""
+    training = scores[~is_held_out]
+    classes, labels = np.unique(residues[~is_held_out], return_inverse=True)
+    means = np.array([training[labels == label].mean(axis=0) for label in range(len(classes))])
+    scatter = (training - means[labels]).T @ (training - means[labels]) / len(training)
+    floor = _SHRINKAGE * training.var(axis=0).mean() + np.finfo(np.float32).tiny
     gaps = scores[is_held_out, None] - means
     distances = (gaps @ np.linalg.inv(scatter + floor * np.eye(len(scatter))) * gaps).sum(axis=-1)
-    return seen[distances.argmin(axis=1)]
+    return classes[distances.argmin(axis=1)]
 
 
-def _kappa(truths: np.ndarray, guesses: np.ndarray) -> float | None:
+def _kappa(truths: np.ndarray, predictions: np.ndarray) -> float | None:
     from sklearn.metrics import cohen_kappa_score
 
-    return float(cohen_kappa_score(truths, guesses)) if np.ptp([truths, guesses]) else None
+    return float(cohen_kappa_score(truths, predictions)) if np.ptp([truths, predictions]) else None

@@ -1,4 +1,4 @@
-"""A site's values at the answer position, over the pairs (a, b)."""
+"""Collects a site's values at the answer position over the grid of operand pairs (a, b)."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,54 +23,67 @@ Pairs = Int[np.ndarray, "pairs 2"]
 
 
 class Grid(NamedTuple):
+    """Problems that are arranged in a square, with a row for each a and a column for each b."""
+
     examples: Examples
     cells: Int[np.ndarray, "pairs 2"]
-    """Each problem's row and column."""
+    """The row and the column of each problem."""
     side: int
+    """The number of rows, which is also the number of columns."""
 
 
 def grid_of(model: Model, eval_set: EvalSet, most: int | None = None, template: int = -1) -> Grid:
-    """The task's pairs, or if those are sampled, all groups at the place with zeros elsewhere.
+    """Return the task's operand pairs, arranged in a grid.
 
-    With `most`, so many rows and columns from the task's first operand on.
+    If the task samples its operands, the grid runs over all values of the digit group at
+    `eval_set.place` instead, and the other digits are zero. `most` limits the number of rows and
+    columns, which are counted from the smallest operand.
     """
-    task, group = eval_set.task, model.tokenizer.group_digits or 1
+    task = eval_set.task
+    group = model.tokenizer.group_digits or 1
     if not task.digits:
         pairs, answers = possible_problems(task, model.tokenizer)
-        side, first, scale = min(len(task.operands), most or sys.maxsize), task.min_operand, 1
+        side = min(len(task.operands), most or sys.maxsize)
+        first = task.min_operand
+        scale = 1
         is_inside = pairs.max(axis=1) < first + side
         pairs, answers = pairs[is_inside], answers[is_inside]
     else:
-        first, scale = 0, 10 ** (group * (eval_set.place or 0))
+        first = 0
+        scale = 10 ** (group * (eval_set.place or 0))
         side = min(10**group, max(1, 10**task.digits // scale), most or sys.maxsize)
         pairs = all_pairs(np.arange(side), np.arange(side)).astype(object) * scale
         if task.order == "ascending":
             pairs = TASKS[task.name].oriented(pairs[pairs[:, 0] <= pairs[:, 1]])
         answers = TASKS[task.name].operation(*pairs.T)
-    examples = eval_set.about(model, pairs, answers, template)
+    examples = eval_set.encode_problems(model, pairs, answers, template)
     return Grid(examples, ((examples.operands - first) // scale).astype(int), side)
 
 
 def values_at(
     model: Model, prompts: Prompts, units: Mapping[Site, Any], preamble: Sequence[int] = ()
 ) -> Float[np.ndarray, "pairs units"]:
-    """`units` has an index for each site, and their values stand side by side."""
-    progress, read = Progress(model.name, len(prompts)), decoding.read_preamble(model, preamble)
+    """Return the values of the chosen units at the last token of each prompt.
+
+    `units` maps each site to an index into its units. The sites' values are concatenated in order.
+    """
+    progress = Progress(model.name, len(prompts))
+    preamble_cache = decoding.read_preamble(model, preamble)
     names = tuple(sorted({site.name for site in units}))
     values: Any = None
     for batch in batches(model, prompts, "prefill"):
-        prefilled = decoding.prefill(model, batch, preamble=read)
+        prefilled = decoding.prefill(model, batch, preamble=preamble_cache)
         states = decoding.complete(model, prefilled, capture=names).states
-        own = np.hstack([to_host(states[site])[:, index] for site, index in units.items()])
+        batch_values = np.hstack([to_host(states[site])[:, index] for site, index in units.items()])
         if values is None:
-            values = np.empty((len(prompts), own.shape[1]), np.float32)
-        values[batch.indices] = own[: len(batch.indices)]
+            values = np.empty((len(prompts), batch_values.shape[1]), np.float32)
+        values[batch.indices] = batch_values[: len(batch.indices)]
         progress.advance(len(batch.indices))
     return values
 
 
 def on_grid(pairs: Pairs, values: Float[np.ndarray, "pairs units"], size: int) -> np.ma.MaskedArray:
-    """(a, b, units), masked where there is no pair."""
+    """Arrange the values in an array of shape (a, b, units), masked where there is no pair."""
     grid = np.ma.masked_array(np.zeros((size, size, values.shape[1]), np.float32), True)
     grid[*pairs.T] = values
     return grid

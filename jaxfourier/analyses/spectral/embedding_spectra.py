@@ -1,4 +1,4 @@
-"""Which periods stand out in the embeddings of the number tokens?"""
+"""Finds the periods that stand out in the embeddings of the number tokens."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -22,33 +22,51 @@ from jaxfourier.inference.model import Model
 
 @dataclass(frozen=True)
 class Component:
+    """One of the largest high-band components of an embedding."""
+
     period: float
+    """The component's period, in numbers."""
     magnitude: float
+    """The norm of its cosine and sine coefficients, over all columns of the embedding."""
     p_value: float
     """How often shuffled numbers give as sharp a peak anywhere in the high band."""
     is_outlier: bool
+    """Whether `p_value` is significant at the 1% level."""
     modulus: int
+    """The smallest whole number after which the component repeats: 5 for period 2.5."""
     kappa: float | None
-    """Of a probe for the number modulo that."""
+    """Cohen's κ of a linear probe for the number modulo `modulus`, or None with too few numbers."""
 
 
 @dataclass(frozen=True)
 class Spectrum:
+    """The Fourier spectrum of one set of number embeddings."""
+
     count: int
-    """How many numbers there are. The first `size` of them are transformed."""
+    """The number of number tokens."""
     size: int
+    """The length of the transform, which covers the first `size` numbers."""
     outliers: list[Component]
-    """The largest components of the high band, largest first, whether they beat chance or not."""
+    """The largest components of the high band, largest first, whether significant or not."""
     high_band_median: float
+    """The median magnitude in the high band."""
     magnitudes: list[float]
+    """The magnitude of each component k, starting at 0. Component k has period `size` / k."""
 
 
 class EmbeddingSpectra(Result["EmbeddingSpectra"]):
-    AXES, AVERAGED = {"component": 0}, ()
+    """The Fourier spectra of a model's number embeddings."""
+
+    AXES = {"component": 0}
+    AVERAGED = ()
 
     name: str
+    """The name of the model or the arm."""
     bare: Spectrum
+    """The spectrum of the tokens without a leading space, which are the answers."""
     spaced: Spectrum | None
+    """The spectrum of the tokens with a leading space, which are the operands. It is None if there
+    are too few of them."""
 
     def to_frame(self) -> pd.DataFrame:
         frames = []
@@ -61,7 +79,11 @@ class EmbeddingSpectra(Result["EmbeddingSpectra"]):
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> "EmbeddingSpectra":
         spaced = [seed.spaced for seed in seeds if seed.spaced]
-        return cls(name, _mean([seed.bare for seed in seeds]), _mean(spaced) if spaced else None)
+        return cls(
+            name,
+            _mean_spectrum([seed.bare for seed in seeds]),
+            _mean_spectrum(spaced) if spaced else None,
+        )
 
 
 def embedding_spectra(
@@ -70,7 +92,10 @@ def embedding_spectra(
     spaced: Float[np.ndarray, "spaced width"],
     max_operand: int = PAPER_MAX_OPERAND,
 ) -> EmbeddingSpectra:
-    """Answers are the bare tokens. Spaced tokens stand for operands, so they stop at the last."""
+    """Return the spectra of the bare and the spaced number tokens.
+
+    The bare tokens are the answers. The spaced tokens are operands, so they end at `max_operand`.
+    """
     spaced = spaced[: max_operand + 1]
     return EmbeddingSpectra(
         name, _spectrum_of(bare), _spectrum_of(spaced) if len(spaced) >= MIN_COUNT else None
@@ -78,39 +103,52 @@ def embedding_spectra(
 
 
 def model_spectra(model: Model) -> EmbeddingSpectra:
+    """Return the spectra of a model's number embeddings."""
     max_operand = model.training.task.max_operand if model.training else PAPER_MAX_OPERAND
     bare, spaced = model.number_embedding(), model.number_embedding(spaced=True)
     return embedding_spectra(model.name, bare, spaced, max_operand)
 
 
-def _mean(spectra: list[Spectrum]) -> Spectrum:
-    def judged(k: int) -> tuple[float, float | None]:
-        """The median seed's p-value. A seed in which it is no peak at all counts as 1."""
-        own = [peak for each in spectra for peak in each.outliers if peak.period == each.size / k]
-        chances = [peak.p_value for peak in own] + [1.0] * (len(spectra) - len(own))
-        return statistics.median_high(chances), spread([peak.kappa for peak in own]).mean
+def _mean_spectrum(spectra: list[Spectrum]) -> Spectrum:
+    def p_value_and_kappa(k: int) -> tuple[float, float | None]:
+        """Return the median p-value and the mean κ of component k over the seeds.
 
-    magnitudes = np.mean([each.magnitudes for each in spectra], axis=0)
-    return _summarise(magnitudes, spectra[0].count, judged)
+        A seed in which k is not among the largest components counts as a p-value of 1.
+        """
+        peaks = [peak for seed in spectra for peak in seed.outliers if peak.period == seed.size / k]
+        p_values = [peak.p_value for peak in peaks] + [1.0] * (len(spectra) - len(peaks))
+        return statistics.median_high(p_values), spread([peak.kappa for peak in peaks]).mean
+
+    magnitudes = np.mean([seed.magnitudes for seed in spectra], axis=0)
+    return _summarise(magnitudes, spectra[0].count, p_value_and_kappa)
 
 
 def _summarise(
     magnitudes: Float[np.ndarray, " components"],
     count: int,
-    judged: Callable[[int], tuple[float, float | None]],
+    p_value_and_kappa: Callable[[int], tuple[float, float | None]],
 ) -> Spectrum:
-    size, largest = basis_for(count).size, []
+    size = basis_for(count).size
+    largest = []
     for k in largest_high_components(magnitudes):
-        chance, kappa = judged(k)
-        peak = size / k, float(magnitudes[k]), chance, chance <= LEVEL
-        largest.append(Component(*peak, modulus_of(size, k), kappa))
+        p_value, kappa = p_value_and_kappa(k)
+        component = Component(
+            period=size / k,
+            magnitude=float(magnitudes[k]),
+            p_value=p_value,
+            is_outlier=p_value <= LEVEL,
+            modulus=modulus_of(size, k),
+            kappa=kappa,
+        )
+        largest.append(component)
     median = float(np.median(magnitudes[high_band_start(size) :]))
     return Spectrum(count, size, largest, median, magnitudes.tolist())
 
 
 def _spectrum_of(rows: Float[np.ndarray, "numbers width"]) -> Spectrum:
-    size, magnitudes = basis_for(len(rows)).size, np.linalg.norm(spectrum(rows, axis=0), axis=1)
-    chances = shuffle_test(rows[:size])
+    size = basis_for(len(rows)).size
+    magnitudes = np.linalg.norm(spectrum(rows, axis=0), axis=1)
+    p_values = shuffle_test(rows[:size])
     moduli = {k: modulus_of(size, k) for k in largest_high_components(magnitudes)}
     kappa = kappas(rows[:size], np.arange(size), moduli.values())
-    return _summarise(magnitudes, len(rows), lambda k: (float(chances[k]), kappa[moduli[k]]))
+    return _summarise(magnitudes, len(rows), lambda k: (float(p_values[k]), kappa[moduli[k]]))

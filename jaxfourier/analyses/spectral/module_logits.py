@@ -1,4 +1,4 @@
-"""What does each module add to the number logits of one prompt?"""
+"""Computes what each module adds to the number logits of one prompt."""
 
 from collections.abc import Sequence
 
@@ -20,22 +20,30 @@ from jaxfourier.tasks.tokenizer import Prompts, padded
 
 
 class ModuleLogits(Result[None]):
-    """The first axis is attention, then the MLP."""
+    """What each module adds to the number logits of one prompt, and the spectra of that.
+
+    On the first axis of the arrays, entry 0 is attention and entry 1 is the MLP.
+    """
 
     AXES = {"site": list(MODULE_SITES), "layer": 0, "number": 0}
     COLUMNS, AVERAGED = ("logits",), ("logits", "magnitude")
 
     prompt: str
+    """The text of the prompt."""
     answer: int
     """The number that the model ranks first."""
     logits: Float[np.ndarray, "sites layers numbers"]
+    """Each module's output at the last token, multiplied by the unembedding W_U."""
     periods: Float[np.ndarray, " components"]
+    """The period of each Fourier component."""
     magnitude: Float[np.ndarray, "sites layers components"]
+    """The magnitude of each Fourier component of `logits`."""
 
 
 def module_logits(
     model: Model, prompt: str, completion: Completion, unembedding: str, basis: str
 ) -> ModuleLogits:
+    """Return the logits of each module and their spectra, from one prompt's completion."""
     matrix = model.unembedding(unembedding)
     periods = basis_for(len(matrix), basis).periods
     logits = np.array(completion.module_states(model.config.layers))[:, :, 0] @ matrix.T
@@ -44,9 +52,9 @@ def module_logits(
 
 
 def complete_tokens(model: Model, tokens: Prompts, preamble: Sequence[int] = ()) -> Completion:
-    """Of one prompt."""
+    """Run one prompt, and return its completion on the host with the modules' outputs."""
     [batch] = batches(model, padded([[*preamble, *tokens[0].tolist()]]), "prefill")
-    context = decoding.prefill(model, batch)
-    completion = decoding.complete(model, context, capture=tuple(MODULE_SITES.values()))
+    prefilled = decoding.prefill(model, batch)
+    completion = decoding.complete(model, prefilled, capture=tuple(MODULE_SITES.values()))
     require_finite(model, completion)
     return jax.tree.map(to_host, completion)

@@ -1,4 +1,4 @@
-"""Which periods does each module, or each head, write into the logits over a split?"""
+"""Measures the periods that each module or attention head writes to the logits over a split."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from jaxfourier.models.context import MODULE_SITES, Site
 from jaxfourier.models.precision import EXACT
 from jaxfourier.models.weights import bind_block, block_weights
 
-# A fixed rule of thumb, and no significance test.
+# The share of variance that a fit must explain. It is a rule of thumb, not a significance test.
 EXPLAINED = 0.25
 _ROUNDING = 1e-6
 MEASURES = ("magnitude", "baseline", "variance", "explained")
@@ -33,12 +33,17 @@ MEASURES = ("magnitude", "baseline", "variance", "explained")
 
 @dataclass(frozen=True)
 class Peak:
+    """A large high-band component of the attention or MLP logits, averaged over the layers."""
+
     site: str
     period: float
     over_median: Spread
-    """Over the high band's median: the paper's evidence, which W_U alone can produce."""
+    """Its magnitude divided by the high band's median. This is the paper's evidence, but W_U alone
+    can produce it."""
     over_baseline: Spread
+    """Its magnitude divided by that of random states with the same norms."""
     explained: Spread
+    """The share of its variance that the answer explains."""
     stands_out: bool
 
 
@@ -55,15 +60,15 @@ def stands_out(over_baseline: float, explained: float) -> bool:
 
 
 def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
-    """For attention and for the MLPs, the high band's largest components, over layers and seeds."""
+    """Return the largest high-band components of attention and the MLPs, over layers and seeds."""
     pooled = [over_layers(spectra) for spectra in seeds]
     magnitude, baseline, explained = (
-        np.stack([getattr(each, name) for each in pooled], axis=1)
+        np.stack([getattr(seed, name) for seed in pooled], axis=1)
         for name in ("magnitude", "baseline", "explained")
     )
     periods = seeds[0].periods
     median = np.median(magnitude[..., high_band_start(int(periods[1])) :], axis=-1)
-    # Where W_U lacks a period, as a table of sinusoids does, these are only rounding.
+    # Where W_U lacks a period, as a table of sinusoids does, these are only rounding errors.
     median[median < _ROUNDING * magnitude.max(axis=-1)] = 0
     baseline[baseline < _ROUNDING * baseline.max(axis=-1, keepdims=True)] = 0
     peaks = []
@@ -72,29 +77,43 @@ def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
             over_baseline = _ratio(magnitude[row, :, k], baseline[row, :, k])
             share = spread(explained[row, :, k].tolist())
             over_median = _ratio(magnitude[row, :, k], median[row])
-            is_clear = stands_out(over_baseline.mean or 0, share.mean or 0)
-            peaks.append(Peak(site, float(periods[k]), over_median, over_baseline, share, is_clear))
+            is_feature = stands_out(over_baseline.mean or 0, share.mean or 0)
+            peaks.append(
+                Peak(site, float(periods[k]), over_median, over_baseline, share, is_feature)
+            )
     return peaks
 
 
 def strongest_heads(heads: Spectra) -> list[list[int]]:
-    """[layer, head] of those with the most variance that the answer explains, strongest first."""
-    written = (heads.variance * heads.explained).sum(axis=-1)
-    order = np.argsort(-written, axis=None, kind="stable")[: min(OUTLIERS, (written > 0).sum())]
-    return np.stack(np.unravel_index(order, written.shape), axis=1).tolist()
+    """Return [layer, head] of the attention heads with the most variance explained by the answer.
+
+    The strongest head comes first.
+    """
+    explained_variance = (heads.variance * heads.explained).sum(axis=-1)
+    order = np.argsort(-explained_variance, axis=None, kind="stable")[
+        : min(OUTLIERS, (explained_variance > 0).sum())
+    ]
+    return np.stack(np.unravel_index(order, explained_variance.shape), axis=1).tolist()
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> Spread:
-    return spread((above[below > 0] / below[below > 0]).tolist())
+def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> Spread:
+    return spread((numerator[denominator > 0] / denominator[denominator > 0]).tolist())
 
 
 @dataclass(frozen=True)
 class PooledSpectra:
+    """The modules' spectra, averaged over the layers and summarised over an arm's seeds."""
+
     over_layers: Spreads
     peaks: list[Peak]
 
 
 class ModuleSpectra(Spectra, Result[PooledSpectra]):
+    """The spectrum of each module's logits over a split.
+
+    The axes of the arrays are the site (attention, then the MLP), the layer and the component.
+    """
+
     AXES = {"site": list(MODULE_SITES), "layer": 0, "component": 0}
     AVERAGED = MEASURES
 
@@ -104,8 +123,13 @@ class ModuleSpectra(Spectra, Result[PooledSpectra]):
 
 
 class HeadSpectra(Spectra, Result[dict[str, list[list[int]]]]):
+    """The spectrum of each attention head's logits over a split.
+
+    The axes of the arrays are the layer, the attention head and the component.
+    """
+
     AXES = {"layer": 0, "head": 0, "component": 0}
-    AVERAGED = ()  # Heads are numbered at random.
+    AVERAGED = ()  # The order of the attention heads differs between seeds.
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> dict[str, list[list[int]]]:
@@ -127,8 +151,8 @@ class _SpectraObserver:
 
     def add(self, completion: Completion, labels: Labels) -> None:
         waves = moments.answer_waves(self._basis, labels.answers, labels.counted)
-        found = self._moments(completion, waves.astype(np.float32), labels.counted)
-        self._sums.add(jax.tree.map(to_host, found), moments.wave_sums(waves))
+        batch_sums = self._moments(completion, waves.astype(np.float32), labels.counted)
+        self._sums.add(jax.tree.map(to_host, batch_sums), moments.wave_sums(waves))
 
     def _fields(self) -> dict[str, np.ndarray]:
         return vars(self._sums.spectra(self._basis, self._gram, len(self._reader)))
@@ -144,9 +168,11 @@ class ModuleObserver(_SpectraObserver):
 
 
 class HeadObserver(_SpectraObserver):
-    """A head writes its values through its rows of the output matrix. The bias is no head's.
+    """Accumulates the spectrum of each attention head.
 
-    A norm after attention scales all heads alike, by what they write together.
+    A head's output is its values times its rows of the output matrix. The bias belongs to no head.
+    If a norm follows attention, it scales all heads by one factor, which depends on their total
+    output.
     """
 
     def __init__(self, model: Model, unembedding: str, basis: str) -> None:
@@ -160,9 +186,9 @@ class HeadObserver(_SpectraObserver):
         for layer, block in enumerate(self._blocks):
             heads = completion.states[Site("heads", layer)]
             if self._config.block == "post_norm":
-                heads = _over_norm(self._config, block, heads)
+                heads = _divide_by_output_rms(self._config, block, heads)
             layers.append(_head_moments(heads, *self._readers[layer], waves, counted))
-        return jax.tree.map(lambda *each: np.stack(list(map(to_host, each))), *layers)
+        return jax.tree.map(lambda *arrays: np.stack(list(map(to_host, arrays))), *layers)
 
     def result(self) -> HeadSpectra:
         return HeadSpectra(**self._fields())
@@ -181,18 +207,22 @@ def _module_moments(
 
 
 @partial(jax.jit, static_argnums=0)
-def _over_norm(
+def _divide_by_output_rms(
     config: TransformerConfig, block: dict[str, Array], heads: Float[Array, "prompts width"]
 ) -> Float[Array, "prompts width"]:
-    written = bind_block(config, block).attention.output(heads, EXACT)
-    return heads * jax.lax.rsqrt(jnp.square(written).mean(-1, keepdims=True) + config.norm_epsilon)
+    """Divide the heads' values by the root mean square of the attention output."""
+    output = bind_block(config, block).attention.output(heads, EXACT)
+    return heads * jax.lax.rsqrt(jnp.square(output).mean(-1, keepdims=True) + config.norm_epsilon)
 
 
 @partial(jax.jit, static_argnums=0)
 def _head_readers(
     config: TransformerConfig, block: dict[str, Array], reader: Float[Array, "width coefficients"]
 ) -> tuple[Float[Array, "heads inner coefficients"], Float[Array, "heads inner inner"]]:
-    """Gives a head's coefficients and its norm without forming its full-width output."""
+    """Return the matrices that give an attention head's Fourier coefficients and output norm.
+
+    They avoid computing each head's output at the full width of the model.
+    """
     output = block["attention.output.weight"].astype(reader.dtype)
     if config.block == "post_norm":
         output *= block["attention_norm.gain"]

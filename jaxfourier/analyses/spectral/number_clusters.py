@@ -1,4 +1,4 @@
-"""Do the number embeddings group by size, or by last digit?"""
+"""Clusters the number embeddings, to show whether they group by size or by last digit."""
 
 import numpy as np
 import pandas as pd
@@ -11,22 +11,30 @@ _PERPLEXITY = 30
 
 
 class NumberClusters(Result[None]):
+    """Ten k-means clusters of the number embeddings, and a two-dimensional layout to draw them."""
+
     AXES = {"number": 0}
-    # Clusters are numbered at random, so only what the seeds' have in common is averaged.
-    COLUMNS, AVERAGED = ("clusters",), ("size_agreement", "digit_agreement")
+    COLUMNS = ("clusters",)
+    # Cluster labels are arbitrary, so only the agreement scores are averaged over seeds.
+    AVERAGED = ("size_agreement", "digit_agreement")
 
     points: Float[np.ndarray, "numbers 2"]
+    """The t-SNE coordinates of each number."""
     clusters: Int[np.ndarray, " numbers"]
-    """Found in the embedding itself, so that they are no artefact of t-SNE."""
+    """The cluster of each number. The clusters are found in the embedding itself, so they are not
+    an artefact of t-SNE."""
     size_agreement: float
+    """The adjusted mutual information between a number's cluster and the tenth of the range that
+    the number is in."""
     digit_agreement: float
-    """Adjusted mutual information with the tenth of the range, and with the last digit."""
+    """The adjusted mutual information between a number's cluster and its last digit."""
 
     def to_frame(self) -> pd.DataFrame:
         return super().to_frame().assign(x=self.points[:, 0].tolist(), y=self.points[:, 1].tolist())
 
 
 def cluster_numbers(embedding: Float[np.ndarray, "numbers width"]) -> NumberClusters:
+    """Cluster the rows of the embedding with k-means, and lay them out with t-SNE."""
     # scikit-learn takes a second to import, and only this analysis needs it.
     from sklearn.cluster import KMeans
     from sklearn.manifold import TSNE
@@ -44,6 +52,6 @@ def cluster_numbers(embedding: Float[np.ndarray, "numbers width"]) -> NumberClus
         points = layout.fit_transform(embedding)
         clusters = KMeans(CLUSTERS, n_init=10, random_state=0).fit_predict(embedding)
     numbers = np.arange(count)
-    kinds = numbers * CLUSTERS // count, numbers % 10
-    by_size, by_digit = (float(adjusted_mutual_info_score(kind, clusters)) for kind in kinds)
+    by_size = float(adjusted_mutual_info_score(numbers * CLUSTERS // count, clusters))
+    by_digit = float(adjusted_mutual_info_score(numbers % 10, clusters))
     return NumberClusters(points, clusters, by_size, by_digit)

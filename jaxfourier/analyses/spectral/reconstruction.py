@@ -1,4 +1,4 @@
-"""Do a few Fourier components of the final logits give the answer?"""
+"""Reconstructs one prompt's final logits from their largest Fourier components."""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -12,24 +12,38 @@ LARGEST = 10
 
 
 class Reconstruction(Result[None]):
-    """The largest components come first. The constant is left out, since it moves no answer."""
+    """The largest Fourier components of one prompt's final logits, largest first.
+
+    The constant component is left out, since it does not affect the answer.
+    """
 
     AXES = {"order": 0}
     COLUMNS, AVERAGED = ("periods", "magnitude", "is_high"), ()
 
     prompt: str
+    """The text of the prompt."""
     answer: int
+    """The number that the model ranks first."""
     logits: Float[np.ndarray, " size"]
+    """The final logits of the numbers that the transform covers."""
     periods: Float[np.ndarray, " largest"]
+    """The period of each component."""
     magnitude: Float[np.ndarray, " largest"]
+    """The magnitude of each component."""
     is_high: Bool[np.ndarray, " largest"]
+    """Whether each component is in the high band."""
     waves: Float[np.ndarray, "largest size"]
-    """Each component's part of the logits."""
+    """Each component's contribution to the logits."""
     slowest_wave: Float[np.ndarray, " size"]
+    """The contribution of component 1, which has the longest period."""
 
 
 def reconstruct(prompt: str, completion: Completion, largest: int = LARGEST) -> Reconstruction:
-    """In the default basis, since only an orthonormal one adds up to the logits again."""
+    """Return the largest Fourier components of a prompt's final logits.
+
+    This always uses the default basis, since the components add up to the logits only if the basis
+    is orthonormal.
+    """
     logits = np.asarray(completion.number_logits, np.float64)[0]
     basis = basis_for(len(logits))
     signal = logits[: basis.size]
