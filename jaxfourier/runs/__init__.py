@@ -1,1 +1,4 @@
-"""The run folder. No other package knows its format, which docs/run-folder.md describes."""
+"""Reads and writes the run folder.
+
+No other package knows its format, which docs/run-folder.md describes.
+"""

@@ -1,4 +1,7 @@
-"""What an arm's checkpoints need to become whole models: the tokenizer and the untrained rows."""
+"""Writes and reads the files that an arm's runs share, such as the tokenizer and untrained rows.
+
+A checkpoint needs them to become a whole model.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -35,7 +38,10 @@ def write_arm_files(
     shared_start: Weights,
     effects: Sequence[EditEffect],
 ) -> None:
-    """Each seed draws for itself what `shared_start` lacks."""
+    """Write the arm's tokenizer, its token rows, the effects of its edits, and their checksums.
+
+    Each seed draws for itself the initial weights that `shared_start` lacks.
+    """
     tensors = {"trained_tokens": trained_tokens}
     if not np.array_equal(head_tokens, trained_tokens):
         tensors["head_tokens"] = head_tokens
@@ -56,7 +62,7 @@ def starts_to_keep(
     trained_tokens: Int[np.ndarray, " rows"],
     head_tokens: Int[np.ndarray, " head_rows"],
 ) -> Weights:
-    """Those of which checkpoints lack some rows, by their keys in a file."""
+    """Return the initial weights of which checkpoints lack some rows, by their keys in a file."""
     return {
         STARTS[name]: initial
         for name, initial in start.items()
@@ -66,8 +72,10 @@ def starts_to_keep(
 
 def are_readable(folder: RunFolder, arm: str, has_edits: bool) -> bool:
     try:
-        for read in (read_tokenizer, read_arm_tensors, *[read_edit_effects] * has_edits):
-            read(folder, arm)
+        read_tokenizer(folder, arm)
+        read_arm_tensors(folder, arm)
+        if has_edits:
+            read_edit_effects(folder, arm)
     except InputError:
         return False
     return True
@@ -87,7 +95,7 @@ def read_tokenizer(folder: RunFolder, arm: str) -> Tokenizer:
 
 
 def task_tokenizer(folder: RunFolder, arm: str) -> NumberEncoding:
-    """It writes numbers as the arm's task does."""
+    """Return the arm's tokenizer, with the number encoding of the arm's task."""
     return encoding_for(folder.arm(arm).task, read_tokenizer(folder, arm))
 
 

@@ -1,4 +1,4 @@
-"""A model as the files of a Hugging Face folder."""
+"""Converts a model to the files of a Hugging Face folder."""
 
 import json
 import math
@@ -34,7 +34,11 @@ _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 def exported_files(
     model: Model, dtype: str, companions: Mapping[str, bytes]
 ) -> Iterator[tuple[str, bytes]]:
-    """`companions` are files to pass on. config.json is last, so half a folder is no model."""
+    """Yield the name and the content of each file of the exported model.
+
+    `companions` are further files to include unchanged. config.json comes last, so that a folder
+    that was only partly written is not taken for a model.
+    """
     tokenizer = model.tokenizer
     if not tokenizer.is_standard:
         raise InputError(
@@ -42,7 +46,8 @@ def exported_files(
             "of transformers would not. Its weights are in `jaxfourier.load(...).weights`."
         )
     config, weights = _expressible(model, dtype)
-    source, run = _source_of(model), model.training
+    source = _source_of(model)
+    run = model.training
     if run:  # The base's settings, such as a penalty on repeats, were not made for its answers.
         ids = {key: (source.config | source.generation).get(key) for key in TOKEN_IDS}
         source = replace(source, generation=ids | _generation_of_run(run, model))
@@ -51,8 +56,8 @@ def exported_files(
     yield from (_tokenizer_files(tokenizer, source, config.context) | dict(companions)).items()
 
     content |= {key: source.config.get(key) for key in TOKEN_IDS}
-    rates = {} if run else source.config
-    content |= {key: rates.get(key, model.dropout) for key in family.dropouts}
+    dropout_rates = {} if run else source.config
+    content |= {key: dropout_rates.get(key, model.dropout) for key in family.dropouts}
     content |= {"torch_dtype": dtype, FROM_A_RUN: model.start != "prompted"}
     content[ANCESTORS] = ancestors_of_model(model)
     yield "config.json", _json(content)
@@ -60,7 +65,8 @@ def exported_files(
 
 def _expressible(model: Model, dtype: str) -> tuple[TransformerConfig, Mapping[str, Any]]:
     """Return a model with the same logits, with the parts that transformers cannot leave out."""
-    config, weights = model.config, dict[str, Any](model.weights_on_one_device)
+    config = model.config
+    weights = dict[str, Any](model.weights_on_one_device)
     if config.positions == "none":
         config = replace(config, positions="learned")
         weights["positions"] = np.zeros((config.context, config.width), np.float32)
@@ -69,13 +75,14 @@ def _expressible(model: Model, dtype: str) -> tuple[TransformerConfig, Mapping[s
     if dtype == "float16":
         raise InputError("A model without norms needs the range of float32 or bfloat16.")
     if config.tied_head:
-        config, weights[HEAD] = replace(config, tied_head=False), weights[EMBEDDING]
+        config = replace(config, tied_head=False)
+        weights[HEAD] = weights[EMBEDDING]
     length = len(model.training.task.modular_words) if model.training else config.context
     return with_idle_norms(config, weights, length)
 
 
 def _source_of(model: Model) -> SourceSettings:
-    """Where none is known, the end token is told by its name."""
+    """Return the model's Hugging Face settings. If it has none, find the end token by its name."""
     special = model.tokenizer.special_tokens
     end = next((token for token in _END_TOKENS if token in special), None)
     config, tokens = ({"eos_token_id": special[end]}, {"eos_token": end}) if end else ({}, {})

@@ -1,4 +1,4 @@
-"""A study's folder: which study it holds, and the files that its runs share."""
+"""Reads and writes a run folder's manifest, its study, and the other files that its runs share."""
 
 import platform
 import re
@@ -30,14 +30,14 @@ from jaxfourier.tasks.tokenizer import SourceSettings
 from jaxfourier.version import __version__
 
 FOLDER_FORMAT = 7
-"""Each format only adds to the one before, so a sweep that trains on raises a folder's to this."""
+"""The current format. Each only adds to the one before, so a sweep upgrades its folder to this."""
 MANIFEST = "manifest.json"
 _REPORT_RECORD = "report.provenance.json"
-# So that no edit of that record can have anything else deleted.
+# Only such files are deleted, so that an edited report record cannot delete anything else.
 _REPORT_FILE = re.compile(r"report\.html|(figures|results)/[\w-]+\.\w+")
 # A network disk may take this long to show a new file to another host.
 SHARING_SECONDS = 60
-_SAME_FINGERPRINT = 1e-4
+_FINGERPRINT_TOLERANCE = 1e-4
 _LIBRARIES = (
     "jax",
     "jaxlib",
@@ -52,31 +52,35 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class ArmRecord:
-    """What an arm's settings came to, given its base model and tokenizer."""
+    """The values that follow from an arm's settings, given its base model and its tokenizer."""
 
     decoder: TransformerConfig
     data_hash: str
     base_hash: str | None
-    """Of the pre-trained weights and the arrays that the arm starts from, if any."""
+    """A hash of the pre-trained weights and the arrays that the arm starts from, if any."""
     steps_per_epoch: int
     total_steps: int
     edits_reach_all: bool = False
-    """Whether it has edits, and they reach every row that its task uses."""
+    """Whether the arm has edits, and they change every row that its task uses."""
     parents: list[str] = field(default_factory=list)
-    """Those of model.base and embedding.source that name a run."""
+    """The keys, among model.base and embedding.source, that name a run."""
     ancestors: list[Ancestor] = field(default_factory=list, compare=False)
     optimizer_fingerprint: float | None = field(default=None, compare=False)
+    """A number that distinguishes the user's own optimiser from others."""
     loss_fingerprint: list[float] | None = field(default=None, compare=False)
-    """These two tell the user's own optimiser and loss from others."""
+    """Numbers that distinguish the user's own loss from others."""
     source: SourceSettings | None = field(default=None, compare=False)
-    """Of the Hugging Face model whose tokenizer it has."""
+    """The settings of the Hugging Face model whose tokenizer the arm uses."""
     parent_arms: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
     """For each of `parents`, that arm's settings when this one was begun."""
     doubles_start: bool | None = field(default=None, compare=False)
-    """As `Tokenizer.doubles_start`. Before format 7 it is None, and the templates decide."""
+    """The value of `Tokenizer.doubles_start`. Before format 7 it is None, and templates decide."""
 
     def start(self, arm: Arm) -> str:
-        """As `Arm.start`. The paper's comparisons say nothing of a run's child."""
+        """Return `Arm.start`, or "other" if the arm descends from another run.
+
+        The paper's comparisons say nothing about such an arm.
+        """
         return "other" if self.parents or self.ancestors else arm.start
 
     def schedule(self, arm: Arm) -> integrity.Validations:
@@ -96,7 +100,10 @@ class RunFolder:
         return storage.exists(self._manifest) and storage.exists(self._study)
 
     def study(self) -> Study:
-        """The arms as they were trained. study.toml is a copy, which a user may have edited."""
+        """Return the study as it was trained, from the manifest.
+
+        study.toml is only a copy, which a user may have edited.
+        """
         if not self.exists:
             raise InputError(
                 f"{self.path} is not a run folder: it lacks {MANIFEST} or study.toml. "
@@ -107,8 +114,8 @@ class RunFolder:
 
     def arm(self, name: str) -> Arm:
         table = self.manifest()["study"]
-        alone = {"format": table.get("format", 1), "arms": {name: table["arms"][name]}}
-        return parse_study(alone).arms[name]
+        single_arm_study = {"format": table.get("format", 1), "arms": {name: table["arms"][name]}}
+        return parse_study(single_arm_study).arms[name]
 
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest)
@@ -127,20 +134,21 @@ class RunFolder:
         manifest = manifest or self.manifest()
         try:
             record = manifest["arms"][arm]
-            decoder, source = TransformerConfig.from_table(record["decoder"]), record.get("source")
+            config = TransformerConfig.from_table(record["decoder"])
+            source = record.get("source")
             return ArmRecord(
-                **record | {"decoder": decoder, "source": source and SourceSettings(**source)}
+                **record | {"decoder": config, "source": source and SourceSettings(**source)}
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise damaged(self._manifest, f"no valid record of arm {arm}") from error
 
     def arm_records(self) -> dict[str, ArmRecord]:
-        """Of the arms that have been begun, and none if this is no run folder yet."""
+        """Return the records of the arms that have been begun, or none if this is a new folder."""
         manifest = self.manifest() if self.exists else {"arms": {}}
         return {arm: self.arm_record(arm, manifest) for arm in manifest["arms"]}
 
     def hub_commit(self, arm: str) -> str | None:
-        """Of the Hugging Face model that the arm was begun from."""
+        """Return the commit of the Hugging Face model that the arm was begun from."""
         sweeps = (sweep.get("arms", {}) for sweep in self.manifest()["sweeps"])
         return next((arms[arm]["hub_commit"] for arms in sweeps if arm in arms), None)
 
@@ -161,9 +169,9 @@ class RunFolder:
 
         def row(run: Run) -> dict[str, Any]:
             record = records[run.arm]
-            found = integrity.inspect(run, record.schedule(arms[run.arm]))
-            lead = {"arm": run.arm, "seed": run.seed, "total_steps": record.total_steps}
-            return lead | asdict(found.marked(damage[run.arm]))
+            inspection = integrity.inspect(run, record.schedule(arms[run.arm]))
+            identity = {"arm": run.arm, "seed": run.seed, "total_steps": record.total_steps}
+            return identity | asdict(inspection.marked(damage[run.arm]))
 
         runs = (self.run(name, seed) for name, arm in arms.items() for seed in arm.seeds)
         return {"runs": list(storage.map_concurrently(row, runs))}
@@ -182,7 +190,7 @@ class RunFolder:
         write_json(self._summary, summary)
 
     def refresh_summary(self) -> dict[str, Any]:
-        """Bring summary.json up to date, and drop a report that would falsely pass for current."""
+        """Bring summary.json up to date. If it has changed, remove the outdated report."""
         summary = self.summary()
         with suppress(InputError):  # It may be missing or damaged.
             if summary == read_json(self._summary):
@@ -211,12 +219,12 @@ class RunFolder:
         storage.require_writable(self.path)
         names = storage.names_in(self.path)
         if self.exists:
-            if found := differences(self.path, held := self.study(), study):
+            if conflicts := differences(self.path, stored_study := self.study(), study):
                 heading = f"{self.path} holds a different study. These keys differ:"
-                advice = way_out(self.path, held, study)
-                raise InputError("\n  ".join([heading, *found]) + f"\n{advice}")
+                advice = way_out(self.path, stored_study, study)
+                raise InputError("\n  ".join([heading, *conflicts]) + f"\n{advice}")
         elif MANIFEST in names and not any(self.path.glob("*/seed-*/checkpoints")):
-            self.manifest()  # Ours, and killed while it was being made.
+            self.manifest()  # A run folder whose sweep was killed while it was creating it.
         elif any(name != LOCK and not name.endswith(storage.PARTIAL_SUFFIX) for name in names):
             raise InputError(
                 f"{self.path} holds other files, and is not a run folder. "
@@ -224,26 +232,33 @@ class RunFolder:
             )
 
     def unfinished(self, arms: Mapping[str, Arm]) -> list[str]:
-        """Those with a run to train, or with files of their own to write again."""
-        held, records = self.study().arms if self.exists else {}, self.arm_records()
+        """Return the arms that have a run to train, or shared files that must be written again."""
+        stored_arms = self.study().arms if self.exists else {}
+        records = self.arm_records()
 
         def has_steps_left(name: str, seeds: list[int]) -> bool:
-            is_open = partial(
-                integrity.has_steps_left, validations=records[name].schedule(held[name])
+            is_unfinished = partial(
+                integrity.has_steps_left, validations=records[name].schedule(stored_arms[name])
             )
-            return any(list(storage.map_concurrently(is_open, (self.run(name, n) for n in seeds))))
+            return any(
+                list(
+                    storage.map_concurrently(
+                        is_unfinished, (self.run(name, seed) for seed in seeds)
+                    )
+                )
+            )
 
         return [
             name
             for name, arm in arms.items()
-            if name not in held
+            if name not in stored_arms
             or has_steps_left(name, arm.seeds)
-            or is_longer(held[name], arm)
+            or is_longer(stored_arms[name], arm)
             or integrity.arm_damage(self.path / name, bool(arm.embedding.edits))
         ]
 
     def describe(self, description: str) -> None:
-        """A new description outdates the report."""
+        """Update the study's description. If it has changed, remove the outdated report."""
         manifest = self.manifest() if self.exists else {"study": {}}
         if manifest["study"].get("description", description) != description:
             storage.remove(self.report)
@@ -251,7 +266,10 @@ class RunFolder:
             self._write(manifest)
 
     def leave_token(self) -> str:
-        """A new file's name, by which another host can tell that it sees this folder."""
+        """Write an empty file, and return its name.
+
+        Another host looks for the file, to check that it sees the same folder.
+        """
         name = f"{uuid.uuid4().hex}{storage.PARTIAL_SUFFIX}"
         write_file(self.path / name, b"")
         return name
@@ -281,18 +299,18 @@ class RunFolder:
         manifest = self.manifest()
         started = manifest["arms"]
         for name, record in records.items():
-            held = self.arm_record(name, manifest) if name in started else record
-            prints = {
-                "optimiser": (held.optimizer_fingerprint, record.optimizer_fingerprint),
-                "loss": (held.loss_fingerprint, record.loss_fingerprint),
+            stored = self.arm_record(name, manifest) if name in started else record
+            fingerprints = {
+                "optimiser": (stored.optimizer_fingerprint, record.optimizer_fingerprint),
+                "loss": (stored.loss_fingerprint, record.loss_fingerprint),
             }
-            for kind, (before, now) in prints.items():
-                if not np.allclose(before or 0, now or 0, rtol=_SAME_FINGERPRINT, atol=0):
+            for kind, (before, now) in fingerprints.items():
+                if not np.allclose(before or 0, now or 0, rtol=_FINGERPRINT_TOLERANCE, atol=0):
                     raise InputError(
                         f"Arm {name} of {self.path} was begun with another {kind} than the one "
                         "given. Give that one, or choose another folder."
                     )
-            if replace(held, total_steps=record.total_steps) != record:
+            if replace(stored, total_steps=record.total_steps) != record:
                 raise InputError(
                     f"Arm {name} of {self.path} was started from another tokenizer, config or "
                     "weights than model.base has now, or from another array in its edits. Restore "
@@ -302,18 +320,23 @@ class RunFolder:
     def record_sweep(
         self, study: Study, records: dict[str, ArmRecord], sweep: dict[str, Any]
     ) -> None:
-        """The recorded arms belong to the folder from here on: write their other files first."""
+        """Record a sweep and its arms in the manifest.
+
+        From then on, the arms belong to the folder, so write their other files first.
+        """
         manifest = self.manifest()
         manifest["format"] = FOLDER_FORMAT
-        held = self.study() if self.exists else Study("", {})
-        for name in records.keys() & held.arms:
-            # First, or a kill would leave runs that seem to have stopped early.
+        stored_study = self.study() if self.exists else Study("", {})
+        for name in records.keys() & stored_study.arms:
+            # This comes first, or a kill could leave runs that seem to have stopped early.
             self._reopen(name, study.arms[name], records[name], self.arm_record(name, manifest))
-        arms = held.arms | {name: study.arms[name] for name in records}
+        arms = stored_study.arms | {name: study.arms[name] for name in records}
         # In the study's order, whichever arm was started first: the first is the reference.
         arms = {name: arms[name] for name in study.arms if name in arms} | arms
         points = {name: point for name, point in study.grid_points.items() if name in arms}
-        manifest["study"] = Study(study.description, arms, held.grid_points | points).to_table()
+        manifest["study"] = Study(
+            study.description, arms, stored_study.grid_points | points
+        ).to_table()
         manifest["arms"] |= {name: asdict(record) for name, record in records.items()}
         versions = {"jaxfourier": __version__, "python": platform.python_version()}
         versions |= {library: metadata.version(library) for library in _LIBRARIES}
@@ -331,8 +354,10 @@ class RunFolder:
         """
         manifest = self.manifest()
         latest = manifest["sweeps"][-1]
-        alike = [sweep for sweep in manifest["sweeps"] if sweep.get("devices") == latest["devices"]]
-        earlier = [group for sweep in alike for group in sweep.get("groups", ())]
+        on_same_devices = [
+            sweep for sweep in manifest["sweeps"] if sweep.get("devices") == latest["devices"]
+        ]
+        earlier = [group for sweep in on_same_devices for group in sweep.get("groups", ())]
         known = {name for group in earlier for name in group}
         new = [[name for name in group if name not in known] for group in groups]
         if any(new):
@@ -340,7 +365,7 @@ class RunFolder:
             write_json(self._manifest, manifest)
         return {name: len(group) for group in (*earlier, *new) for name in group}
 
-    def _reopen(self, name: str, arm: Arm, record: ArmRecord, held: ArmRecord) -> None:
+    def _reopen(self, name: str, arm: Arm, record: ArmRecord, stored: ArmRecord) -> None:
         """Mark as unfinished the runs that ended only because their arm was shorter."""
 
         def reopen(run: Run) -> None:
@@ -350,7 +375,7 @@ class RunFolder:
                 run.checkpoints.keep_for_good(outcome.step)  # Published figures may rest on it.
                 storage.remove(run.outcome_file)
 
-        if held.total_steps < record.total_steps:
+        if stored.total_steps < record.total_steps:
             self._remove_report()
         list(storage.map_concurrently(reopen, (self.run(name, seed) for seed in arm.seeds)))
 

@@ -1,4 +1,4 @@
-"""A checkpoint and its arm's files, put together as a whole model."""
+"""Loads a whole model from a run's checkpoint and its arm's files."""
 
 import hashlib
 from collections.abc import Sequence
@@ -59,13 +59,16 @@ def load_model(
 
 
 def _digest(weights: Weights) -> str:
-    """Tell identical seeds apart from others. A sample of each weight is enough for that."""
+    """Return a hash that shows whether two seeds are identical.
+
+    A sample of each weight suffices.
+    """
     samples = (weights[name].flat[::_SAMPLE_STRIDE].tobytes() for name in sorted(weights))
     return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
 def whole_weights(folder: RunFolder, run: Run, step: int) -> Weights:
-    """At a saved step, over the tokenizer's whole vocabulary."""
+    """Return the weights at a saved step, with a row for every token of the vocabulary."""
     try:
         position, weights = run.checkpoints.restore_weights(step)
     except InputError as error:
@@ -75,8 +78,9 @@ def whole_weights(folder: RunFolder, run: Run, step: int) -> Weights:
     tensors = read_arm_tensors(folder, run.arm)
     if BASE in record.parents:
         tensors |= read_start(run)
-    config, std = record.decoder, arm.model.init_std
-    drawn = {
+    config = record.decoder
+    std = arm.model.init_std
+    initialisers = {
         EMBEDDING: lambda: random_embedding(config.vocabulary, config.width, run.seed, std),
         HEAD: lambda: random_head(config, run.seed, std)[HEAD],
         HEAD_BIAS: lambda: np.zeros(config.vocabulary, np.float32),
@@ -88,7 +92,9 @@ def whole_weights(folder: RunFolder, run: Run, step: int) -> Weights:
             whole = np.empty_like(weights[name])
         else:
             scale = np.float32(1 if arm.freezes(name) else position.untrained_row_scale)
-            whole = scale * (tensors[STARTS[name]] if STARTS[name] in tensors else drawn[name]())
+            whole = scale * (
+                tensors[STARTS[name]] if STARTS[name] in tensors else initialisers[name]()
+            )
         whole[trained] = weights[name]
         weights[name] = whole
     return weights

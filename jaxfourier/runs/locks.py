@@ -1,4 +1,4 @@
-"""Keeps a second writer out of a run folder. A dead writer never blocks the next."""
+"""Locks a run folder, so that only one sweep writes to it. A dead sweep never blocks the next."""
 
 import itertools
 import logging
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder. Once the lock is lost, every write to the folder raises StorageError."""
+    """Lock the folder. If the lock is lost, every write to the folder raises StorageError."""
     with _Lease(folder) if storage.is_remote(folder) else _file_lock(folder) as require_held:
 
         def check(path: Path) -> None:
@@ -33,7 +33,7 @@ def locked(folder: Path) -> Iterator[None]:
 
         with storage.guarding(folder, check):
             yield
-        require_held()  # Or what was read last may belong to another study.
+        require_held()  # Otherwise the last read may have come from another study.
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _file_lock(folder: Path) -> Iterator[Callable[[], None]]:
         try:
             lock = filelock.FileLock(folder / LOCK).acquire(timeout=0)
         except filelock.Timeout as error:
-            raise _taken(folder) from error
+            raise _already_locked_error(folder) from error
 
     def require_held() -> None:
         # The lock moves with its file, so the path may by now name another sweep's folder.
@@ -60,7 +60,7 @@ def _file_lock(folder: Path) -> Iterator[Callable[[], None]]:
         yield require_held
 
 
-def _taken(folder: Path) -> InputError:
+def _already_locked_error(folder: Path) -> InputError:
     return InputError(
         f"Another process is writing to {folder}. Wait for it, or stop it; "
         "`jaxfourier status` shows how far it is."
@@ -68,9 +68,11 @@ def _taken(folder: Path) -> InputError:
 
 
 class _Lease:
-    """The highest number in .lock/ holds the folder, for as long as its content keeps changing.
+    """A lock for a folder in a bucket, which its holder must keep renewing.
 
-    Only one process can create the next number. Each compares times on its own clock alone.
+    The file with the highest number in .lock/ holds the folder, for as long as its content keeps
+    changing. Only one process can create the next number. Each process compares times only on its
+    own clock.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -78,7 +80,7 @@ class _Lease:
         self._number = 0
         # Numbers start again once the folder is free, so a number alone does not name its holder.
         self._token = uuid.uuid4().hex.encode()
-        self._beats = itertools.count()
+        self._heartbeats = itertools.count()
         self._renewed_at = time.monotonic()
         self._renewing = threading.RLock()
         self._is_lost = False
@@ -86,14 +88,14 @@ class _Lease:
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> Callable[[], None]:
-        self._number = self._outwait_holder() + 1
+        self._number = self._wait_for_expiry() + 1
         with storage.writing(self._folder):
             try:
                 storage.bucket_client().pipe_file(
-                    str(self._file(self._number)), self._beat(), mode="create"
+                    str(self._file(self._number)), self._heartbeat(), mode="create"
                 )
             except FileExistsError as error:
-                raise _taken(self._folder) from error
+                raise _already_locked_error(self._folder) from error
         self._renewed_at = time.monotonic()
         self._thread.start()
         return self.require_held
@@ -120,24 +122,24 @@ class _Lease:
     def _is_stale(self) -> bool:
         return time.monotonic() - self._renewed_at > LEASE_SECONDS / 2
 
-    def _outwait_holder(self) -> int:
-        """The number of the dead holder, or 0 if there is none."""
-        first = self._look()
-        if first[0]:
+    def _wait_for_expiry(self) -> int:
+        """Wait until any holder has proved dead. Return its number, or 0 if there is none."""
+        first_seen = self._read_lease()
+        if first_seen[0]:
             logger.info(
                 "The folder is locked. Waiting up to %d s for a sign of life.", LEASE_SECONDS
             )
         deadline = time.monotonic() + LEASE_SECONDS
-        while first[0] and time.monotonic() < deadline:
+        while first_seen[0] and time.monotonic() < deadline:
             time.sleep(LEASE_SECONDS / 30)
-            if not (seen := self._look())[0]:
+            if not (seen := self._read_lease())[0]:
                 return 0
-            if seen != first:
-                raise _taken(self._folder)
-        return first[0]
+            if seen != first_seen:
+                raise _already_locked_error(self._folder)
+        return first_seen[0]
 
-    def _look(self) -> tuple[int, bytes]:
-        if not (number := self._highest()):
+    def _read_lease(self) -> tuple[int, bytes]:
+        if not (number := self._highest_number()):
             return 0, b""
         try:
             return number, storage.read_bytes(self._file(number))
@@ -145,11 +147,11 @@ class _Lease:
             return (number, b"") if storage.exists(self._file(number)) else (0, b"")
 
     def _is_ours(self) -> bool:
-        number, content = self._look()
+        number, content = self._read_lease()
         return number == self._number and content.startswith(self._token)
 
-    def _beat(self) -> bytes:
-        return b"%s %d" % (self._token, next(self._beats))
+    def _heartbeat(self) -> bytes:
+        return b"%s %d" % (self._token, next(self._heartbeats))
 
     def _keep_renewing(self) -> None:
         while not self._is_lost and not self._ended.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
@@ -161,10 +163,10 @@ class _Lease:
             started = time.monotonic()
             self._is_lost = self._is_lost or not self._is_ours()
             if not self._is_lost:
-                storage.write_file(self._file(self._number), self._beat())
+                storage.write_file(self._file(self._number), self._heartbeat())
                 self._renewed_at = started
 
-    def _highest(self) -> int:
+    def _highest_number(self) -> int:
         names = storage.names_in(self._folder / LOCK)
         return max((int(name) for name in names if name.isdecimal()), default=0)
 

@@ -1,4 +1,4 @@
-"""A JSON Lines file with a record for each validation of a run."""
+"""Reads and writes a JSON Lines file that has a record for each validation of a run."""
 
 import json
 import threading
@@ -27,7 +27,7 @@ class Log(Generic[Record]):
         self._lock = threading.Lock()  # One thread appends while another uploads.
 
     def read(self) -> list[Record]:
-        """Up to the first damaged line. `integrity` tells whether any is missing."""
+        """Return the records up to the first damaged line. `integrity` checks for missing ones."""
         records = []
         content = storage.read_if_present(self._path) or b""
         with suppress(ValidationError):
@@ -63,7 +63,10 @@ class Log(Generic[Record]):
             self._written_at = time.monotonic()
 
     def rewind(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run writes again. Appending comes after."""
+        """Drop the lines after `step`, which a resumed run writes again.
+
+        Call it before `append`.
+        """
         self._written = "".join(_line(record) for record in self.read() if record.step <= step)
         write_file(self._path, self._written)
 

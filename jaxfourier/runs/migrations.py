@@ -1,6 +1,6 @@
-"""The only code that knows how earlier formats of the run folder differ from the current one.
+"""Reads earlier formats of the run folder. No other code knows how they differ from this one.
 
-Beyond what is here, a key that a later format added has a default in its record.
+Apart from the cases here, a key that a later format added has a default in its record.
 """
 
 import json
@@ -103,9 +103,9 @@ def _read_table(path: Path, checksums: dict[str, int], table: str) -> dict[str, 
 
 def _concatenate(blocks: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:
     starts = sorted(blocks)
-    parts = [blocks[start] for start in starts]
+    ordered = [blocks[start] for start in starts]
     # A weight is split along one axis at most.
-    return np.concatenate(parts, np.argmax(starts[-1])) if len(parts) > 1 else parts[0]
+    return np.concatenate(ordered, np.argmax(starts[-1])) if len(ordered) > 1 else ordered[0]
 
 
 def _checksum(index: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps, and which one it resumes from."""
+"""Decides which checkpoints a run keeps, and which one it resumes from."""
 
 import logging
 
@@ -8,27 +8,32 @@ from jaxfourier.runs.checkpoints import Checkpoint
 from jaxfourier.runs.integrity import Validations
 from jaxfourier.runs.run import Run
 
-# The one before the newest is the way back from a damaged checkpoint.
+# If the newest checkpoint is damaged, the run falls back to the one before it.
 ROLLING_CHECKPOINTS = 2
 
 logger = logging.getLogger(__name__)
 
 
 def recover(run: Run, validations: Validations) -> Checkpoint | None:
-    """Takes the run back to its last good checkpoint. None means its initial weights."""
+    """Take the run back to its last good checkpoint, and return that.
+
+    None means that the run starts from its initial weights.
+    """
     missing = validations.first_missing([line.step for line in run.metrics()])
-    if past := [step for step in run.checkpoints.steps() if step >= missing]:
+    if later_steps := [step for step in run.checkpoints.steps() if step >= missing]:
         logger.warning(
             "%s lacks step %d, so %s goes back to before that. Its later checkpoints are renamed, "
             "and can be deleted.",
-            *(run.metrics_file, missing, run.name),
+            run.metrics_file,
+            missing,
+            run.name,
         )
-        for step in past:
+        for step in later_steps:
             run.checkpoints.set_aside(step)
-    found = _last_good_checkpoint(run)
+    checkpoint = _last_good_checkpoint(run)
     # A run that has been made longer loses the line that it logged only for its end.
-    run.rewind_metrics(validations.last_by(found.run_state.step) if found else -1)
-    return found
+    run.rewind_metrics(validations.last_by(checkpoint.run_state.step) if checkpoint else -1)
+    return checkpoint
 
 
 def prune(run: Run, keep_every: int, newest: int = ROLLING_CHECKPOINTS) -> None:
@@ -55,15 +60,15 @@ def _last_good_checkpoint(run: Run) -> Checkpoint | None:
     # Two failures in a row point to the disk, and going further back would waste good work.
     for step in steps[::-1][:ROLLING_CHECKPOINTS]:
         try:
-            found = checkpoints.restore(step)
+            checkpoint = checkpoints.restore(step)
         except InputError as error:
             logger.warning("%s", error)
             continue
         if step != steps[-1]:
             logger.warning("%s resumes from step %d instead.", run.name, step)
             checkpoints.set_aside(steps[-1])
-        checkpoints.keep_only(set(steps))  # Frees what a killed save took of the disk.
-        return found
+        checkpoints.keep_only(set(steps))  # Deletes what an interrupted save left behind.
+        return checkpoint
     if steps == [0]:
         logger.warning("%s starts from its initial weights instead.", run.name)
         checkpoints.set_aside(0)

@@ -1,4 +1,4 @@
-"""One ARM/seed-N folder: its metrics, its checkpoints and how it ended."""
+"""Reads and writes one ARM/seed-N folder: the run's metrics, checkpoints and outcome."""
 
 import uuid
 from collections.abc import Iterable
@@ -23,16 +23,20 @@ class Metrics:
     val_loss: float
     val_accuracy: float
     train_accuracy: float | None = None
-    """Before format 3, it was not logged."""
+    """The accuracy on a sample of the training split. Before format 3, it was not logged."""
 
 
 @dataclass(frozen=True)
 class DynamicsRecord:
-    """On the validation split. Spectra are means over layers, for attention and then the MLPs."""
+    """The training dynamics at one step, measured on the validation split.
+
+    Each spectrum is a mean over the layers. It has one row for attention, and then one for the
+    MLPs.
+    """
 
     step: int
     accuracy_modulo: list[float]
-    """In the order of DIGIT_MODULI."""
+    """The accuracy of the answer modulo each of DIGIT_MODULI, in that order."""
     magnitude: list[list[float]]
     baseline: list[list[float]]
     following: list[list[float]]
@@ -52,9 +56,9 @@ class RunSummary:
     test_loss: float | None = None
     error: str | None = None
     leaked_test_prompts: int = 0
-    """How many of them a run that this one started from was trained on."""
+    """The number of test prompts that an ancestor of this run was trained on."""
     clean_test_accuracy: float | None = None
-    """On the others, if some leaked and some did not."""
+    """The accuracy on the test prompts that did not leak, if some leaked and some did not."""
 
     @property
     def unseen_test_accuracy(self) -> float | None:
@@ -85,7 +89,7 @@ class Run:
         return storage.exists(self.outcome_file)
 
     def saved_step(self, step: int | None = None) -> int:
-        """`step` if it has a checkpoint, and by default the last that has."""
+        """Return `step` if it has a checkpoint, or by default the last step that has one."""
         steps = self.checkpoints.steps()
         if not steps:
             raise InputError(f"{self.name} has no checkpoint yet. Run the sweep first.")
@@ -94,7 +98,10 @@ class Run:
         return steps[-1 if step is None else steps.index(step)]
 
     def tracking_id(self) -> str:
-        """The same after a resume, and another if the folder is deleted and trained again."""
+        """Return the run's id for experiment trackers.
+
+        It stays the same after a resume, and changes if the folder is deleted and trained again.
+        """
         if not storage.exists(path := self.path / "tracking-id.txt"):
             write_file(path, uuid.uuid4().hex)
         return read_bytes(path).decode().strip()

@@ -1,4 +1,4 @@
-"""Which runs a path names."""
+"""Finds the runs that a path names."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from jaxfourier.storage import PathLike, exists, is_remote, locate
 
 
 class Selection(NamedTuple):
-    """Which of a source's models, and how it is held."""
+    """The options that choose one of a source's models, and say how to load it."""
 
     arm: str | None = None
     seed: int | None = None
@@ -21,16 +21,20 @@ class Selection(NamedTuple):
 
 
 def find_runs(source: PathLike, selection: Selection) -> tuple[RunFolder, list[Run]] | None:
-    """The runs at a run folder, an ARM or an ARM/seed-N, or None if `source` is none of these.
+    """Return the runs at a run folder, an ARM or an ARM/seed-N, with their run folder.
 
-    A choice that does not apply to the kind of source is refused.
+    The result is None if `source` is none of these.
+
+    Raises:
+        InputError: If no run matches, or `selection` does not apply to this kind of source.
     """
-    path, (arm, seed, step, revision, *_) = locate(source), selection
+    path = locate(source)
+    arm, seed, step = selection.arm, selection.seed, selection.step
     # A hub name is no path, even when the working directory is a run folder.
     is_path = exists(path) or path.name.startswith("seed-")
-    top = 3 if is_remote(path) else 1  # Remote parts start with "/", "gs" and the bucket.
-    above = [path.parent, path.parent.parent][: len(path.parts) - top]
-    roots = (RunFolder(root) for root in (path, *above) if is_path)
+    root_depth = 3 if is_remote(path) else 1  # Remote parts start with "/", "gs" and the bucket.
+    parent_paths = [path.parent, path.parent.parent][: len(path.parts) - root_depth]
+    roots = (RunFolder(root) for root in (path, *parent_paths) if is_path)
     folder = next((root for root in roots if root.exists), None)
     if folder is None and is_remote(path):
         raise InputError(f"There is no run folder at {source}. Model folders must be on a disk.")
@@ -47,16 +51,17 @@ def find_runs(source: PathLike, selection: Selection) -> tuple[RunFolder, list[R
         if (arm, seed, step) != (None, None, None):
             raise InputError(f"{source} is not a run folder, so it has no arm, seed or step.")
         return None
-    if revision is not None:
+    if selection.revision is not None:
         raise InputError(f"{source} is a run folder, and only Hugging Face models have a revision.")
 
-    everything, study = folder.runs(), folder.study()
+    all_runs, study = folder.runs(), folder.study()
     if arm is not None and arm not in study.names:
         raise InputError(f"{folder.path} has no arm {arm!r}. {suggestion(arm, study.names)}")
-    arms, depth = study.select(arm), len(path.parts)
-    inside = (run for run in everything if run.path.parts[:depth] == path.parts)
+    arms = study.select(arm)
+    depth = len(path.parts)
+    inside = (run for run in all_runs if run.path.parts[:depth] == path.parts)
     runs = [run for run in inside if run.arm in arms and seed in (None, run.seed)]
     if not runs:
-        names = ", ".join(run.name for run in everything)
+        names = ", ".join(run.name for run in all_runs)
         raise InputError(f"No run at {source} matches. The folder has: {names}.")
     return folder, runs

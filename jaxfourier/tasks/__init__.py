@@ -1,1 +1,1 @@
-"""Prompts, their tokens, their splits, and how a batch of them is laid out."""
+"""Builds the arithmetic problems, tokenizes and splits them, and lays them out in batches."""

@@ -1,4 +1,4 @@
-"""A task's problems: drawn, worded, split and encoded."""
+"""Builds a task's dataset: draws its problems, words them, splits them and tokenizes them."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Examples:
     answers: Shaped[np.ndarray, " pairs"]
     templates: Int[np.ndarray, " pairs"]
     targets: Int[np.ndarray, "pairs targets"] | None = None
-    """With task.number_tokens: each answer as the tokenizer spells it, padded like a prompt."""
+    """The tokens of each answer, padded like a prompt. It is None without task.number_tokens."""
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -34,7 +34,7 @@ class Examples:
         return Examples(*(column[rows] for column in self._columns))
 
     def teacher_forced(self, encoding: NumberEncoding) -> Shaped[np.ndarray, "pairs _length"]:
-        """Return what a model reads to give each whole answer."""
+        """Return the inputs from which a model predicts each whole answer by teacher forcing."""
         if self.targets is None:
             return self.prompts
         return encoding.teacher_forced(self.prompts, self.targets)
@@ -44,8 +44,8 @@ class Examples:
         if self.targets is None:
             return self
         prompts, answers = encoding.at_place(self.prompts, self.targets, place, reverse)
-        asked = replace(self, prompts=prompts, answers=answers, targets=None)
-        return asked.take(np.flatnonzero(answers != PADDING))
+        examples = replace(self, prompts=prompts, answers=answers, targets=None)
+        return examples.take(np.flatnonzero(answers != PADDING))
 
     @property
     def _columns(self) -> list[np.ndarray]:
@@ -59,14 +59,14 @@ class Dataset:
     test: Examples
     tokenizer: NumberEncoding
     table: TokenTable | None = None
-    """What the ids of the prompts stand for, unless they are rows of the embedding."""
+    """The embedding row and the features of each prompt id, or None if the ids are the rows."""
 
     @property
     def splits(self) -> tuple[Examples, Examples, Examples]:
         return self.train, self.validation, self.test
 
     def joined(self) -> Examples:
-        """All three splits, in their order."""
+        """Return the training, validation and test examples together, in that order."""
         columns = zip(*(split._columns for split in self.splits), strict=True)
         return Examples(*map(np.concatenate, columns))
 
@@ -95,7 +95,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Problems:
-    """A task before any tokenizer."""
+    """A task's problems and their splits, before they are tokenized."""
 
     task: TaskSettings
     operands: Pairs
@@ -109,8 +109,10 @@ class Problems:
     def encoded(
         self, rows: slice | np.ndarray, tokenizer: NumberEncoding, context: int, preamble: int = 0
     ) -> Examples:
-        solved = self.operands[rows], self.answers[rows]
-        return encode_pairs(self.task, *solved, self.templates[rows], tokenizer, context, preamble)
+        pairs, answers = self.operands[rows], self.answers[rows]
+        return encode_pairs(
+            self.task, pairs, answers, self.templates[rows], tokenizer, context, preamble
+        )
 
 
 def build_dataset(settings: TaskSettings, tokenizer: Tokenizer, context: int) -> Dataset:
@@ -144,7 +146,8 @@ def encode_pairs(
     examples = Examples(pairs, prompts, answers, templates, targets)
     lengths = preamble + (examples.teacher_forced(tokenizer) != PADDING).sum(axis=1)
     if lengths.max(initial=0) > context:
-        [text] = prompt_texts(task, *(it[[lengths.argmax()]] for it in (templates, pairs)))
+        longest = [lengths.argmax()]
+        [text] = prompt_texts(task, templates[longest], pairs[longest])
         raise InputError(
             f"The prompt {text!r:.100} and its answer take {lengths.max()} tokens, and the "
             f"model's context has {context}. Raise model.context, or lower task.digits."
@@ -153,16 +156,21 @@ def encode_pairs(
 
 
 def one_token(settings: TaskSettings, tokenizer: Tokenizer | None) -> Tokenizer | None:
-    """The tokenizer of which every answer must be one token, if there is such a rule."""
+    """Return the tokenizer if every answer must be a single token of it, and otherwise None."""
     return None if settings.number_tokens else tokenizer
 
 
 def draw_problems(
     settings: TaskSettings, tokenizer: Tokenizer | None, split_as: TaskSettings | None = None
 ) -> Problems:
-    """With `split_as`, a task that differs from that one in its wording alone gets its split."""
+    """Return a task's problems, with their templates and their splits.
+
+    If `split_as` is a task that differs from this one only in its wording, the problems get the
+    same split as in that task.
+    """
     pairs, answers = task_of(settings).solved_pairs(settings, one_token(settings, tokenizer))
-    templates, count = templates_of(settings), len(pairs) * (2 if settings.order == "both" else 1)
+    templates = templates_of(settings)
+    count = len(pairs) * (2 if settings.order == "both" else 1)
     if count * (max(map(len, templates)) + len(settings.suffix)) > MAX_TASK_CHARACTERS:
         raise InputError(
             f"The task's {count:,} prompts pass the limit of {MAX_TASK_CHARACTERS:,} "
@@ -170,35 +178,39 @@ def draw_problems(
         )
 
     # NumPy promises that RandomState's stream never changes, so a run folder keeps its split.
-    wording, random = (np.random.RandomState(settings.data_seed) for _ in range(2))
-    chosen = wording.randint(len(templates), size=len(pairs), dtype=np.int32)
+    template_random, split_random = (np.random.RandomState(settings.data_seed) for _ in range(2))
+    template_indices = template_random.randint(len(templates), size=len(pairs), dtype=np.int32)
     # The split is drawn after the templates, so it depends on how many there are.
-    random.randint(len(templates_of(split_as or settings)), size=len(pairs), dtype=np.int32)
-    splits = split_pairs(pairs, settings, random)
+    split_random.randint(len(templates_of(split_as or settings)), size=len(pairs), dtype=np.int32)
+    splits = split_pairs(pairs, settings, split_random)
     if settings.order in ("either", "both"):
-        splits = _ordered(splits, pairs, settings)
-        taken = np.unique(np.concatenate(list(splits.values())))
-        splits = {name: np.searchsorted(taken, rows) for name, rows in splits.items()}
-        pairs, answers = (column[taken] for column in possible_problems(settings, tokenizer))
-        chosen = chosen[taken % len(chosen)]
-    return Problems(settings, pairs, answers, chosen, splits)
+        splits = _splits_with_mirrors(splits, pairs, settings)
+        used_rows = np.unique(np.concatenate(list(splits.values())))
+        splits = {name: np.searchsorted(used_rows, rows) for name, rows in splits.items()}
+        pairs, answers = (column[used_rows] for column in possible_problems(settings, tokenizer))
+        template_indices = template_indices[used_rows % len(template_indices)]
+    return Problems(settings, pairs, answers, template_indices, splits)
 
 
 def possible_problems(settings: TaskSettings, tokenizer: Tokenizer | None) -> Solved:
-    """The task's pairs, and after them their mirror images if its order allows those."""
-    task, tokenizer = task_of(settings), one_token(settings, tokenizer)
+    """Return the task's pairs and answers, followed by their mirror images if the order allows."""
+    task = task_of(settings)
+    tokenizer = one_token(settings, tokenizer)
     pairs, answers = task.solved_pairs(settings, tokenizer)
     if settings.order not in ("either", "both"):
         return pairs, answers
-    mirrored, their_answers = task.swapped(pairs, tokenizer)
-    return np.concatenate([pairs, mirrored]), np.concatenate([answers, their_answers])
+    mirrored, mirrored_answers = task.swapped(pairs, tokenizer)
+    return np.concatenate([pairs, mirrored]), np.concatenate([answers, mirrored_answers])
 
 
-def _ordered(
+def _splits_with_mirrors(
     splits: dict[str, np.ndarray], pairs: Pairs, settings: TaskSettings
 ) -> dict[str, np.ndarray]:
-    """The splits as places in `possible_problems`. A pair keeps its split under every order."""
-    # A stream of its own, and one draw for each pair, so that no split depends on another.
+    """Return the splits as indices into `possible_problems`.
+
+    A pair stays in the same split under every value of task.order.
+    """
+    # A separate random stream, with one draw for each pair, so that no split depends on another.
     draws = np.random.RandomState([settings.data_seed, 1]).random_sample(2 * len(pairs))
     if settings.order == "either":
         return {name: rows + len(pairs) * (draws[rows] < 0.5) for name, rows in splits.items()}
@@ -208,20 +220,26 @@ def _ordered(
 
 
 def example_prompt(settings: TaskSettings, examples: Examples) -> str:
-    """The paper's 15 + 93 in the last template if the task has it, or else the first prompt."""
-    has_them = not settings.digits and settings.min_operand <= 15 and settings.max_operand >= 93
-    if has_them and TASKS[settings.name].is_sum:
+    """Return a prompt to show as an example.
+
+    This is the paper's 15 + 93 in the last template if the task has that problem, and otherwise the
+    first prompt.
+    """
+    has_paper_operands = (
+        not settings.digits and settings.min_operand <= 15 and settings.max_operand >= 93
+    )
+    if has_paper_operands and TASKS[settings.name].is_sum:
         return prompt_text(settings, -1, 15, 93)
     return prompt_text(settings, int(examples.templates[0]), *examples.operands[0].tolist())
 
 
 def example_problem(settings: TaskSettings) -> tuple[str, int]:
-    """A prompt and its answer, with operands for which no two operations agree."""
-    few = settings.model_copy(update={"examples": 50}) if settings.digits else settings
-    pairs, answers = TASKS[settings.name].solved_pairs(few, None)
+    """Return a prompt and its answer, with operands for which no two operations agree."""
+    small_task = settings.model_copy(update={"examples": 50}) if settings.digits else settings
+    pairs, answers = TASKS[settings.name].solved_pairs(small_task, None)
     a, b = pairs.T
-    place = np.argmax((a != b) & (a > 2) & (b > 2))
-    return prompt_text(settings, -1, int(a[place]), int(b[place])), int(answers[place])
+    index = np.argmax((a != b) & (a > 2) & (b > 2))
+    return prompt_text(settings, -1, int(a[index]), int(b[index])), int(answers[index])
 
 
 def templates_of(settings: TaskSettings) -> list[str]:
@@ -231,7 +249,7 @@ def templates_of(settings: TaskSettings) -> list[str]:
 
 
 def wordings(settings: TaskSettings) -> list[str]:
-    """The templates in force, with the suffix."""
+    """Return the templates that the task uses, each with the suffix."""
     return [template + settings.suffix for template in templates_of(settings)]
 
 

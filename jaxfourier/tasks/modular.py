@@ -1,4 +1,4 @@
-"""Arithmetic modulo P, and the order in which each operation is an addition on a circle."""
+"""Helpers for arithmetic modulo P, where each operation is an addition on some circle."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,22 @@ from jaxtyping import Int
 from jaxfourier.config.settings import MODULAR_TEMPLATE, TaskSettings
 
 Form = tuple[str, ...]
-"""A prompt token by token: "{a}", "{b}" or "="."""
+"""The form of a prompt, token by token. Each entry is "{a}", "{b}" or "="."""
 
 
 @dataclass(frozen=True)
 class Circle:
-    """Operands `first[i]` and `second[j]` give the answer `first[(i + j) % size]`."""
+    """An ordering of the numbers in which an operation becomes an addition.
+
+    The operands `first[i]` and `second[j]` give the answer `first[(i + j) % size]`.
+    """
 
     first: Int[np.ndarray, " size"]
     second: Int[np.ndarray, " size"]
     generator: int | None = None
     """The base of the discrete logarithm, for multiplication."""
     reading: str | None = None
-    """What a, b and c then stand for, unless it is themselves."""
+    """A note on what a, b and c stand for in this order, or None if they are the plain numbers."""
 
     @property
     def size(self) -> int:
@@ -32,7 +35,7 @@ def form_of(task: TaskSettings) -> Form:
 
 
 def form_of_length(tokens: int) -> Form:
-    """For a model whose task is not recorded."""
+    """Return the default form with this many tokens, for a model whose task is not recorded."""
     return tuple(MODULAR_TEMPLATE.split()[:tokens])
 
 

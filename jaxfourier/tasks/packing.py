@@ -26,7 +26,7 @@ Batches = Int[AnyArray, "batches prompts length"]
 
 
 class PackedBatch(NamedTuple):
-    """One batch, or a stack of them along leading axes."""
+    """One batch laid out as rows, or a stack of such batches along the leading axes."""
 
     tokens: Int[AnyArray, "*batches rows"]
     positions: Int[AnyArray, "*batches rows"]
@@ -37,19 +37,20 @@ class PackedBatch(NamedTuple):
     paths: Int[AnyArray, "*batches prompts length"]
     """The row of each token of each prompt, padded with NO_ROW."""
     queries: Int[AnyArray, "*batches prompts queries"] | None = None
-    """The rows at which each prompt answers. Without it, that is its last."""
+    """The rows at which each prompt predicts its answer. If None, that is the prompt's last row."""
     features: Float[AnyArray, "*batches rows features"] | None = None
     """What the number encoding adds to the leading entries of each row's embedding."""
 
 
 class Origins(NamedTuple):
-    """Where a microbatch stands in the layout of the whole batch."""
+    """The location of a microbatch's rows and prompts in the layout of the whole batch."""
 
     rows: Int[AnyArray, "*batches rows"]
     prompts: Int[AnyArray, "*batches prompts"]
     block_rows: Int[AnyArray, "*batches"]
+    """The number of rows in each block of the whole batch."""
     ancestors: Int[AnyArray, "*batches"]
-    """The whole batch's rows in a block, and its slots for ancestors."""
+    """The number of slots for ancestors in each block of the whole batch."""
 
 
 def pad(batches: Batches) -> PackedBatch:
@@ -57,7 +58,8 @@ def pad(batches: Batches) -> PackedBatch:
 
     The padding may be on either side. It attends only to itself, and no token attends to it.
     """
-    xp, (count, prompts, length) = namespace(batches), batches.shape
+    xp = namespace(batches)
+    count, prompts, length = batches.shape
     rows = xp.arange(prompts * length, dtype=np.int32).reshape(prompts, length)
     is_token = batches != PADDING
     positions = xp.maximum(xp.cumsum(is_token, axis=-1, dtype=np.int32) - 1, 0)
@@ -95,7 +97,8 @@ def pack(
     Raises:
         ValueError: If a batch of NumPy arrays needs more than `capacity` rows.
     """
-    xp, (count, prompts, length) = namespace(batches), batches.shape
+    xp = namespace(batches)
+    count, prompts, length = batches.shape
     order, ordered, is_new = _find_nodes(batches, ranks)
     rows_so_far = xp.cumsum(is_new.reshape(count, -1), axis=1, dtype=np.int32).reshape(is_new.shape)
     if xp is np:
@@ -112,16 +115,18 @@ def pack(
     paths = xp.where(ordered == PADDING, NO_ROW, _running_maximum(new_rows, axis=1))
 
     zeros = xp.zeros((count, blocks * block_rows), np.int32)
-    places = xp.arange(prompts * length, dtype=np.int32).reshape(prompts, length)
-    first_places = _scatter_maximum(zeros, new_rows, places)
-    makers, positions = first_places // length, first_places % length
+    token_indices = xp.arange(prompts * length, dtype=np.int32).reshape(prompts, length)
+    first_token_indices = _scatter_maximum(zeros, new_rows, token_indices)
+    first_prompts, positions = first_token_indices // length, first_token_indices % length
     tokens = _scatter_maximum(zeros, new_rows, ordered)
     # Spare rows attend to themselves alone. A node's subtree ends with its last prompt.
-    own_ends = zeros + xp.arange(1, blocks * block_rows + 1, dtype=np.int32)
-    subtree_ends = _scatter_maximum(own_ends, paths, rows_so_far[..., -1:])
+    leaf_ends = zeros + xp.arange(1, blocks * block_rows + 1, dtype=np.int32)
+    subtree_ends = _scatter_maximum(leaf_ends, paths, rows_so_far[..., -1:])
 
     depth = length - 1 if blocks > 1 else 0
-    first_paths = xp.take_along_axis(paths, makers[:, ::block_rows, None], axis=1)[..., :depth]
+    first_paths = xp.take_along_axis(paths, first_prompts[:, ::block_rows, None], axis=1)[
+        ..., :depth
+    ]
     is_ancestor = xp.arange(depth) < positions[:, ::block_rows, None]
     return PackedBatch(
         tokens=tokens,
@@ -135,7 +140,10 @@ def pack(
 def with_queries(
     rows: PackedBatch, targets: Int[AnyArray, "*batches prompts queries"]
 ) -> PackedBatch:
-    """Each prompt answers at its last rows, one for each target. Padding repeats the last."""
+    """Return the batch with its `queries`: the last rows of each prompt, one for each target.
+
+    A target that is padding repeats the prompt's last row.
+    """
     xp = namespace(rows.paths)
     lengths, counts = ((ids >= 0).sum(axis=-1, keepdims=True) for ids in (rows.paths, targets))
     positions = xp.minimum(lengths - counts + xp.arange(targets.shape[-1]), lengths - 1)
@@ -145,7 +153,13 @@ def with_queries(
 def find_origins(
     whole: PackedBatch, microbatches: PackedBatch, places: Int[AnyArray, "microbatches prompts"]
 ) -> Origins:
-    """Each batch's `microbatches` come in turn. `places` are their prompts' in the batch."""
+    """Return where the rows and prompts of each microbatch lie in its whole batch.
+
+    Args:
+        whole: The undivided batches.
+        microbatches: The microbatches of the first batch, then those of the second, and so on.
+        places: For each microbatch, the indices of its prompts in the whole batch.
+    """
     xp = namespace(whole.paths)
     paths = whole.paths[:, places].reshape(microbatches.paths.shape)
     rows = _scatter_maximum(xp.zeros_like(microbatches.tokens), microbatches.paths, paths)
@@ -159,15 +173,16 @@ def find_origins(
 
 
 def joined(rows: PackedBatch) -> PackedBatch:
-    """A stack of batches, one after another. Each still numbers its own rows from 0."""
+    """Concatenate a stack of batches. Each batch still numbers its own rows from 0."""
     return PackedBatch(*(np.concatenate(field) for field in rows if field is not None))
 
 
 def worst_case_rows(prompts: Prompts, batch_size: int) -> int:
-    """The most rows that any batch drawn from `prompts` can need.
+    """Return the most rows that any batch drawn from `prompts` can need.
 
-    Each prompt, longest first, claims the nodes on its path that are still free. The largest
-    claims add up to the largest union of paths. No seed enters, so all runs share one shape.
+    Each prompt, longest first, claims the nodes on its path that are still free. The largest claims
+    add up to the largest union of paths. The result depends on no seed, so all runs share one
+    shape.
     """
     prompts = prompts[np.argsort((prompts == PADDING).sum(axis=1), kind="stable")]
     claims = np.zeros(len(prompts), np.int64)
@@ -184,7 +199,7 @@ def count_nodes(batches: Batches) -> Int[np.ndarray, " batches"]:
 
 
 def sorted_batches(prompts: Prompts, batch_size: int) -> Int[np.ndarray, "batches batch_size"]:
-    """Indices that batch similar prompts together. The last prompt fills the last batch."""
+    """Return indices that batch similar prompts together. Repeats fill the last batch."""
     order = np.lexsort(prompts.T[::-1])
     return np.pad(order, (0, -len(order) % batch_size), mode="edge").reshape(-1, batch_size)
 

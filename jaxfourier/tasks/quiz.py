@@ -1,4 +1,4 @@
-"""Questions as text, and the solved examples that may stand before them."""
+"""Holds questions as text, with the few-shot examples that may come before them."""
 
 import itertools
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Quiz:
     def identity(self) -> str:
         """The text whose digest an answers file stores. It must stay the same in every release."""
         task = _StoredTask.model_construct(**dict(self.task))
-        examples = "".join(shot.text for shot in self.shots)
+        examples = "".join(example.text for example in self.shots)
         return task.model_dump_json(exclude_defaults=True) + examples
 
 
@@ -53,21 +53,28 @@ def questions_at(problems: Problems, places: Int[np.ndarray, " chosen"]) -> list
 def encode_shots(
     tokenizer: NumberEncoding, shots: Sequence[Question], context: int, reverse: bool = False
 ) -> list[int]:
-    """One line for each. Prompt and answer are encoded apart, or the answer would be spaced."""
+    """Return the tokens of the few-shot examples, with one line for each.
+
+    Each prompt and its answer are encoded separately. Otherwise, the answer's token would include
+    the space before it.
+    """
     tokens: list[int] = []
-    for shot in shots:
-        tokens += tokenizer.encode([shot.text], context, len(tokens))[0].tolist()
-        answer = tokenizer.spell(shot.answer, True)[:-1] if reverse else None
-        tokens += answer or tokenizer.encode_piece(str(shot.answer))
+    for example in shots:
+        tokens += tokenizer.encode([example.text], context, len(tokens))[0].tolist()
+        answer = tokenizer.spell(example.answer, True)[:-1] if reverse else None
+        tokens += answer or tokenizer.encode_piece(str(example.answer))
         tokens += tokenizer.encode_piece(_AFTER_ANSWER)
     return tokens
 
 
 def as_chat(shots: Sequence[Question], question: Question) -> list[dict[str, str]]:
-    texts = [*(text for shot in shots for text in (shot.text, str(shot.answer))), question.text]
+    texts = [
+        *(text for example in shots for text in (example.text, str(example.answer))),
+        question.text,
+    ]
     roles = itertools.cycle(("user", "assistant"))
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
 def shots_as_text(shots: Sequence[Question]) -> str:
-    return "".join(f"{shot.text}{shot.answer}{_AFTER_ANSWER}" for shot in shots)
+    return "".join(f"{example.text}{example.answer}{_AFTER_ANSWER}" for example in shots)

@@ -1,4 +1,4 @@
-"""Pairs of operands from a range that is too large to list."""
+"""Samples pairs of operands from a range that is too large to list."""
 
 from functools import lru_cache
 
@@ -13,13 +13,14 @@ _DRAWN_AT_ONCE = 65_536
 _LIMB_DIGITS = 9
 
 Numbers = Shaped[np.ndarray, "*numbers"]
-"""Python's integers where int64 may be too small."""
+"""An array of integers. It holds Python's integers where int64 may be too small."""
 
 
 def sampled_pairs(settings: TaskSettings) -> Shaped[np.ndarray, "pairs 2"]:
-    """Distinct pairs a <= b, so that a problem's mirror image is no other split's."""
+    """Return distinct pairs with a <= b, so that no problem's mirror image is in another split."""
     assert settings.digits
-    operands, has_mirrors = 10**settings.digits, settings.order == "both"
+    operands = 10**settings.digits
+    has_mirrors = settings.order == "both"
     problems = operands**2 if has_mirrors else operands * (operands + 1) // 2
     examples = settings.examples or min(DEFAULT_EXAMPLES, problems)
     if examples > problems:
@@ -39,7 +40,11 @@ def lengths_of(numbers: Numbers) -> np.ndarray:
 
 @lru_cache(maxsize=2)
 def _sampled(digits: int, count: int, seed: int) -> Shaped[np.ndarray, "pairs 2"]:
-    """Each operand's length is uniform, and then its value. Short pairs may run out."""
+    """Draw `count` distinct pairs.
+
+    An operand's length is drawn uniformly, and then its value among the numbers of that length.
+    There are few short pairs, so those may run out.
+    """
     random = np.random.RandomState([seed, 4])  # NumPy never changes its stream.
     if 100**digits <= 8 * count:  # Drawing would mostly repeat itself.
         pairs = np.stack(np.triu_indices(10**digits), axis=1)
@@ -47,11 +52,11 @@ def _sampled(digits: int, count: int, seed: int) -> Shaped[np.ndarray, "pairs 2"
         rarity = sizes[lengths[pairs]].prod(axis=1)
         order = np.argsort(random.standard_exponential(len(pairs)) * rarity, kind="stable")
         return pairs[order[:count]].astype(object)
-    found: dict[tuple[int, int], None] = {}
-    while len(found) < count:
+    distinct_pairs: dict[tuple[int, int], None] = {}
+    while len(distinct_pairs) < count:
         a, b = (_operands(digits, random) for _ in range(2))
-        found |= dict.fromkeys(zip(np.minimum(a, b), np.maximum(a, b), strict=True))
-    return np.array(list(found)[:count], object)
+        distinct_pairs |= dict.fromkeys(zip(np.minimum(a, b), np.maximum(a, b), strict=True))
+    return np.array(list(distinct_pairs)[:count], object)
 
 
 def _operands(digits: int, random: np.random.RandomState) -> Numbers:

@@ -1,4 +1,4 @@
-"""Which operand pairs train, validate and test."""
+"""Divides the operand pairs into training, validation and test splits."""
 
 import math
 
@@ -30,8 +30,10 @@ def _split(
     order = random.permutation(len(pairs))
     if split.train is not None:
         # Validation comes from the far end, so that it is the same for every share of training.
-        far = len(pairs) - _share_of(len(pairs), split.validation)
-        train, test, validation = np.split(order, [_share_of(len(pairs), split.train), far])
+        validation_start = len(pairs) - _share_of(len(pairs), split.validation)
+        train, test, validation = np.split(
+            order, [_share_of(len(pairs), split.train), validation_start]
+        )
     elif split.by == "random":
         train_count = _share_of(len(pairs), 1 - split.validation - split.test)
         validation_count = _share_of(len(pairs), split.validation)
@@ -50,10 +52,10 @@ def _split(
     splits = {"train": train, "validation": validation, "test": test}
     for name, indices in splits.items():
         if not len(indices):
-            wider = "Raise task.examples" if settings.digits else "Widen the operand range"
+            advice = "Raise task.examples" if settings.digits else "Widen the operand range"
             raise InputError(
                 f"task.split leaves none of the {len(pairs):,} pairs for the {name} split. "
-                f"{'Raise the modulus' if settings.modulus else wider}, or "
+                f"{'Raise the modulus' if settings.modulus else advice}, or "
                 "change task.split."
             )
     return splits

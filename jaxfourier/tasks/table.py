@@ -1,4 +1,4 @@
-"""The tasks. To add one, write its class and give it a line in TASKS."""
+"""Defines the tasks. To add one, write its class and give it an entry in TASKS."""
 
 import operator
 from collections.abc import Sequence
@@ -18,25 +18,25 @@ MAX_PRODUCT = 10_000
 
 Pairs = Shaped[np.ndarray, "pairs 2"]
 Solved = tuple[Pairs, Shaped[np.ndarray, " pairs"]]
-"""Sampled operands and their answers are Python's integers."""
+"""Pairs of operands and their answers. If they were sampled, they are Python's integers."""
 _SEVERAL_TOKENS = 'For answers of several tokens, set task.number_tokens = "tokenizer".'
 
 
 class Task:
-    """A function of two numbers. Its pairs are a <= b, or with a modulus, all."""
+    """A function of two numbers. Its pairs are those with a <= b or, with a modulus, all pairs."""
 
     operation: Any
     """A function of two integers, or of two arrays."""
     templates: Sequence[str] = ()
-    """The default wordings. Without any, only a study can ask it."""
+    """The default prompt templates. If there are none, the study must provide its own."""
     signs: Sequence[str] = ()
-    """What may stand between its operands. A template with another task's sign is refused."""
+    """The signs that may stand between the operands. A template with another task's is refused."""
     words: Sequence[str] = ()
-    """Words that name it elsewhere in a template."""
+    """The words that name the operation elsewhere in a template."""
     takes_modulus = False
-    """Such a task also has a `circle`."""
+    """Whether the task can have a modulus. If so, `circle` applies to it."""
     lowest_operand = 0
-    """Where an analysis starts, if it asks this of a model that learned something else."""
+    """The lowest operand that an analysis uses with a model that was trained on something else."""
     operand_labels = "a", "b"
 
     @property
@@ -44,7 +44,7 @@ class Task:
         return self.operation is operator.add
 
     def fault(self, settings: TaskSettings) -> str | None:
-        """Why these settings make no such task."""
+        """Return why these settings are invalid for this task, or None if they are valid."""
         if settings.answers:
             return _CUSTOM_KEYS
         if settings.modulus and not self.takes_modulus:
@@ -53,7 +53,7 @@ class Task:
         return None
 
     def solved_pairs(self, settings: TaskSettings, tokenizer: Tokenizer | None) -> Solved:
-        """With a `tokenizer`, every answer is one of its tokens."""
+        """Return the task's pairs and answers. With a `tokenizer`, each answer is one token."""
         operands = np.array(settings.operands, np.int32)
         if settings.modulus:
             pairs = all_pairs(operands, operands)
@@ -65,11 +65,14 @@ class Task:
         return self.fitted(pairs, self.operation(*pairs.T), tokenizer)
 
     def oriented(self, ascending: Pairs) -> Pairs:
-        """Pairs a <= b, in the order in which the task asks them by default."""
+        """Return pairs a <= b with their operands in the task's default order."""
         return ascending
 
     def answer_range(self, settings: TaskSettings) -> tuple[int, int]:
-        """For sampled operands, from the corners of their range."""
+        """Return the lowest and the highest answer.
+
+        For sampled operands, these are computed from the corners of the operands' range.
+        """
         if settings.digits:
             top = 10**settings.digits - 1
             pairs = self.oriented(np.array([[0, 0], [0, top], [top, top]], object))
@@ -81,12 +84,15 @@ class Task:
         return int(answers.min()), int(answers.max())
 
     def swapped(self, pairs: Pairs, tokenizer: Tokenizer | None) -> Solved:
-        """The same pairs, each with its operands the other way round."""
+        """Return the pairs with their operands swapped, and the answers to those."""
         mirrored = pairs[:, ::-1], self.operation(*pairs.T[::-1])
         return self.fitted(*mirrored, tokenizer) if tokenizer else mirrored
 
     def fitted(self, pairs: np.ndarray, answers: np.ndarray, tokenizer: Tokenizer | None) -> Solved:
-        """Refuses or leaves out the answers that are no token."""
+        """Return the pairs and answers, after checking that each answer is a single token.
+
+        A subclass may leave out the other answers instead of raising an error.
+        """
         count = len(tokenizer.number_ids) if tokenizer else np.inf
         if tokenizer and (answers.min() < 0 or answers.max() >= count):
             worst = answers.argmin() if answers.min() < 0 else answers.argmax()
@@ -99,7 +105,7 @@ class Task:
         return pairs, answers
 
     def carries(self, pairs: Pairs) -> Bool[np.ndarray, "places pairs"] | None:
-        """Whether each decimal place carries or borrows, where that has a meaning."""
+        """Return whether each decimal place carries or borrows, or None for other operations."""
         if self.operation not in (operator.add, operator.sub):
             return None
         powers = np.array([[10**place] for place in range(1, len(str(pairs.max())) + 1)], object)
@@ -107,7 +113,7 @@ class Task:
         return low + high >= powers if self.is_sum else low > high
 
     def circle(self, modulus: int) -> Circle:
-        """The order of the numbers in which this is an addition."""
+        """Return the ordering of the numbers in which this operation is an addition."""
         return Circle(np.arange(modulus), np.arange(modulus))
 
 
@@ -182,7 +188,7 @@ class Multiplication(Task):
     operand_labels = "log a", "log b"
 
     def fitted(self, pairs: np.ndarray, answers: np.ndarray, tokenizer: Tokenizer | None) -> Solved:
-        """A product of several tokens is left out, so that no first token passes for an answer."""
+        """Leave out products of several tokens, so that no first token is taken for the answer."""
         largest = min(len(tokenizer.number_ids) - 1, MAX_PRODUCT) if tokenizer else MAX_PRODUCT
         if not (kept := answers <= largest).any():
             space = f"the number space of {tokenizer.name}" if tokenizer else "the task's range"
@@ -209,7 +215,7 @@ class Multiplication(Task):
 
 
 class Custom(Task):
-    """Its answers are a table in the study, so no operation is known."""
+    """A task whose answers are a table in the study, so its operation is unknown."""
 
     operation = NotImplemented
 
@@ -244,7 +250,7 @@ def task_named(name: object) -> Task:
 
 
 def task_of(settings: TaskSettings) -> Task:
-    """It refuses settings that do not suit it."""
+    """Return the task that the settings name, after checking that they suit it."""
     task = task_named(settings.name)
     if fault := task.fault(settings):
         raise InputError(f"task: {fault}.")
@@ -252,7 +258,7 @@ def task_of(settings: TaskSettings) -> Task:
 
 
 def worded_tasks() -> list[str]:
-    """Those that can be asked by their name alone."""
+    """Return the names of the tasks that have default templates, and so need only their name."""
     return [name for name, task in TASKS.items() if task.templates]
 
 

@@ -1,4 +1,4 @@
-"""Text to token ids, and the numbers that are one token each."""
+"""Converts text to token ids, and finds the numbers that are a single token each."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ PADDING = -1
 BUILTIN_NUMBERS = 1_000
 _BUILTIN_WORDS = "Total Add Calculate What Put Ġof Ġand Ġtogether Ġ+ Ġis Ġthe Ġsum ĠAnswer"
 _ENCODE_BATCH = 8_192
-# A piece may merge with the end of the first, as a line break does.
+# Texts to encode a piece after. A piece such as a line break may merge with the first one's end.
 _ANCHORS = "a\n", "a"
 
 Prompts = Shaped[np.ndarray, "prompts length"]
@@ -25,16 +25,17 @@ Prompts = Shaped[np.ndarray, "prompts length"]
 
 
 def padded(encoded: Sequence[Sequence[int]]) -> Prompts:
-    lengths, ids = np.array(list(map(len, encoded)), int), list(itertools.chain(*encoded))
+    lengths = np.array(list(map(len, encoded)), int)
+    ids = list(itertools.chain(*encoded))
     highest = max(ids, default=0)
-    kind = np.int32 if highest < 2**31 else np.int64 if highest < 2**63 else object
-    prompts = np.full((len(encoded), lengths.max(initial=1)), PADDING, kind)
-    prompts[np.arange(prompts.shape[1]) < lengths[:, None]] = np.array(ids, kind)
+    dtype = np.int32 if highest < 2**31 else np.int64 if highest < 2**63 else object
+    prompts = np.full((len(encoded), lengths.max(initial=1)), PADDING, dtype)
+    prompts[np.arange(prompts.shape[1]) < lengths[:, None]] = np.array(ids, dtype)
     return prompts
 
 
 def places_in(tokens: Int[np.ndarray, " _tokens"], ids: np.ndarray) -> np.ndarray:
-    """The index of each id among the `tokens`, and PADDING for any other."""
+    """Return the index of each id in `tokens`, or PADDING for an id that is not among them."""
     places = np.full(max(tokens.max(), ids.max(initial=0)) + 2, PADDING, np.int32)
     places[tokens] = np.arange(len(tokens))
     return places[ids]
@@ -43,20 +44,22 @@ def places_in(tokens: Int[np.ndarray, " _tokens"], ids: np.ndarray) -> np.ndarra
 def followed_by(
     prompts: Prompts, more: Int[np.ndarray, "prompts _more"]
 ) -> Shaped[np.ndarray, "prompts _"]:
-    """Both are padded on the right, and so is the result."""
-    both = np.hstack([prompts, more])
-    both = np.take_along_axis(both, np.argsort(both == PADDING, axis=1, kind="stable"), axis=1)
-    return both[:, : max(1, (both != PADDING).any(axis=0).sum())]
+    """Append the tokens `more` to each prompt. Both inputs and the result are right-padded."""
+    joined = np.hstack([prompts, more])
+    joined = np.take_along_axis(
+        joined, np.argsort(joined == PADDING, axis=1, kind="stable"), axis=1
+    )
+    return joined[:, : max(1, (joined != PADDING).any(axis=0).sum())]
 
 
 @dataclass(frozen=True)
 class SourceSettings:
-    """What a Hugging Face model states beside its shape and its tokens, under its own keys."""
+    """A Hugging Face model's settings other than its shape and tokens, under their own keys."""
 
     config: dict[str, Any]
     """The family, the ids of the start, end and pad tokens, and the dropout rates."""
     tokenizer: dict[str, Any]
-    """Those tokens, and the chat template."""
+    """The start, end and pad tokens as text, and the chat template."""
     generation: dict[str, Any]
 
 
@@ -66,7 +69,7 @@ class Tokenizer:
     ) -> None:
         self.name, self.source = name, source
         self.doubles_start = False
-        """True for an arm that was begun with its template's start token and the usual one."""
+        """Whether a BOS token is added even to a prompt that has one, as in some older arms."""
         self._backend = backend
         backend.no_padding()
         backend.no_truncation()
@@ -79,7 +82,11 @@ class Tokenizer:
 
     @classmethod
     def builtin(cls, name: str) -> "Tokenizer":
-        """Needs no download: the numbers, bare and spaced, the templates' words, and bytes."""
+        """Return a tokenizer that needs no download.
+
+        Its tokens are the numbers with and without a leading space, the words of the default
+        templates, and single bytes.
+        """
         numbers = [f"{space}{n}" for space in ("", "Ġ") for n in range(BUILTIN_NUMBERS)]
         pieces = [*numbers, *_BUILTIN_WORDS.split(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
         vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
@@ -90,7 +97,7 @@ class Tokenizer:
 
     @classmethod
     def modular(cls, name: str, modulus: int) -> "Tokenizer":
-        """Token n is the number n, and the last token is "="."""
+        """Return the tokenizer of a modular task. Token n is the number n, and the last is "="."""
         words = [*map(str, range(modulus)), "="]
         backend = tokenizers.Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}))
         backend.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -112,28 +119,33 @@ class Tokenizer:
         `preamble` tokens get none, and no space before them.
         """
         start = self.start_ids if with_start and not self.doubles_start else []
-        surplus = start if preamble else 2 * start
+        redundant_start = start if preamble else 2 * start
         encoded: list[list[int]] = []
         while (done := len(encoded)) < len(texts):
             # Batches grow, so that prompts that are far too long are refused after a few.
             batch = list(texts[done : done + min(_ENCODE_BATCH, 16 + 3 * done)])
-            found = (
+            batch_ids = (
                 self._encode_pieces(batch) if preamble else self._encode_batch(batch, with_start)
             )
-            for text, whole in zip(batch, found, strict=True):
-                ids = whole[len(start) :] if whole[: len(surplus)] == surplus else whole
+            for text, raw_ids in zip(batch, batch_ids, strict=True):
+                ids = (
+                    raw_ids[len(start) :]
+                    if raw_ids[: len(redundant_start)] == redundant_start
+                    else raw_ids
+                )
                 if not 0 < len(ids) <= context - preamble:
                     after = f" after {preamble:,} of examples" if preamble else ""
+                    advice = " Use fewer shots." if preamble else ""
                     raise InputError(
                         f"The prompt {text!r:.80} has {len(ids)} tokens{after}, and the "
-                        f"model's context takes 1 to {context}.{' Use fewer shots.' * bool(after)}"
+                        f"model's context takes 1 to {context}.{advice}"
                     )
                 encoded.append(ids)
         return padded(encoded)
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """The tokens that it puts before every prompt."""
+        """The tokens that the tokenizer puts before every prompt, such as BOS."""
         return self._encode_batch([""], True)[0]
 
     def _encode_batch(self, texts: list[str], with_special: bool) -> list[list[int]]:
@@ -151,7 +163,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def encode_piece(self, text: str) -> list[int]:
-        """For the middle of a prompt."""
+        """Encode text for the middle of a prompt, without adding special tokens or a space."""
         return self._encode_pieces([text])[0]
 
     def _encode_pieces(self, texts: list[str]) -> list[list[int]]:
@@ -168,7 +180,7 @@ class Tokenizer:
 
     @cached_property
     def _adds_a_space(self) -> bool:
-        """Before a text, as SentencePiece and add_prefix_space do."""
+        """Whether it puts a space before a text, as SentencePiece and add_prefix_space do."""
         if self._is_modular:
             return False
         [alone] = self._encode_batch(["7"], False)
@@ -193,7 +205,7 @@ class Tokenizer:
 
     @cached_property
     def end_ids(self) -> set[int]:
-        """Those that the model names as the end of its turn."""
+        """The tokens that the model's settings name as the end of its turn."""
         if not (source := self.source):
             return set()
         named = listed(source.generation.get("eos_token_id", source.config.get("eos_token_id")))
@@ -202,7 +214,7 @@ class Tokenizer:
 
     @property
     def plain(self) -> "Tokenizer":
-        """As a run folder stores it, without a task's way of writing numbers."""
+        """The tokenizer as a run folder stores it, without a task's number encoding."""
         return self
 
     @property
@@ -212,7 +224,7 @@ class Tokenizer:
 
     @cached_property
     def _bare_run(self) -> Int[np.ndarray, " run"]:
-        return self._unbroken_run("")
+        return self._single_token_numbers("")
 
     @cached_property
     def number_ids(self) -> Int[np.ndarray, " numbers"]:
@@ -227,12 +239,12 @@ class Tokenizer:
 
     @cached_property
     def spaced_number_ids(self) -> Int[np.ndarray, " spaced"]:
-        """Entry n is the token of n after a space, as in " 108"."""
-        return self._unbroken_run(" ")
+        """The tokens of the numbers after a space: entry n is the token of n, as in " 108"."""
+        return self._single_token_numbers(" ")
 
     @property
     def modulus(self) -> int | None:
-        """P, if this is the tokenizer of a task modulo P."""
+        """The modulus P if this is the tokenizer of a task modulo P, and otherwise None."""
         return self.size - 1 if self._is_modular else None
 
     @property
@@ -243,14 +255,15 @@ class Tokenizer:
             and backend.token_to_id("=") == self.size - 1
         )
 
-    def _unbroken_run(self, prefix: str) -> Int[np.ndarray, " run"]:
+    def _single_token_numbers(self, prefix: str) -> Int[np.ndarray, " run"]:
+        """Return the tokens of 0, 1, 2, … after `prefix`, up to the first that is not one token."""
         if self._is_modular:
             return np.arange(self.size - 1, dtype=np.int32)
-        run = []
+        tokens = []
         for number in itertools.count():
             ids = self.encode_piece(f"{prefix}{number}")
             # Decoding tells a number from the unknown token.
             if len(ids) != 1 or self._backend.decode(ids).strip() != str(number):
                 break
-            run.append(ids[0])
-        return np.array(run, np.int32)
+            tokens.append(ids[0])
+        return np.array(tokens, np.int32)

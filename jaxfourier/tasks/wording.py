@@ -25,17 +25,20 @@ def misleading_template(settings: TaskSettings) -> str | None:
 
 
 def _clue_of_another_task(template: str, task: Task) -> str | None:
-    """A sign at the operands decides. Without one, the template's words do."""
+    """Return what suggests that a template asks for another task, or None if nothing does.
+
+    A sign next to the operands decides. If there is none, the template's words decide.
+    """
     all_signs = {*_OTHER_SIGNS, *(sign for other in TASKS.values() for sign in other.signs)}
-    if found := _OPERANDS.search(template):
-        between = found["between"].strip()
-        sign = between if between in all_signs else found["after"]
+    if match := _OPERANDS.search(template):
+        between = match["between"].strip()
+        sign = between if between in all_signs else match["after"]
         if sign and sign not in task.signs:
             return f"it has {sign!r}"
         # "Take {b} from {a}" names the operands in the opposite order to "{a} - {b}".
         first_of_task = "b" if between == "from" else "a"
         is_ordered = task.operation(1, 2) != task.operation(2, 1) and (sign or between == "from")
-        if is_ordered and found["first"] != first_of_task:
+        if is_ordered and match["first"] != first_of_task:
             return "it has a and b the other way round"
         if sign:
             return None

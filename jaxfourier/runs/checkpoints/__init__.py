@@ -1,4 +1,4 @@
-"""A run's checkpoints: which of them count, and how one is written and read."""
+"""Writes and reads a run's checkpoints, and tracks which of them are complete."""
 
 from jaxfourier.runs.checkpoints.store import Checkpoint, Checkpoints, RunState
 

@@ -1,7 +1,7 @@
-"""One checkpoint's items, to and from Orbax. Importing this takes seconds.
+"""Writes and reads the items of one checkpoint with Orbax. Importing this module takes seconds.
 
-A process reads or writes whole arrays on its own, and waits for no other process.
-Several threads may do so at once.
+A process reads or writes whole arrays on its own, and waits for no other process. Several threads
+may do so at once.
 """
 
 import asyncio
@@ -31,8 +31,12 @@ _SYSTEM_ERROR = re.compile(r"os_error_code='(\d+)'")
 _MISPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 _MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
 _MISSING_OR_MALFORMED = (
-    *(FileNotFoundError, NotADirectoryError, IsADirectoryError),
-    *(LookupError, TypeError, AttributeError),
+    FileNotFoundError,
+    NotADirectoryError,
+    IsADirectoryError,
+    LookupError,
+    TypeError,
+    AttributeError,
 )
 
 
@@ -56,7 +60,7 @@ class _Arrays(ocp.type_handlers.NumpyHandler):
             await store.write(array, can_reference_source_data_indefinitely=True)
 
         async def write_all() -> None:
-            await _all_of(map(write, values, infos))
+            await _await_all(map(write, values, infos))
             await transaction.commit_async()
 
         return [ocp.future.CommitFutureAwaitingContractedSignals(write_all())]
@@ -64,10 +68,10 @@ class _Arrays(ocp.type_handlers.NumpyHandler):
     async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
         read = super().deserialize
         reads = (read([info], args and [args[index]]) for index, info in enumerate(infos))
-        return [array for [array] in await _all_of(reads)]
+        return [array for [array] in await _await_all(reads)]
 
 
-async def _all_of(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
+async def _await_all(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
     """Wait for every task, and only then raise the first error."""
     results = await asyncio.gather(*tasks, return_exceptions=True)
     for result in results:
@@ -77,15 +81,15 @@ async def _all_of(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 class _Items(ocp.CompositeCheckpointHandler):
-    """Lets every item end before it reports a fault.
+    """A composite handler that lets every item finish before it reports an error.
 
-    Orbax's own handler leaves the others writing, into a folder that is about to be removed.
+    Orbax's own handler leaves the other items writing, into a folder that is about to be removed.
     """
 
     async def async_save(self, *arguments: Any, **options: Any) -> Any:
         commits = await super().async_save(*arguments, **options)
         for commit in commits:
-            with suppress(Exception):  # The caller asks again, and so gets the first.
+            with suppress(Exception):  # The caller asks again, and then gets the first error.
                 commit.result()
         return commits
 
@@ -96,7 +100,7 @@ class _ItemArguments(ocp.args.Composite):
 
 
 def write_items(path: Path, items: dict[str, Any]) -> None:
-    """Write in place, since a mounted bucket cannot rename a folder at one stroke.
+    """Write the items directly to `path`, as a mounted bucket cannot rename a folder atomically.
 
     Raises:
         OSError: With the cause of any failure.
@@ -162,31 +166,33 @@ def _plain_path(path: Path) -> Iterator[Path]:
 
 
 def _checkpointer(atomicity: type | None = None) -> Any:
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    process = jax.process_index()
+    single_process = ocp.options.MultiprocessingOptions(
+        primary_host=process, active_processes={process}
+    )
     types = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _Arrays()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
     )
-    tree: Any = {"multiprocessing_options": alone, "type_handler_registry": types}
+    tree_options: Any = {"multiprocessing_options": single_process, "type_handler_registry": types}
     handlers = ocp.handlers.create_default_handler_registry(
-        weights=ocp.PyTreeCheckpointHandler(**tree),
-        optimizer=ocp.PyTreeCheckpointHandler(**tree),
-        position=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+        weights=ocp.PyTreeCheckpointHandler(**tree_options),
+        optimizer=ocp.PyTreeCheckpointHandler(**tree_options),
+        position=ocp.JsonCheckpointHandler(multiprocessing_options=single_process),
     )
-    options: Any = {"multiprocessing_options": alone, "temporary_path_class": atomicity}
+    options: Any = {"multiprocessing_options": single_process, "temporary_path_class": atomicity}
     # Otherwise a save waits for a signal under a global counter, which concurrent saves share.
-    in_order = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-    composite = ocp.CompositeOptions(**options, async_options=in_order)
+    synchronous = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    composite = ocp.CompositeOptions(**options, async_options=synchronous)
     handler = _Items(composite_options=composite, handler_registry=handlers)
     return ocp.Checkpointer(handler, **options)
 
 
 def _is_damage(error: BaseException) -> bool:
-    """Whether the fault lies in the checkpoint's files. Only then may it be set aside."""
+    """Return whether the error lies in the checkpoint's files. Only then may it be set aside."""
     if isinstance(error, ValueError):  # TensorStore's, or a parser's.
-        if found := _SYSTEM_ERROR.search(str(error)):
-            return int(found[1]) in _MISPLACED
+        if match := _SYSTEM_ERROR.search(str(error)):
+            return int(match[1]) in _MISPLACED
         return not _ACCESS_STATUSES.match(str(error))
     if error.__cause__:
         return _is_damage(error.__cause__)
@@ -194,12 +200,12 @@ def _is_damage(error: BaseException) -> bool:
 
 
 def _is_no_traceback(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs the fault that the save then raises."""
+    """Filter out the tracebacks of Orbax's threads, since the save raises the same error."""
     return not (record.exc_info and "_SignalingThread" in str(record.msg))
 
 
 def _cause(error: Exception) -> str:
-    """TensorStore buries it between a chain of paths and a trail of [details]."""
+    """Return the cause of an error, without the paths and [details] that TensorStore adds."""
     if isinstance(error, OSError):
         return error.strerror or re.sub(r"\S*jaxfourier-\w+/link/", "", str(error))
     return str(error).partition(" [")[0].rpartition(": ")[2] or type(error).__name__

@@ -1,4 +1,4 @@
-"""One run's folder of checkpoints. Orbax writes each one, and markers say which of them count."""
+"""Manages one run's folder of checkpoints. Orbax writes them, and marker files flag their state."""
 
 import json
 import re
@@ -22,14 +22,14 @@ from jaxfourier.runs.migrations import SHARD_INDEX, read_sharded_items
 Arrays = dict[str, np.ndarray]
 
 # STEP.incomplete stands beside a folder that is being written or deleted. A bucket, mounted or not,
-# cannot rename a folder at one stroke, but it can make and delete one file.
+# cannot rename a folder atomically, but it can make and delete one file.
 _INCOMPLETE = ".incomplete"
 # STEP.keep stands beside a checkpoint that is never deleted.
 _KEEP = ".keep"
 _CHECKSUMS = "checksums.json"
-_OF_WEIGHTS = ("weights", "position", SHARD_INDEX, _CHECKSUMS)
-# What a kill may leave, also in folders whose checkpoints were completed by a rename.
-_LITTER = re.compile(r"\d+\.(deleted|orbax-checkpoint-.*|staged-\w+|\w+\.\d+\.partial)")
+_WEIGHT_FILE_PREFIXES = ("weights", "position", SHARD_INDEX, _CHECKSUMS)
+# What a killed process may leave, also in older folders that completed checkpoints by renaming.
+_LEFTOVER_NAME = re.compile(r"\d+\.(deleted|orbax-checkpoint-.*|staged-\w+|\w+\.\d+\.partial)")
 # Up to this size, a checkpoint in a bucket goes through a local folder, since moving its files
 # takes far fewer requests than Orbax would make. Above it, the time goes to the bytes.
 _LARGEST_STAGED = 64 * 2**20
@@ -37,14 +37,15 @@ _LARGEST_STAGED = 64 * 2**20
 
 @dataclass(frozen=True)
 class RunState:
-    """Where a run stands. Data order and dropout follow from the seed and the step."""
+    """The progress of a run. The data order and the dropout follow from the seed and the step."""
 
     step: int = 0
     loss_sum: float = 0.0
+    """The sum of the training losses since the last line of metrics."""
     loss_steps: int = 0
-    """The training losses since the last line of metrics: their sum and their count."""
+    """The number of losses in `loss_sum`."""
     untrained_row_scale: float = 1.0
-    """What weight decay has made of the embedding rows that are left out of training."""
+    """The factor by which weight decay has shrunk the embedding rows left out of training."""
     accurate_since: int = -1
     """The step since which every validation has met train.stop_at_accuracy, or -1."""
 
@@ -68,7 +69,8 @@ class Checkpoints:
     def save(self, state: RunState, weights: Arrays, optimizer: dict[str, Arrays]) -> None:
         """Write a checkpoint. When this returns, it is on the disk itself."""
         items = {"weights": weights, "optimizer": optimizer, "position": asdict(state)}
-        path, marker = self.path / str(state.step), self._marker(state.step)
+        path = self.path / str(state.step)
+        marker = self._marker(state.step)
         storage.write_file(marker, b"")
         try:
             storage.remove(path)
@@ -92,13 +94,13 @@ class Checkpoints:
         return Checkpoint(RunState(**items["position"]), items["weights"], items["optimizer"])
 
     def digest(self, step: int) -> int:
-        """Of the files that hold the weights at that step, which it reads but does not parse."""
+        """Return a checksum of the files that hold the weights of a step, without parsing them."""
         path = self.path / str(step)
-        names = [name for name in storage.names_in(path) if name.startswith(_OF_WEIGHTS)]
+        names = [name for name in storage.names_in(path) if name.startswith(_WEIGHT_FILE_PREFIXES)]
         return storage.files_digest(path / name for name in names)
 
     def set_aside(self, step: int) -> None:
-        """Keep an unreadable checkpoint out of the way: the fault may pass, or be mended."""
+        """Rename an unreadable checkpoint. It is kept, as the fault may pass or be repaired."""
         with storage.writing(self.path):
             (self.path / str(step)).rename(self.path / f"{step}.unreadable-{int(time.time())}")
 
@@ -110,7 +112,7 @@ class Checkpoints:
         names = storage.names_in(self.path)
         unwanted = {name.removesuffix(_INCOMPLETE) for name in names if name.endswith(_INCOMPLETE)}
         for name in names:
-            if _LITTER.fullmatch(name):
+            if _LEFTOVER_NAME.fullmatch(name):
                 storage.remove(self.path / name)
             elif name.isdecimal() and int(name) not in steps and name + _KEEP not in names:
                 storage.write_file(self._marker(int(name)), b"")
@@ -138,7 +140,10 @@ def _read_items(path: Path, names: list[str]) -> dict[str, Any]:
 
 
 def _read_checked(path: Path, names: list[str], original: Path) -> dict[str, Any]:
-    """Errors name the `original`, of which `path` may be a copy."""
+    """Read the items and verify their checksums.
+
+    Errors name `original`, as `path` may be a copy.
+    """
     if storage.exists(path / SHARD_INDEX):
         return read_sharded_items(path, names)
 

@@ -12,9 +12,9 @@ def remote_file_sizes(folder: Path) -> dict[str, int]:
     """Return the bytes of every file below a folder in a bucket, by its relative path."""
     prefix = f"{str(folder).removeprefix('gs://')}/"
     with storage.reaching(folder):
-        found = storage.bucket_client().find(str(folder), detail=True)
-    names = (name for name in found if name.startswith(prefix) and not name.endswith("/"))
-    return {name.removeprefix(prefix): int(found[name]["size"]) for name in names}
+        listing = storage.bucket_client().find(str(folder), detail=True)
+    names = (name for name in listing if name.startswith(prefix) and not name.endswith("/"))
+    return {name.removeprefix(prefix): int(listing[name]["size"]) for name in names}
 
 
 def download(folder: Path, names: Iterable[str], destination: Path) -> None:
@@ -28,12 +28,12 @@ def download(folder: Path, names: Iterable[str], destination: Path) -> None:
                 (destination / name).write_bytes(content)
 
     # An object's name may hold anything, and must not lead out of the destination.
-    inside = (
+    safe_names = (
         name
         for name in names
         if (destination / name).resolve().is_relative_to(destination.resolve())
     )
-    list(storage.map_concurrently(copy, inside, _FILES_AT_ONCE))
+    list(storage.map_concurrently(copy, safe_names, _FILES_AT_ONCE))
 
 
 def move_files(source: Path, destination: Path) -> None:

@@ -1,1 +1,1 @@
-"""Runs that start from other runs, and the test problems that their parents were trained on."""
+"""Handles runs that start from other runs, and test problems that those were trained on."""

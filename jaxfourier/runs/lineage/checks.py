@@ -1,4 +1,4 @@
-"""Parents that exist, but would not give their child the start that its author means."""
+"""Checks that an arm's parents give it the initial weights that the user intends."""
 
 import json
 import logging
@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 
 def check_kept_step(parent: Parent, total_steps: int) -> None:
-    """Of a parent that is still to be trained."""
-    step, every = parent.step or 0, parent.settings.checkpoints.keep_every_steps or total_steps
+    """Check that a parent that is not yet trained will keep the checkpoint that is asked for."""
+    step = parent.step or 0
+    every = parent.settings.checkpoints.keep_every_steps or total_steps
     if step > total_steps or (step % every and step != total_steps):
         raise InputError(
             f"{parent.key}: arm {parent.arm} will keep no checkpoint at step {step}, only at 0, at "
@@ -32,7 +33,10 @@ def check_kept_step(parent: Parent, total_steps: int) -> None:
 def check_same_parents(
     begun: ArmRecord, parents: Mapping[str, Parent], ancestors: Sequence[Ancestor]
 ) -> None:
-    """An arm's seeds are pooled, so a new one must start as the others did."""
+    """Check that an arm's parents have not changed since it was begun.
+
+    The results of an arm's seeds are pooled, so a new seed must start as the others did.
+    """
     advice = "Its seeds would not be alike. Restore the parent, or train a new arm or folder."
     for key, table in begun.parent_arms.items():
         parent = parents[key]
@@ -40,18 +44,18 @@ def check_same_parents(
         harmless = {"seeds", "checkpoints.keep_every_steps"}
         if parent.step is not None and parent.settings.train.schedule == "constant":
             harmless.add("train.epochs")
-        if listed := [
+        if changes := [
             f"{name} was {before}, and is {now}"
             for name, (before, now) in changed.items()
             if name not in harmless
         ]:
             raise InputError(
                 f"{key}: {parent.name} has changed since this arm was begun: "
-                f"{'; '.join(listed)}. {advice}"
+                f"{'; '.join(changes)}. {advice}"
             )
     before, now = (
-        {TaskSettings.model_validate(each["task"]).model_dump_json() for each in line}
-        for line in (begun.ancestors, ancestors)
+        {TaskSettings.model_validate(ancestor["task"]).model_dump_json() for ancestor in lineage}
+        for lineage in (begun.ancestors, ancestors)
     )
     if before != now:
         raise InputError(f"what it starts from has since been trained on other problems. {advice}")
@@ -92,7 +96,10 @@ def _leak_warning(ancestors: Sequence[Ancestor], validation: np.ndarray, test: n
 
 
 def parent_warnings(arm: Arm, parents: Mapping[str, Parent], dataset: Dataset) -> Iterator[str]:
-    """No reason to refuse: a study may be after just that."""
+    """Yield warnings about how an arm uses its parents.
+
+    These are not errors, because a study may intend exactly that.
+    """
     if base := parents.get(BASE):
         yield from _base_warnings(arm, base)
     if (donor := parents.get(SOURCE)) and (count := _unused_rows(donor, dataset)):
@@ -117,18 +124,23 @@ def _base_warnings(arm: Arm, base: Parent) -> Iterator[str]:
             "weights of model.base were trained with. To keep it, leave that key out."
         )
     for key in ("number_tokens", "reverse_answer"):
-        if (theirs := getattr(base.settings.task, key)) != (own := getattr(arm.task, key)):
+        if (base_value := getattr(base.settings.task, key)) != (
+            arm_value := getattr(arm.task, key)
+        ):
             yield (
-                f"{base.name} has learned numbers as task.{key} = {json.dumps(theirs)} writes "
-                f"them, and this arm has {json.dumps(own)}. A task's keys are not inherited."
+                f"{base.name} has learned numbers as task.{key} = {json.dumps(base_value)} writes "
+                f"them, and this arm has {json.dumps(arm_value)}. A task's keys are not inherited."
             )
 
 
 def _unused_rows(donor: Parent, dataset: Dataset) -> int:
-    """Rows that the donor itself took from elsewhere are no random start, and do not count."""
+    """Count the number tokens that the task uses, but that are in no problem of the donor.
+
+    If the donor's embedding did not start as random, or was edited, the count is 0.
+    """
     settings = donor.settings
     if settings.embedding_source != "random" or settings.embedding.edits:
         return 0
-    own, theirs = matching_numbers(donor, dataset)
+    arm_tokens, donor_tokens = matching_numbers(donor, dataset)
     learned = build_dataset(settings.task, donor.tokenizer, donor.config.context).used_tokens
-    return int((np.isin(own, dataset.used_tokens) & ~np.isin(theirs, learned)).sum())
+    return int((np.isin(arm_tokens, dataset.used_tokens) & ~np.isin(donor_tokens, learned)).sum())

@@ -1,4 +1,4 @@
-"""Which of a task's problems has an earlier model been trained on?"""
+"""Finds the problems of a task that an earlier model has been trained on."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from jaxfourier.tasks.table import Solved, task_named
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 ANCESTORS = "jaxfourier_ancestors"
-"""The key of an exported config.json under which they stand, so that a child can tell a leak."""
+"""The key of the ancestors in an exported config.json. It lets a child detect a leak."""
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Ancestor(TypedDict):
     name: str
     task: dict[str, Any]
     numbers: Annotated[int, Field(ge=1, le=1_000_000)]
-    """The size of its number space, which decides what pairs a task may hold."""
+    """The size of the arm's number space, which decides what pairs its task may hold."""
 
 
 def ancestor_of(name: str, task: TaskSettings, tokenizer: Tokenizer) -> Ancestor:
@@ -42,12 +42,12 @@ def ancestor_of(name: str, task: TaskSettings, tokenizer: Tokenizer) -> Ancestor
 def ancestors_of_model(model: Model) -> list[Ancestor]:
     """Return what a model and all that it started from were trained on."""
     run = model.training
-    own = [ancestor_of(model.name, run.task, model.tokenizer)] if run and run.step != 0 else []
-    return [*own, *model.ancestors]
+    itself = [ancestor_of(model.name, run.task, model.tokenizer)] if run and run.step != 0 else []
+    return [*itself, *model.ancestors]
 
 
 def ancestors_of_export(stored: Pretrained) -> list[Ancestor]:
-    """Return those that `export` wrote into a model's config.json. Other models have none."""
+    """Return the ancestors that `export` wrote into a config.json. Other models have none."""
     try:
         ancestors = TypeAdapter(list[Ancestor]).validate_python(stored.content.get(ANCESTORS, []))
         for ancestor in ancestors:
@@ -59,7 +59,8 @@ def ancestors_of_export(stored: Pretrained) -> list[Ancestor]:
 
 def warn_of_leak(model: Model, asked: TaskSettings, split: str, problems: Solved) -> int:
     """Return how many of the problems the model, or what it started from, was trained on."""
-    ancestors, run = list(model.ancestors), model.training
+    ancestors = list(model.ancestors)
+    run = model.training
     if run and asked != run.task:
         ancestors.append(ancestor_of(model.name, run.task, model.tokenizer))
     if split == "train" or not ancestors:
@@ -77,37 +78,41 @@ def warn_of_leak(model: Model, asked: TaskSettings, split: str, problems: Solved
 def leaked(
     ancestors: Sequence[Ancestor], task: TaskSettings, *splits: tuple[np.ndarray, np.ndarray]
 ) -> list[Bool[np.ndarray, " _prompts"]]:
-    """In each split of (operands, answers), those of a training problem, in any words.
+    """Return a mask for each split of the problems that an ancestor was trained on.
 
-    A mirror image counts, unless the task itself takes the two orders for two problems.
+    Each split is a pair (operands, answers). The wording of a problem does not matter. Its mirror
+    image counts too, unless the task treats the two orders as different problems.
     """
-    own = task_named(task.name)
-    forms = [[_solved(*split)] for split in splits]
-    for (operands, answers), found in zip(splits, forms, strict=True) if ancestors else ():
+    current_task = task_named(task.name)
+    forms = [[_problem_tuples(*split)] for split in splits]
+    for (operands, answers), split_forms in zip(splits, forms, strict=True) if ancestors else ():
         if task.order:
-            found.append(_solved(*own.swapped(operands, None)))
+            split_forms.append(_problem_tuples(*current_task.swapped(operands, None)))
         elif task.symmetric:
-            found.append(_solved(operands[:, ::-1], answers))
+            split_forms.append(_problem_tuples(operands[:, ::-1], answers))
     are_seen = [np.zeros(len(answers), bool) for _, answers in splits]
     for ancestor in ancestors:
         if all(mask.all() for mask in are_seen):
             break
-        operations = {own.operation, task_named(ancestor["task"].get("name", "addition")).operation}
+        operations = {
+            current_task.operation,
+            task_named(ancestor["task"].get("name", "addition")).operation,
+        }
         if len(operations - {NotImplemented}) > 1:
             continue
         trained = _training_problems(*_identity(ancestor))
-        for mask, found in zip(are_seen, forms, strict=True):
-            for problems in found:
+        for mask, split_forms in zip(are_seen, forms, strict=True):
+            for problems in split_forms:
                 mask |= np.array([problem in trained for problem in problems], bool)
     return are_seen
 
 
 def distinct(ancestors: Iterable[Ancestor]) -> list[Ancestor]:
     """Keep the first ancestor of each task. Along a chain of runs, the list would keep doubling."""
-    firsts: dict[tuple[str, int], Ancestor] = {}
+    first_by_task: dict[tuple[str, int], Ancestor] = {}
     for ancestor in ancestors:
-        firsts.setdefault(_identity(ancestor), ancestor)
-    return list(firsts.values())
+        first_by_task.setdefault(_identity(ancestor), ancestor)
+    return list(first_by_task.values())
 
 
 def _identity(ancestor: Ancestor) -> tuple[str, int]:
@@ -119,8 +124,8 @@ def _training_problems(task: str, numbers: int) -> frozenset[tuple[int, ...]]:
     settings = TaskSettings.model_validate(json.loads(task))
     problems = draw_problems(settings, Tokenizer.modular("an earlier model", numbers))
     train = problems.splits["train"]
-    return frozenset(_solved(problems.operands[train], problems.answers[train]))
+    return frozenset(_problem_tuples(problems.operands[train], problems.answers[train]))
 
 
-def _solved(operands: np.ndarray, answers: np.ndarray) -> list[tuple[int, ...]]:
+def _problem_tuples(operands: np.ndarray, answers: np.ndarray) -> list[tuple[int, ...]]:
     return list(map(tuple, np.column_stack([operands, answers]).tolist()))

@@ -1,4 +1,7 @@
-"""The run or arm that another starts from, and what the child keeps so as not to need it."""
+"""Finds the run or arm that another starts from, and records that start in the child's folder.
+
+With that record, the child no longer needs its parent.
+"""
 
 import zlib
 from dataclasses import dataclass, field, replace
@@ -36,7 +39,7 @@ Tokens = Int[np.ndarray, " tokens"]
 class Parent:
     key: str
     folder: RunFolder | None
-    """None for an arm of the same study, when that is only planned."""
+    """The parent's run folder. It is None for an arm of the same study if that is only planned."""
     arm: str
     settings: Arm
     config: TransformerConfig
@@ -44,9 +47,9 @@ class Parent:
     earlier: list[Ancestor]
     step: int | None
     only_seed: int | None = None
-    """Without it, seed N starts from seed N."""
+    """The parent's seed that all children start from. If None, seed N starts from seed N."""
     _last_steps: dict[int, int] = field(default_factory=dict, compare=False, init=False)
-    """By seed. Each is looked up once, since the parent may grow while its child waits."""
+    """The last step of each seed. It is cached, since a parent may grow while its child waits."""
 
     @property
     def name(self) -> str:
@@ -85,10 +88,13 @@ class Parent:
 
 
 def find_parent(key: str, source: str, step: int | None, child: str) -> Parent | None:
-    """None if `source` is no run. Of a folder with several arms, it is the child's namesake."""
-    if source in OWN_BASES or not (found := find_runs(source, Selection())):
+    """Return the parent that `source` names, or None if that is not a run.
+
+    If `source` is a folder with several arms, the parent is the arm with the child's name.
+    """
+    if source in OWN_BASES or not (folder_and_runs := find_runs(source, Selection())):
         return None
-    folder, runs = found
+    folder, runs = folder_and_runs
     arms = list(dict.fromkeys(run.arm for run in runs))
     if len(arms) > 1 and child not in arms:
         raise InputError(
@@ -111,29 +117,35 @@ def find_parent(key: str, source: str, step: int | None, child: str) -> Parent |
 
 
 def matching_numbers(donor: Parent, dataset: Dataset) -> tuple[Tokens, Tokens]:
-    """The tokens of the numbers that both have, bare and spaced: the arm's, and the donor's."""
+    """Return the tokens of the numbers that both an arm and its embedding's donor have.
+
+    The first array holds the arm's token ids, and the second the donor's. Each has the bare
+    numbers, and then the numbers after a space.
+    """
     if not donor.tokenizer.has_number_rows:
         raise InputError(f"embedding.source: {donor.name} has no number rows in its embedding.")
     tokenizer, used = dataset.tokenizer, dataset.used_tokens
-    own, theirs = [], []
+    arm_tokens, donor_tokens = [], []
     for form in ("number_ids", "spaced_number_ids"):
-        wanted, given = getattr(tokenizer, form), getattr(donor.tokenizer, form)
-        if (is_used := np.isin(wanted[len(given) :], used)).any():
+        arm_ids, donor_ids = getattr(tokenizer, form), getattr(donor.tokenizer, form)
+        if (is_used := np.isin(arm_ids[len(donor_ids) :], used)).any():
             raise InputError(
-                f"embedding.source: {donor.name} has no token for {len(given) + is_used.argmax()}, "
-                "which the task uses. Narrow the operands."
+                f"embedding.source: {donor.name} has no token for "
+                f"{len(donor_ids) + is_used.argmax()}, which the task uses. Narrow the operands."
             )
-        own.append(wanted[: len(given)])
-        theirs.append(given[: len(wanted)])
-    return np.concatenate(own), np.concatenate(theirs)
+        arm_tokens.append(arm_ids[: len(donor_ids)])
+        donor_tokens.append(donor_ids[: len(arm_ids)])
+    return np.concatenate(arm_tokens), np.concatenate(donor_tokens)
 
 
 def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
-    """An arm whose base is a run takes its weights and its attention, unless it says otherwise.
+    """Return the study with the settings that its arms inherit from their bases.
 
-    A base that `export` wrote gives its weights in the same way.
+    An arm whose base is a run takes that run's weights and attention rate, unless it sets them
+    itself. An arm whose base was written by `export` takes its weights in the same way.
     """
-    begun, arms = out.arm_records() if out else {}, dict(study.arms)
+    begun = out.arm_records() if out else {}
+    arms = dict(study.arms)
     is_export = cache(_is_export)
     for name, arm in study.with_parents(None).items():
         model = arm.model
@@ -142,17 +154,17 @@ def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
         elif model.base.startswith(SIBLING):
             parent = arms[model.base.removeprefix(SIBLING)]
         else:
-            found = find_parent(BASE, model.base, model.step, name)
-            parent = found.settings if found else None
-        keys: dict[str, Any] = {}
+            parent_run = find_parent(BASE, model.base, model.step, name)
+            parent = parent_run.settings if parent_run else None
+        inherited: dict[str, Any] = {}
         if parent:
-            keys = {"weights": "pretrained", "attention_rate": parent.model.attention_rate}
+            inherited = {"weights": "pretrained", "attention_rate": parent.model.attention_rate}
         elif "weights" not in model.model_fields_set:
-            held = out.arm(name) if out and name in begun else None
-            # An arm that was begun from random weights goes on so.
-            if (not held or held.model.weights == "pretrained") and is_export(model):
-                keys = {"weights": "pretrained"}
-        if unset := {key: keys[key] for key in keys.keys() - model.model_fields_set}:
+            stored_arm = out.arm(name) if out and name in begun else None
+            # An arm that was begun from random weights keeps that setting.
+            if (not stored_arm or stored_arm.model.weights == "pretrained") and is_export(model):
+                inherited = {"weights": "pretrained"}
+        if unset := {key: inherited[key] for key in inherited.keys() - model.model_fields_set}:
             arms[name] = arm.model_copy(update={"model": model.model_copy(update=unset)})
     return replace(study, arms=arms)
 
@@ -187,9 +199,12 @@ def read_start(run: Run) -> Weights:
 
 
 def parents_of(run: Run) -> dict[str, dict[str, Any]]:
-    """By key: the run's path, the step and a checksum. Empty if it has none, or has not begun."""
+    """Return the path, step and checksum of each parent, by the key that names that parent.
+
+    The result is empty if the run has no parents, or has not begun.
+    """
     try:
         record = storage.read_json(run.parent_file)
-    except InputError:  # Loading names the damage, and the run's scores stand.
+    except InputError:  # Loading the run reports any damage, and its scores remain valid.
         return {}
     return {key: record[key] for key in (BASE, SOURCE) if key in record}

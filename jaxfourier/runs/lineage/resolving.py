@@ -20,9 +20,9 @@ class Lineage:
     """The runs that an arm starts from, and all that those started from."""
 
     keys: list[str]
-    """Those of model.base and embedding.source that name a run."""
+    """The keys, among model.base and embedding.source, that name a run."""
     parents: Callable[[], dict[str, Parent]]
-    """They are looked for only when needed, since a run that has begun goes on without them."""
+    """Returns the parents by key. It is lazy, since a run that has begun does not need them."""
     has_new_seeds: bool
     """Whether some seed has yet to take its initial weights."""
     ancestors: list[Ancestor]
@@ -36,7 +36,7 @@ class LineageResolver:
     def __init__(self, begun: Mapping[str, ArmRecord], out: RunFolder | None) -> None:
         self._begun, self._out = begun, out
         self._siblings: dict[str, tuple[Parent, int]] = {}
-        self._found: dict[tuple[Path, str], Parent] = {}
+        self._first_parents: dict[tuple[Path, str], Parent] = {}
 
     def add_sibling(self, arm: Parent, total_steps: int) -> None:
         """Let later arms start from this one, which is still to be trained."""
@@ -44,7 +44,8 @@ class LineageResolver:
 
     def parents_of(self, name: str, settings: Arm) -> Lineage:
         """Return the arm's lineage as far as its parents. `with_ancestors` completes it."""
-        begun, parents = self._begun.get(name), cache(partial(self._find_parents, name, settings))
+        begun = self._begun.get(name)
+        parents = cache(partial(self._find_parents, name, settings))
         new_seeds = self._new_seeds(name, settings)
         for parent in parents().values() if new_seeds else ():
             self._check_start(parent, new_seeds)
@@ -57,7 +58,7 @@ class LineageResolver:
         )
 
     def with_ancestors(self, name: str, lineage: Lineage, of_base: Sequence[Ancestor]) -> Lineage:
-        """Add the ancestors. `of_base` are those of the weights that come from the base."""
+        """Return the lineage with its ancestors. `of_base` are those of the base's weights."""
         begun = self._begun.get(name)
         if begun and not (lineage.keys and lineage.has_new_seeds):
             return lineage
@@ -65,7 +66,9 @@ class LineageResolver:
         ancestors = distinct([*of_base, *(parents[SOURCE].ancestors if SOURCE in parents else ())])
         if begun:
             check_same_parents(begun, parents, ancestors)
-        arms = {key: each.settings.model_dump(exclude_none=True) for key, each in parents.items()}
+        arms = {
+            key: parent.settings.model_dump(exclude_none=True) for key, parent in parents.items()
+        }
         return replace(lineage, ancestors=ancestors, parent_arms=arms)
 
     def _new_seeds(self, name: str, settings: Arm) -> list[int]:
@@ -89,7 +92,8 @@ class LineageResolver:
         sources = {BASE: (settings.model.base, settings.model.step)}
         if settings.embedding.is_from_a_run:
             sources[SOURCE] = settings.embedding_source, settings.embedding.step
-        begun, parents = self._begun.get(name), {}
+        begun = self._begun.get(name)
+        parents = {}
         for key, (source, step) in sources.items():
             if parent := self._find_parent(key, source, step, name):
                 parents[key] = parent
@@ -112,5 +116,5 @@ class LineageResolver:
             return None
         assert parent.folder
         # Arms with one parent then share its tokenizer, and so their data and their program.
-        first = self._found.setdefault((parent.folder.path, parent.arm), parent)
+        first = self._first_parents.setdefault((parent.folder.path, parent.arm), parent)
         return replace(parent, tokenizer=first.tokenizer)

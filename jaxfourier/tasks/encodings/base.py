@@ -1,4 +1,4 @@
-"""`NumberEncoding`: what every way of writing numbers provides, and the tokenizer's own way."""
+"""Defines `NumberEncoding`, the base class of all ways of writing numbers as tokens."""
 
 import itertools
 import re
@@ -23,7 +23,7 @@ class TokenTable(NamedTuple):
 
     rows: Int[np.ndarray, " ids"]
     features: Float[np.ndarray, "ids features"]
-    """These are added to the leading entries of the row."""
+    """The values that are added to the leading entries of each id's embedding row."""
 
 
 class OnePlace(NamedTuple):
@@ -31,7 +31,10 @@ class OnePlace(NamedTuple):
 
     prompts: Shaped[np.ndarray, "prompts _length"]
     answers: Int[np.ndarray, " prompts"]
-    """PADDING where the answer has no such place, or its token is not in the number space."""
+    """The class of each answer at that place.
+
+    It is PADDING if the answer has no such place, or its token is not in the number space.
+    """
 
 
 class NumberEncoding(Tokenizer):
@@ -50,7 +53,8 @@ class NumberEncoding(Tokenizer):
 
     def __init__(self, plain: Tokenizer) -> None:
         super().__init__(plain.name, plain._backend, plain.source)
-        self._plain, self.doubles_start = plain, plain.doubles_start
+        self._plain = plain
+        self.doubles_start = plain.doubles_start
 
     @classmethod
     def for_task(cls, plain: Tokenizer, task: TaskSettings) -> "NumberEncoding":
@@ -133,12 +137,12 @@ class NumberEncoding(Tokenizer):
         sign = int(bool(ids) and ids[0] == self.minus_id)
         pieces = list(itertools.takewhile(self._digits_of.__contains__, ids[sign:]))
         text = "".join(self._digits_of[token] for token in (pieces[::-1] if reverse else pieces))
-        after = next(iter(ids[sign + len(pieces) :]), None)
+        next_token = next(iter(ids[sign + len(pieces) :]), None)
         is_number = text.strip("0") if sign else text  # -0 is not a number.
-        return (-1) ** sign * int(text) if is_number else None, after
+        return (-1) ** sign * int(text) if is_number else None, next_token
 
     def teacher_forced(self, prompts: Prompts, targets: Targets) -> Shaped[np.ndarray, "prompts _"]:
-        """Return what a model reads to give the whole answer: the prompt, and all but the end."""
+        """Return the model's inputs: each prompt, followed by its answer without the end mark."""
         return followed_by(prompts, np.where(targets != self.end_id, targets, PADDING))
 
     def target_classes(self, targets: Targets, tokens: Int[np.ndarray, " _rows"]) -> Targets:
@@ -147,13 +151,14 @@ class NumberEncoding(Tokenizer):
 
     def at_place(self, prompts: Prompts, targets: Targets, place: int, reverse: bool) -> OnePlace:
         """Ask for one token of each answer, counted from the lowest, after those before it."""
-        first, end = targets[:, 0] == self.minus_id, (targets != PADDING).sum(axis=1) - 1
+        first = targets[:, 0] == self.minus_id  # The digits start after any minus sign.
+        end = (targets != PADDING).sum(axis=1) - 1
         index = first + place if reverse else end - 1 - place
-        is_there = (first <= index) & (index < end)
-        tokens = targets[np.arange(len(index)), np.where(is_there, index, 0)]
-        before = np.where(np.arange(targets.shape[1]) < index[:, None], targets, PADDING)
-        answers = np.where(is_there, places_in(self.number_ids, tokens), PADDING)
-        return OnePlace(followed_by(prompts, before), answers)
+        has_place = (first <= index) & (index < end)
+        tokens = targets[np.arange(len(index)), np.where(has_place, index, 0)]
+        earlier_tokens = np.where(np.arange(targets.shape[1]) < index[:, None], targets, PADDING)
+        answers = np.where(has_place, places_in(self.number_ids, tokens), PADDING)
+        return OnePlace(followed_by(prompts, earlier_tokens), answers)
 
     @cached_property
     def _digits_of(self) -> dict[int, str]:
@@ -185,4 +190,7 @@ class SeparateNumbers(NumberEncoding):
         return ids
 
     def _encode_batch(self, texts: list[str], with_special: bool) -> list[list[int]]:
-        return [self._plain.start_ids * with_special + self.encode_piece(text) for text in texts]
+        return [
+            (self._plain.start_ids if with_special else []) + self.encode_piece(text)
+            for text in texts
+        ]

@@ -1,4 +1,4 @@
-"""Numbers in groups of one, two or three digits."""
+"""Writes numbers in groups of one, two or three digits, with one token for each group."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,15 +13,17 @@ from jaxfourier.tasks.tokenizer import Tokenizer
 
 
 class DigitGroups(SeparateNumbers):
-    """Groups count from the last digit. A group is the bare token of its value: 007 is "7".
+    """An encoding with one token for each group of digits, counted from the last digit.
 
-    Groups for which the tokenizer has no token get new ids after its last.
+    A group uses the bare token of its value, so 007 is the token "7". Groups for which the
+    tokenizer has no token get new ids after its last one.
     """
 
     def __init__(self, plain: Tokenizer, digits: int) -> None:
         super().__init__(plain)
         known = plain.number_ids[: 10**digits].tolist()
-        self._digits, self._added = digits, 10**digits - len(known)
+        self._digits = digits
+        self._added = 10**digits - len(known)
         self._ids = [*known, *range(plain.size, plain.size + self._added)]
 
     @classmethod
@@ -47,14 +49,14 @@ class DigitGroups(SeparateNumbers):
         return [self._ids[int(digits[max(0, end - size) : end])] for end in ends]
 
     def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
-        parts = []
-        for is_number, run in itertools.groupby(ids, self._digits_of.__contains__):
+        texts = []
+        for is_number, tokens in itertools.groupby(ids, self._digits_of.__contains__):
             if is_number:
-                first, *others = map(self._digits_of.__getitem__, run)
-                parts += [str(int(first)), *others]
+                first, *others = map(self._digits_of.__getitem__, tokens)
+                texts += [str(int(first)), *others]
             else:
-                parts.append(self._plain.decode(list(run), with_special))
-        return "".join(parts)
+                texts.append(self._plain.decode(list(tokens), with_special))
+        return "".join(texts)
 
     @cached_property
     def _digits_of(self) -> dict[int, str]:

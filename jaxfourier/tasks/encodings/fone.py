@@ -30,7 +30,9 @@ class FourierEncoding(SeparateNumbers):
 
     def __init__(self, plain: Tokenizer, digits: int, is_signed: bool) -> None:
         super().__init__(plain)
-        self._digits, self._places, self._first_id = digits, digits + is_signed, plain.size
+        self._digits = digits
+        self._places = digits + is_signed
+        self._first_id = plain.size
 
     @classmethod
     def for_task(cls, plain: Tokenizer, task: TaskSettings) -> "FourierEncoding":
@@ -67,9 +69,11 @@ class FourierEncoding(SeparateNumbers):
 
     def index_prompts(self, prompts: Prompts) -> tuple[Prompts, TokenTable]:
         is_number = prompts >= self._first_id
-        ids, firsts, indices = np.unique(prompts[is_number], return_index=True, return_inverse=True)
-        # In the order of their first appearance, since a run folder's hash of its data has that.
-        order = np.argsort(firsts)
+        ids, first_indices, indices = np.unique(
+            prompts[is_number], return_index=True, return_inverse=True
+        )
+        # Number them in order of first appearance, on which a run folder's data hash depends.
+        order = np.argsort(first_indices)
         indexed = np.where(is_number, 0, prompts).astype(np.int32)
         indexed[is_number] = self._first_id + np.argsort(order)[indices]
         rows = np.r_[np.arange(self._first_id), np.full(len(ids), self.number_ids[0])]
@@ -117,11 +121,11 @@ class FourierEncoding(SeparateNumbers):
         )
 
     def spell(self, answer: int, reverse: bool = False) -> list[int]:
-        """Return the digit of each place from the lowest, and then the sign. They are no tokens."""
+        """Return the digit of each place from the lowest, then the sign. These are not tokens."""
         text = str(abs(answer)).zfill(self._digits)
         if len(text) > self._digits or (answer < 0 and self._places == self._digits):
             raise InputError(self._too_long(str(answer)))
-        return [*map(int, text[::-1]), _MINUS_DIGIT * (answer < 0)][: self._places]
+        return [*map(int, text[::-1]), _MINUS_DIGIT if answer < 0 else 0][: self._places]
 
     def read(self, ids: Sequence[int], reverse: bool = False) -> tuple[int | None, int | None]:
         value = int("".join(map(str, ids[: self._digits]))[::-1])
@@ -140,10 +144,14 @@ class FourierEncoding(SeparateNumbers):
         return OnePlace(prompts, targets[:, place])
 
     def _features_of(self, values: list[int]) -> Float[np.ndarray, "values features"]:
-        """The angles are built digit by digit, since a float cannot hold thirty digits."""
+        """Return the cosine and the sine of each place of each value.
+
+        The angles are built digit by digit, since a float cannot hold thirty digits.
+        """
         text = "".join(str(value).zfill(self._digits) for value in values).encode()
         digits = np.frombuffer(text, np.uint8).reshape(len(values), self._digits) - ord("0")
-        features, turn = np.empty((len(values), self._digits, 2), np.float32), np.zeros(len(values))
+        features = np.empty((len(values), self._digits, 2), np.float32)
+        turn = np.zeros(len(values))
         for place in range(self._digits):
             turn = (turn + digits[:, -1 - place]) / 10
             features[:, place] = np.c_[np.cos(2 * np.pi * turn), np.sin(2 * np.pi * turn)]

@@ -1,4 +1,4 @@
-"""The number encodings. To add one, write its class and give it a line in ENCODINGS."""
+"""Lists the number encodings. To add one, write its class and give it an entry in ENCODINGS."""
 
 import json
 

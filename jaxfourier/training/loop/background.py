@@ -1,4 +1,4 @@
-"""Work that goes on beside the training loop: calls of the devices, and writing the runs' files."""
+"""Runs work beside the training loop: dispatches to the devices, and writes of the runs' files."""
 
 import queue
 import threading
@@ -15,15 +15,17 @@ from jaxfourier.training.loop.run import Diverged, TrainingRun
 
 Result = TypeVar("Result")
 FileTask = Callable[[], RunSummary | None]
-"""It returns a summary if it has ended its run."""
-# Of the host's memory, for the states that are being written or read.
+"""A task that writes a run's files. It returns a summary if it has ended the run."""
+# The share of the host's memory for the states that are being written or read.
 _SHARE_OF_MEMORY = 0.25
 
 
 class Background:
-    """One thread. Every process gives it the same tasks, which may agree among themselves.
+    """Runs tasks in order on one background thread.
 
-    Not a ThreadPoolExecutor: at exit, that would wait for a task that waits for a lost peer.
+    Every process submits the same tasks, so a task may communicate with the other processes. This
+    is not a ThreadPoolExecutor, because at exit that would wait for a task that itself waits for a
+    lost process.
     """
 
     def __init__(self, name: str) -> None:
@@ -36,12 +38,12 @@ class Background:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        """Finishes its tasks, unless that would outlast a second Ctrl-C or wait for a lost peer."""
-        is_alone = distributed.process_count() == 1
-        is_in_all = error in (None, InputError, StorageError, Interrupted)
+        """Finish the tasks, except after a second Ctrl-C or if another process may be lost."""
+        is_single_process = distributed.process_count() == 1
+        all_processes_exit = error in (None, InputError, StorageError, Interrupted)
         self._is_abandoned = error is KeyboardInterrupt
         self._tasks.put(None)
-        if is_alone or is_in_all:
+        if is_single_process or all_processes_exit:
             self._thread.join()
 
     def submit(self, task: Callable[[], Result]) -> Future[Result]:
@@ -63,15 +65,17 @@ class Background:
 class RunWriter:
     """Writes the files of many runs at the same time, with at most one task for each run.
 
-    Every process calls each method at the same point. Only process 0 runs the tasks, and it tells
-    the others how they ended.
+    Every process calls each method at the same point. Only the primary process runs the tasks, and
+    it tells the others how they ended.
     """
 
     def __init__(self, checkpoint_bytes: int) -> None:
-        # Process 0 decides, since hosts may differ and all must wait at the same points.
+        # The primary process decides, since hosts may differ and all must wait at the same points.
         budget = _SHARE_OF_MEMORY * distributed.on_primary(host_memory_bytes)
-        self._room = max(1, int(budget / (2 * checkpoint_bytes)))  # Orbax holds an encoded copy.
-        self.threads = min(self._room, storage.CONCURRENT_TASKS)
+        self._max_states = max(
+            1, int(budget / (2 * checkpoint_bytes))
+        )  # Orbax holds an encoded copy.
+        self.threads = min(self._max_states, storage.CONCURRENT_TASKS)
         """How many checkpoints may be written or read at the same time."""
         self._pool = ThreadPoolExecutor(self.threads, "run-writer")
         self._pending: dict[TrainingRun, Future[RunSummary | None]] = {}
@@ -108,10 +112,10 @@ class RunWriter:
 
         def wait_here() -> None:
             unfinished = {future for future in self._pending.values() if not future.done()}
-            while len(unfinished) >= self._room:
+            while len(unfinished) >= self._max_states:
                 unfinished = wait(unfinished, return_when=FIRST_COMPLETED).not_done
 
-        if len(self._pending) >= self._room:
+        if len(self._pending) >= self._max_states:
             distributed.on_primary(wait_here)
 
     def collect(self, awaited: Iterable[TrainingRun]) -> dict[TrainingRun, RunSummary]:

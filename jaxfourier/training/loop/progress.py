@@ -19,7 +19,7 @@ from jaxfourier.training.planning.costs import step_flops
 from jaxfourier.training.step.dynamics import Sample
 
 LOG_EVERY_SECONDS = 15
-_CALLS_IN_ESTIMATE = 20
+_DISPATCHES_IN_ESTIMATE = 20
 
 
 class ProgressDisplay(Callback):
@@ -31,9 +31,9 @@ class ProgressDisplay(Callback):
             run: max(steps, default=0) for run, steps in zip(runs, saved, strict=True)
         }
         self._total = sum(cost * run.total_steps for run, cost in self._cost.items())
-        self._history: deque[tuple[float, float]] = deque(maxlen=_CALLS_IN_ESTIMATE)
+        self._history: deque[tuple[float, float]] = deque(maxlen=_DISPATCHES_IN_ESTIMATE)
         self._latest = ""
-        self._may_stop = any(each.arm.settings.train.stop_at_accuracy for each in runs)
+        self._may_stop = any(run.arm.settings.train.stop_at_accuracy for run in runs)
         self._logged_at = time.monotonic()
         self._console = Console(stderr=True, markup=False, highlight=False)
         self._bar = Progress(
@@ -49,7 +49,8 @@ class ProgressDisplay(Callback):
     def __enter__(self) -> Self:
         resumed = sum(step > 0 for step in self._resumed_at.values())
         note = f", {resumed} of them from a checkpoint" if resumed else ""
-        self._print(f"Training {len(self._cost)} run{'s' * (len(self._cost) > 1)}{note}.")
+        noun = "runs" if len(self._cost) > 1 else "run"
+        self._print(f"Training {len(self._cost)} {noun}{note}.")
         self._bar.start()
         return self
 
@@ -58,14 +59,14 @@ class ProgressDisplay(Callback):
             self._bar.stop()
 
     def after_steps(self, runs: Sequence[TrainingRun]) -> None:
-        now, done = time.monotonic(), self._done()
+        now, done = time.monotonic(), self._flops_done()
         self._history.append((now, done))
-        then, done_then = self._history[0]
+        earlier_time, earlier_done = self._history[0]
         line = f"{done / self._total:4.0%}"
-        if done > done_then:
-            seconds = (self._total - done) * (now - then) / (done - done_then)
+        if done > earlier_done:
+            seconds = (self._total - done) * (now - earlier_time) / (done - earlier_done)
             left = datetime.timedelta(seconds=round(seconds))
-            line += f", {'up to ' * self._may_stop}{left} left"
+            line += f", up to {left} left" if self._may_stop else f", {left} left"
         line += self._latest
         self._bar.update(self._task, completed=done, description=line)
         if self._bar.disable and now - self._logged_at >= LOG_EVERY_SECONDS:
@@ -80,14 +81,14 @@ class ProgressDisplay(Callback):
         if summary.error:
             self._print(f"{run.files.name} failed: {summary.error}.")
         else:
-            early = f" early, at step {summary.step:,}" * (summary.step < run.total_steps)
+            early = f" early, at step {summary.step:,}" if summary.step < run.total_steps else ""
             self._print(f"{run.files.name} finished{early}: validation {summary.val_accuracy:.2%}.")
             self._history.clear()  # The steps that it skipped are no measure of speed.
 
-    def _done(self) -> float:
+    def _flops_done(self) -> float:
         return sum(
-            cost * (each.total_steps if each.has_ended else each.step or self._resumed_at[each])
-            for each, cost in self._cost.items()
+            cost * (run.total_steps if run.has_ended else run.step or self._resumed_at[run])
+            for run, cost in self._cost.items()
         )
 
     def _print(self, line: str) -> None:

@@ -1,7 +1,7 @@
-"""One run while it trains: where it stands, what it trains on next, and what it saves.
+"""Tracks one run while it trains: its progress, its next steps, and its checkpoints.
 
-Every process holds every run. Only process 0 calls the methods that touch the run's files:
-`recover`, `write_checkpoint`, `finish` and `fail`.
+Every process holds every run. Only the primary process calls the methods that touch the run's
+files: `recover`, `write_checkpoint`, `finish` and `fail`.
 """
 
 import math
@@ -32,7 +32,7 @@ _DRAWING = threading.Semaphore(8)
 
 
 class Diverged(Exception):
-    """The message says what turned non-finite, and when."""
+    """Raised when a value of a run turns non-finite. The message says which one, and when."""
 
 
 class TrainingRun:
@@ -60,8 +60,9 @@ class TrainingRun:
 
     @property
     def is_done(self) -> bool:
-        """At its last step, or at a validation that has been accurate for long enough."""
-        since, wait = self.state.accurate_since, self.arm.settings.train.stop_after_steps
+        """Whether the run is at its last step, or has been accurate long enough to stop early."""
+        since = self.state.accurate_since
+        wait = self.arm.settings.train.stop_after_steps
         is_validated = not self.state.loss_steps
         return self.step == self.total_steps or (is_validated and 0 <= since <= self.step - wait)
 
@@ -73,8 +74,9 @@ class TrainingRun:
         return step % self._evaluate_every == 0 or step == self.total_steps
 
     def may_save_at(self, step: int) -> bool:
-        """Whether a save can be due there, whatever a validation there will say."""
-        train, since = self.arm.settings.train, self.state.accurate_since
+        """Return whether a save may be due at that step, before its validation result is known."""
+        train = self.arm.settings.train
+        since = self.state.accurate_since
         has_waited = (step if since < 0 else since) <= step - train.stop_after_steps
         may_stop = bool(train.stop_at_accuracy) and self.validates_at(step) and has_waited
         return may_stop or step == self.total_steps or self._saves_at(step)
@@ -85,30 +87,35 @@ class TrainingRun:
         Many runs do this at the same time. So a new run also draws its random weights here, which
         for a small model takes longer than all its steps on an accelerator.
         """
-        found = recovery.recover(self.files, self._validations)
+        checkpoint = recovery.recover(self.files, self._validations)
         is_random = self.arm.settings.model.weights == "random" and not self.arm.lineage.keys
-        if found is None and is_random and distributed.process_count() == 1:
+        if checkpoint is None and is_random and distributed.process_count() == 1:
             with _DRAWING:
                 self._drawn_weights = self.arm.initial.of_seed(self.files.seed)
-        return found
+        return checkpoint
 
     def open(self, recover: Callable[[], Checkpoint | None]) -> Callable[[], TrainState]:
-        """Agree where the run starts. The result reads its state, in a process that needs it.
+        """Agree among the processes on the step at which the run starts.
 
         Args:
-            recover: Gives the result of `self.recover`. It is called in process 0 alone.
-        """
-        read: list[Checkpoint | None] = []
+            recover: Returns the result of `self.recover`. Only the primary process calls it.
 
-        def position() -> dict | None:
-            read.append(found := recover())
-            return asdict(found.run_state) if found else None
+        Returns:
+            A function that loads the run's state. Only the processes that need the state call it.
+        """
+        recovered: list[Checkpoint | None] = []
+
+        def saved_position() -> dict | None:
+            recovered.append(checkpoint := recover())
+            return asdict(checkpoint.run_state) if checkpoint else None
 
         def restore() -> TrainState:
-            found = (read and read.pop()) or self.files.checkpoints.restore(self.step)
-            return TrainState(found.weights, found.optimizer)
+            checkpoint = (recovered and recovered.pop()) or self.files.checkpoints.restore(
+                self.step
+            )
+            return TrainState(checkpoint.weights, checkpoint.optimizer)
 
-        if not (state := distributed.on_primary(position)):
+        if not (state := distributed.on_primary(saved_position)):
             return self.initial_state
         self.state = RunState(**state)
         self._saved_step = self._written_step = self.step
@@ -121,23 +128,25 @@ class TrainingRun:
         )
 
     def next_chunk(self, layout: Layout, ahead: int = 0) -> Chunk:
-        """The steps towards the next evaluation or kept checkpoint, padded to a whole call.
+        """Return the next steps towards an evaluation or a kept checkpoint.
 
-        They follow the `ahead` steps that are under way.
+        The chunk is padded to the size of a whole dispatch. It starts after the `ahead` steps that
+        have been sent to the devices but not yet recorded.
         """
-        capacity, step = layout.steps_per_call, self.step + ahead
-        left = min(
+        capacity = layout.steps_per_call
+        step = self.step + ahead
+        steps_left = min(
             self._evaluate_every - step % self._evaluate_every,
             self._keep_every - step % self._keep_every,
             self.total_steps - step,
         )
-        # Equal chunks keep the runs of one call equally long.
-        count = math.ceil(left / math.ceil(left / capacity))
+        # Equal chunks give all runs of one dispatch the same number of steps.
+        count = math.ceil(steps_left / math.ceil(steps_left / capacity))
         settings, loader = self.arm.settings.train, self.arm.loader
         if loader.is_full_batch:
             order = np.arange(loader.batch_size, dtype=np.int32)[None]
         else:
-            # A surplus step multiplies its gradient by 0, so it too needs a real batch.
+            # An inactive step multiplies its gradient by 0, so it too needs a real batch.
             repeating_last = np.minimum(np.arange(capacity), count - 1)
             order = loader.order(self.files.seed, step, count)[repeating_last]
         return Chunk(
@@ -153,23 +162,30 @@ class TrainingRun:
         if not (is_finite := np.isfinite(losses)).all():
             step = self.step + int(is_finite.argmin()) + 1
             raise Diverged(f"the loss turned non-finite at step {step}")
-        # Summed one by one, so that the total does not depend on where a call or a resume cut.
+        # Summed one by one, so that the total does not depend on where dispatches or resumes begin.
         total = np.cumsum([self.state.loss_sum, *losses.tolist()])[-1]
         step, steps = self.step + len(losses), self.state.loss_steps + len(losses)
         self.state = replace(self.state, step=step, loss_sum=float(total), loss_steps=steps)
 
     def record_validation(self, scores: Scores) -> Metrics:
-        loss, accuracy, _, train_accuracy, _ = scores
+        loss, accuracy = scores.loss, scores.accuracy
         _require_finite(math.isfinite(loss), "the validation loss", self.step)
         state = self.state
         epoch = self.step / self.arm.loader.steps_per_epoch
         train_loss = state.loss_sum / state.loss_steps if state.loss_steps else None
-        # A line for the run's end alone leaves no trace in its state, so the run can grow.
+        # An extra validation at the last step leaves the state alone, so the run can be extended.
         if self.step % self._evaluate_every == 0:
             is_accurate = accuracy >= (self.arm.settings.train.stop_at_accuracy or math.inf)
             since = self.step if state.accurate_since < 0 else state.accurate_since
             self.state = RunState(self.step, accurate_since=since if is_accurate else -1)
-        return Metrics(self.step, epoch, train_loss, loss, accuracy, train_accuracy)
+        return Metrics(
+            step=self.step,
+            epoch=epoch,
+            train_loss=train_loss,
+            val_loss=loss,
+            val_accuracy=accuracy,
+            train_accuracy=scores.train_accuracy,
+        )
 
     def begin_save(self) -> RunState:
         """Count the present step as saved, and return the position for `write_checkpoint`."""

@@ -14,7 +14,7 @@ from jaxfourier.training.parallel.ensemble import Ensemble, Scores
 
 
 class RunKeeper:
-    """Knows which runs are still training, and gives the writer each run's tasks in order."""
+    """Tracks which runs are still training, and gives the `RunWriter` their tasks in order."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class RunKeeper:
         self._finishing: dict[TrainingRun, Scores] = {}
 
     def active(self, runs: Iterable[TrainingRun]) -> list[TrainingRun]:
-        """Return those of the runs that are still training."""
+        """Return the runs among `runs` that are still training."""
         return [run for run in runs if not run.has_ended and run not in self._finishing]
 
     def save(self, runs: list[TrainingRun]) -> None:
@@ -52,7 +52,7 @@ class RunKeeper:
             self._writer.submit(run, run.files.flush_metrics)
 
     def collect(self, awaited: Sequence[TrainingRun] = ()) -> None:
-        """Raise what a write has raised, and finish the runs that waited for their checkpoints."""
+        """Raise any error from a write, and finish the runs that waited for their checkpoints."""
         for run, summary in self._writer.collect(awaited).items():
             self._end(run, summary)
         for run, scores in self._finishing.items():
@@ -66,7 +66,7 @@ class RunKeeper:
 
     @contextmanager
     def failing_alone(self, run: TrainingRun) -> Iterator[None]:
-        """If the run diverges inside, mark it as failed, and let the others go on."""
+        """Mark the run as failed if it diverges in this context, and let the others go on."""
         try:
             yield
         except Diverged as error:

@@ -1,4 +1,4 @@
-"""Brings a run folder up to a study: records what is new, and trains what has not ended."""
+"""Runs a sweep: records a study's new arms in the run folder, and trains its unfinished runs."""
 
 import itertools
 import logging
@@ -76,15 +76,19 @@ def train_arms(
 
 
 def check_finished_arms(folder: RunFolder, arms: dict[str, Arm], code: UserCode) -> None:
-    """Refuse what resuming would, so that old results do not pass for those of a new request."""
-    begun, checked = folder.arm_records(), dict(arms)
+    """Apply the checks for resuming to arms that have already finished.
+
+    Otherwise, old results could be mistaken for those of a new, different request.
+    """
+    begun = folder.arm_records()
+    checked = dict(arms)
     why_unreadable = cache(_why_unreadable)
     for name, arm in arms.items():
-        # Without its base, nothing new was given for an arm, unless that is a function.
+        # If an arm's base is unreadable, there is nothing to compare but the user's functions.
         if BASE in begun[name].parents or arm.custom_keys:
             continue
-        of_embedding = arm.embedding.base and why_unreadable(arm.embedding.base, None)
-        if reason := why_unreadable(arm.model.base, arm.model.revision) or of_embedding:
+        embedding_fault = arm.embedding.base and why_unreadable(arm.embedding.base, None)
+        if reason := why_unreadable(arm.model.base, arm.model.revision) or embedding_fault:
             logger.warning(
                 "Arm %s is finished, and is not checked against its base: %s", name, reason
             )
@@ -104,18 +108,18 @@ def _why_unreadable(base: str, revision: str | None) -> str | None:
 
 
 def _show_problems(arms: Iterable[ArmSpec]) -> None:
-    """So that a template that says something else than the task does is seen at once."""
+    """Log an example problem, so that a template that contradicts its task is seen at once."""
     first_arms: dict[tuple[str, int], str] = {}
     for arm in itertools.islice(arms, _ARMS_SHOWN):
         first_arms.setdefault(example_problem(arm.settings.task), arm.name)
     for problem, name in first_arms.items():
-        of_arm = f" of arm {name}" * (len(first_arms) > 1)
+        of_arm = f" of arm {name}" if len(first_arms) > 1 else ""
         logger.info("A problem%s: %.200a has the answer %d.", of_arm, *problem)
 
 
 def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic: bool) -> None:
     records = {arm.name: arm.record for arm in arms}
-    new = folder.claim(records)
+    new_arms = folder.claim(records)
     for arm in arms:
         tokens = arm.loader.trained_tokens, arm.loader.head_tokens
         for run in (folder.run(arm.name, seed) for seed in arm.settings.seeds):
@@ -123,14 +127,14 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic:
                 with with_arm_name(arm.name):
                     rows = starts_to_keep(arm.initial.own_start(run.seed), *tokens)
                     write_start(run, list(arm.lineage.parents().values()), rows)
-        if arm.name not in new:
+        if arm.name not in new_arms:
             if are_readable(folder, arm.name, bool(arm.settings.embedding.edits)):
                 continue
             # `claim` has seen that the base model is the one that the arm began with.
             logger.warning("A file of arm %s is missing or damaged, and is written anew.", arm.name)
         start, effects = arm.initial.shared_start(), arm.initial.edit_effects
         write_arm_files(folder, arm.name, arm.base.tokenizer, *tokens, start, effects)
-    kinds = [device.device_kind for device in jax.devices()]
+    device_kinds = [device.device_kind for device in jax.devices()]
     origins = {
         arm.name: {
             "hub_commit": arm.base.model.hub_commit if arm.base.model else None,
@@ -142,7 +146,7 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic:
         for arm in arms
     }
     folder.record_sweep(
-        study, records, {"devices": kinds, "deterministic": deterministic, "arms": origins}
+        study, records, {"devices": device_kinds, "deterministic": deterministic, "arms": origins}
     )
 
 

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
+"""Copies the metrics to TensorBoard and Weights & Biases. The run folder remains the record."""
 
 import importlib.util
 import logging
@@ -26,7 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class _TensorBoard:
-    """Not through SummaryWriter: after a failed write, its thread blocks the program's exit."""
+    """Writes the event file of one run.
+
+    It avoids SummaryWriter, whose thread blocks the program's exit after a failed write.
+    """
 
     def __init__(self, run: TrainingRun, first_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter
@@ -94,7 +97,7 @@ def require_trackers(names: Sequence[str]) -> None:
 
 
 class Tracker(Callback):
-    """Works on a thread of its own, so that neither a fault nor a hang reaches training."""
+    """Feeds one tracker from its own thread, so that an error or a hang cannot affect training."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -56,7 +56,7 @@ def train(runs: list[TrainingRun], group_sizes: Mapping[str, int], context: Trai
 def _by_layout(
     runs: list[TrainingRun], group_sizes: Mapping[str, int], hardware: Hardware
 ) -> Iterator[tuple[Layout, list[TrainingRun]]]:
-    """A run keeps the layout that it was begun in, since another one rounds differently."""
+    """Group the runs by layout. A run keeps its first layout, since another rounds differently."""
     for arms in groups_of(dict.fromkeys(run.arm for run in runs)):
         group = [run for run in runs if run.arm in arms]
         longest = max(run.total_steps for run in group)

@@ -1,4 +1,4 @@
-"""Runs as an array axis: one compiled program that trains whichever runs sit in its slots."""
+"""Trains several runs in one compiled program, whose arrays have an axis with a slot per run."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
@@ -29,7 +29,10 @@ from jaxfourier.training.step.state import TrainState
 from jaxfourier.training.step.train_step import Chunk
 
 Opener = Callable[[Any], Callable[[], TrainState]]
-"""Every process calls it for a new run. Those that hold a part of the run call its result."""
+"""A function that opens a new run, and returns a function that loads its state.
+
+Every process calls the first. Only the processes that hold a part of the run call the second.
+"""
 
 Result = TypeVar("Result")
 
@@ -70,7 +73,8 @@ class Ensemble:
         devices do.
         """
         self._submit = submit
-        self.layout, step_config = layout, arm.step_config
+        self.layout = layout
+        step_config = arm.step_config
         self._mesh = make_mesh(layout.run, layout.sharding.data, jax.devices())
         self._programs = compiled_programs(step_config, layout, self._mesh)
         shape = arm.loader.batch_shape(layout.sharding.microbatches, step_config.dropout > 0)
@@ -78,26 +82,27 @@ class Ensemble:
         self._training_set = placed(arm.loader.sequences, self._mesh, REPLICATED)
         self._placement = Placement(step_config, layout, self._mesh)
         self._waiting: dict[Hashable, TrainState] = {}
-        self._seated: list[Hashable | None] = []
+        self._slot_runs: list[Hashable | None] = []
         self._state: Any = None
         self._executables: dict[Any, Any] = {}
 
     def remove(self, run: Hashable) -> None:
         self._waiting.pop(run, None)
-        self._seated = [None if other == run else other for other in self._seated]
+        self._slot_runs = [None if other == run else other for other in self._slot_runs]
 
     def has_slots_for(self, runs: Sequence[Hashable]) -> bool:
-        return all(run in self._seated for run in runs)
+        return all(run in self._slot_runs for run in runs)
 
     def assign_slots(self, runs: Sequence[Hashable], open_run: Opener | None = None) -> None:
-        """Put these runs in the slots. New ones are opened, and those that sat there wait.
+        """Put these runs in the slots. New runs are opened, and the displaced ones wait.
 
-        Runs wait in host memory, which only a sweep of one process asks for.
+        Runs wait in host memory. Only a sweep with a single process ever makes runs wait.
         """
         if self.has_slots_for(runs):
             return
-        self._waiting |= {run: self.state_of(run) for run in self._seated if run}
-        self._seated, self._state = list(runs), None
+        self._waiting |= {run: self.state_of(run) for run in self._slot_runs if run}
+        self._slot_runs = list(runs)
+        self._state = None
 
         def loaders() -> Iterator[Callable[[], TrainState]]:
             for run in runs:
@@ -110,16 +115,19 @@ class Ensemble:
         self._state = self._placement.put(loaders())
 
     def state_of(self, run: Hashable) -> TrainState:
-        """Copy the run's state to process 0. All processes call this; the others get no arrays."""
+        """Copy the run's state to the primary process.
+
+        All processes must call this, but the others get no arrays.
+        """
         if run in self._waiting:
             return self._waiting[run]
-        return self._placement.fetch(self._state, self._seated.index(run))
+        return self._placement.fetch(self._state, self._slot_runs.index(run))
 
     def train(self, chunks: dict[Any, Chunk]) -> Pending[np.ndarray]:
         """Advance these runs, which have slots, by their chunks. The results are their losses."""
         idle = next(iter(chunks.values()))._replace(length=np.zeros((), np.int32))
-        slots = {run: self._seated.index(run) for run in chunks}
-        by_slot = [chunks.get(run, idle) for run in self._seated]
+        slots = {run: self._slot_runs.index(run) for run in chunks}
+        by_slot = [chunks.get(run, idle) for run in self._slot_runs]
         by_slot += [idle] * (self.layout.slots - len(by_slot))
         stacked = jax.tree.map(lambda *fields: np.stack(fields), *by_slot)
         inputs = placed(stacked, self._mesh, BY_RUN)
@@ -139,26 +147,38 @@ class Ensemble:
 
     def evaluate(self, batches: Sequence[Batch]) -> Pending[Scores]:
         """Score each run that has a slot now."""
-        seated, inputs = self._seated, [placed(one, self._mesh, BATCH_SPEC) for one in batches]
+        slot_runs = self._slot_runs
+        inputs = [placed(batch, self._mesh, BATCH_SPEC) for batch in batches]
         # The loss is a mean over the answers' tokens, and the accuracy over the prompts.
-        count = np.sum([[it.counted.sum(), it.counted[..., 0].sum()] for it in batches], 0, float)
+        counts = [[batch.counted.sum(), batch.counted[..., 0].sum()] for batch in batches]
+        total_counts = np.sum(counts, axis=0, dtype=float)
 
         def read(results: list[Any]) -> dict[Any, Scores]:
             sums, samples = zip(*jax.device_get(results), strict=True)
-            means = np.stack(sums).sum(axis=0, dtype=np.float64) / count
+            means = np.stack(sums).sum(axis=0, dtype=np.float64) / total_counts
 
             def samples_of(slot: int) -> list[Sample]:
-                parts = [itemgetter((slot, part)) for part in range(self.layout.sharding.data)]
-                return [jax.tree.map(own, sample) for sample in samples if sample for own in parts]
+                getters = [
+                    itemgetter((slot, device)) for device in range(self.layout.sharding.data)
+                ]
+                return [
+                    jax.tree.map(getter, sample)
+                    for sample in samples
+                    if sample
+                    for getter in getters
+                ]
 
-            slots = enumerate(zip(seated, means.tolist(), strict=False))
-            return {run: Scores(own[0], own[1], samples_of(slot)) for slot, (run, own) in slots}
+            slots = enumerate(zip(slot_runs, means.tolist(), strict=False))
+            return {
+                run: Scores(loss=mean[0], accuracy=mean[1], samples=samples_of(slot))
+                for slot, (run, mean) in slots
+            }
 
         def start() -> list[Any]:
             results = []
             for batch in inputs:
-                found = self._call(self._programs.evaluate, self._state.weights, batch)
-                results.append(jax.tree.map(addressable, found))
+                outputs = self._call(self._programs.evaluate, self._state.weights, batch)
+                results.append(jax.tree.map(addressable, outputs))
                 if distributed.process_count() > 1 and jax.default_backend() == "cpu":
                     jax.block_until_ready(results[-1])  # Many queued collectives deadlock there.
             return results

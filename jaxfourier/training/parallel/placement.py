@@ -1,4 +1,4 @@
-"""Moves runs' states between host memory and their shards."""
+"""Moves the states of runs between host memory and their shards on the devices."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
@@ -26,22 +26,32 @@ class Placement:
         self._arrays = state_arrays(step_config, layout.sharding)
 
     def put(self, loaders: Iterable[Callable[[], TrainState]]) -> TrainState:
-        """The stacked state of a run in each slot, read one at a time and only where needed."""
-        parts: dict[Any, list[Tables]] = {device: [] for device in self._mesh.local_devices}
+        """Put one run in each slot, and return their states stacked along a leading axis.
+
+        The states are loaded one at a time, and only in the processes that hold a part of them.
+        """
+        shards_by_device: dict[Any, list[Tables]] = {
+            device: [] for device in self._mesh.local_devices
+        }
         loaders = iter(loaders)
         for slot in range(self._layout.slots):
-            distributed.together(partial(self._put_run, next(loaders, self._blank), slot, parts))
+            distributed.together(
+                partial(self._put_run, next(loaders, self._zero_state), slot, shards_by_device)
+            )
 
         def assemble(table: str, name: str, array: ArraySpec) -> jax.Array:
-            shards = [_joined([run[table].pop(name) for run in runs]) for runs in parts.values()]
+            shards = [
+                _concatenate_runs([run[table].pop(name) for run in runs])
+                for runs in shards_by_device.values()
+            ]
             shape = self._layout.slots, *array.shape
             sharding = NamedSharding(self._mesh, array.spec)
             return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-        return TrainState.from_tables(self._each(assemble))
+        return TrainState.from_tables(self._map_arrays(assemble))
 
     def fetch(self, stacked: TrainState, slot: int) -> TrainState:
-        """Return the whole state of one run in process 0, and empty tables in the others."""
+        """Return one run's whole state in the primary process, and empty tables in the others."""
         tables: Tables = {table: {} for table in self._arrays}
         for table, specs in self._arrays.items():
             for name, spec in specs.items():
@@ -49,60 +59,67 @@ class Placement:
                     tables[table] |= split_into_weights(whole, spec)
         return TrainState.from_tables(tables)
 
-    def _each(self, make: Callable[[str, str, ArraySpec], Any]) -> Tables:
+    def _map_arrays(self, make: Callable[[str, str, ArraySpec], Any]) -> Tables:
         return {
             table: {name: make(table, name, array) for name, array in arrays.items()}
             for table, arrays in self._arrays.items()
         }
 
     def _put_run(
-        self, load: Callable[[], TrainState], slot: int, parts: dict[Any, list[Tables]]
+        self, load: Callable[[], TrainState], slot: int, shards_by_device: dict[Any, list[Tables]]
     ) -> None:
         row = self._mesh.devices[slot // self._layout.runs_per_device]
-        if here := [(column, device) for column, device in enumerate(row) if device in parts]:
+        if local_devices := [
+            (column, device) for column, device in enumerate(row) if device in shards_by_device
+        ]:
             tables = load().tables
-            for column, device in here:
-                own = self._each(partial(self._cut, tables, column))
-                parts[device].append(jax.block_until_ready(jax.device_put(own, device)))
+            for column, device in local_devices:
+                shards = self._map_arrays(partial(self._cut, tables, column))
+                shards_by_device[device].append(
+                    jax.block_until_ready(jax.device_put(shards, device))
+                )
 
     def _cut(self, tables: Tables, column: int, table: str, _: str, spec: ArraySpec) -> np.ndarray:
         whole = tables[table]
         shard = np.zeros(self._shard_shape(spec), whole[spec.places[0].name].dtype)
-        for weight, start, block in self._blocks(spec, column, shard):
+        for weight, start, block in self._overlaps(spec, column, shard):
             block[...] = whole[weight][tuple(map(slice, start, np.add(start, block.shape)))]
         return shard[None]
 
-    def _blank(self) -> TrainState:
+    def _zero_state(self) -> TrainState:
         shapes = weight_shapes(self._step_config.config).items()
         zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes}
         return fresh_state(self._step_config, zeros)
 
     def _read(self, array: jax.Array, spec: ArraySpec, slot: int) -> np.ndarray | None:
-        row, place = divmod(slot, self._layout.runs_per_device)
+        row, local_slot = divmod(slot, self._layout.runs_per_device)
         devices = self._mesh.devices[row, : None if spec.axis else 1]
         if any(device.process_index for device in devices):
-            return self._read_from_other_processes(array, spec, row, place)
+            return self._read_from_other_processes(array, spec, row, local_slot)
         if not distributed.is_primary():
             return None
-        here = {shard.device: shard.data for shard in array.addressable_shards}
-        parts = [
-            here[device][place] if len(here[device]) > 1 else here[device] for device in devices
+        data_by_device = {shard.device: shard.data for shard in array.addressable_shards}
+        device_shards = [
+            data_by_device[device][local_slot]
+            if len(data_by_device[device]) > 1
+            else data_by_device[device]
+            for device in devices
         ]
-        shards = [np.asarray(part).reshape(self._shard_shape(spec)) for part in parts]
+        shards = [np.asarray(part).reshape(self._shard_shape(spec)) for part in device_shards]
         if spec.axis:
             return np.concatenate(shards, spec.axis)
-        # On a CPU this would be a view of the buffer, which the next call takes over.
+        # On a CPU this would be a view of the buffer, which the next dispatch overwrites.
         return shards[0].copy() if devices[0].platform == "cpu" else shards[0]
 
     def _read_from_other_processes(
-        self, array: jax.Array, spec: ArraySpec, row: int, place: int
+        self, array: jax.Array, spec: ArraySpec, row: int, local_slot: int
     ) -> np.ndarray | None:
-        """A stack of layers travels layer by layer, since a device may have no room for all."""
+        """Fetch one run's array. A stack is sent layer by layer, as it may not fit on a device."""
         is_stack = len(spec.shape) > len(spec.places[0].shape)
         whole = np.empty(spec.shape, array.dtype) if distributed.is_primary() else None
-        broadcast = _broadcasting(self._mesh, spec.spec, spec.axis)
+        broadcast = _broadcast_program(self._mesh, spec.spec, spec.axis)
         for layer in np.ndindex(spec.shape[:is_stack]) if array.size else ():
-            index = tuple(map(np.int32, (place, *layer)))
+            index = tuple(map(np.int32, (local_slot, *layer)))
             piece = jax.block_until_ready(broadcast(array, np.int32(row), index))
             if whole is not None:
                 whole[layer] = np.asarray(piece)
@@ -114,10 +131,14 @@ class Placement:
             shape[spec.axis] //= self._layout.sharding.data
         return shape
 
-    def _blocks(
+    def _overlaps(
         self, spec: ArraySpec, column: int, shard: np.ndarray
     ) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
-        """For each weight that reaches into the shard: where in the weight, and a view of that."""
+        """Yield each weight that overlaps the shard.
+
+        An item holds the weight's name, the start of the overlap within the weight, and a view of
+        the overlap in the shard.
+        """
         corner = column * np.where(np.less(shard.shape, spec.shape), shard.shape, 0)
         for place in spec.places:
             low = np.maximum(place.start, corner)
@@ -137,19 +158,19 @@ def split_into_weights(array: np.ndarray, spec: ArraySpec) -> dict[str, np.ndarr
 
 
 @cache
-def _broadcasting(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) -> Any:
+def _broadcast_program(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) -> Any:
     """Return a program that gives every device `array[index]` of one row of the mesh, whole."""
 
-    def broadcast(part: jax.Array, row: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+    def broadcast(shard: jax.Array, row: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
         # Summed as integers, since adding floats would change a -0.0, and flush tiny values.
-        bits = part[index].view(f"uint{8 * part.dtype.itemsize}")
+        bits = shard[index].view(f"uint{8 * shard.dtype.itemsize}")
         bits = jax.lax.psum(jnp.where(jax.lax.axis_index(RUN_AXIS) == row, bits, 0), RUN_AXIS)
         if split_axis:
             bits = jax.lax.all_gather(bits, DATA_AXIS, axis=bits.ndim + split_axis, tiled=True)
-        return bits.view(part.dtype)
+        return bits.view(shard.dtype)
 
     return jax.jit(shard_map(broadcast, mesh, (spec, REPLICATED, REPLICATED), REPLICATED))
 
 
-def _joined(runs: list[jax.Array]) -> jax.Array:
+def _concatenate_runs(runs: list[jax.Array]) -> jax.Array:
     return runs[0] if len(runs) == 1 else jnp.concatenate(runs)

@@ -1,4 +1,4 @@
-"""The compiled programs: one run's step and evaluation, mapped over the mesh."""
+"""Compiles the training step and the evaluation of one run, mapped over runs and devices."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,8 @@ BATCH_SPEC = PartitionSpec(DATA_AXIS)
 _SAMPLE_SPEC = PartitionSpec(RUN_AXIS, DATA_AXIS)
 
 _BEYOND_CACHE_BYTES = 64 * 2**20
-# Update each weight while its gradient is still in the cache, and leave all but products to XLA.
+# Update each weight while its gradient is still in the cache. Give only matrix multiplications to
+# the YNN library, and leave the rest to XLA.
 _LARGE_MODEL_CPU_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -34,14 +35,16 @@ _LARGE_MODEL_CPU_OPTIONS = {
 
 class Programs(NamedTuple):
     train: Any
-    """(state, chunks, their batches, the longest one's length) to (state, losses)."""
+    """Maps (state, chunks, their batches, the longest chunk's length) to (state, losses)."""
     evaluate: Any
-    """(weights, batch) to (sums, samples)."""
+    """Maps (weights, batch) to (sums, samples)."""
 
 
 def state_specs(step_config: StepConfig, layout: Layout) -> TrainState:
     tables = state_arrays(step_config, layout.sharding)
-    specs = {table: {name: own[name].spec for name in own} for table, own in tables.items()}
+    specs = {
+        table: {name: arrays[name].spec for name in arrays} for table, arrays in tables.items()
+    }
     return TrainState.from_tables(specs)
 
 
@@ -87,9 +90,9 @@ def compiled_programs(step_config: StepConfig, layout: Layout, mesh: Mesh) -> Pr
 
 @lru_cache(maxsize=8)
 def packing_program(shape: BatchShape, accumulate: int, mesh: Mesh) -> Any:
-    """Return the program from (the training set, each run's order) to the runs' batches.
+    """Return the program that builds the runs' batches from the training set and their orders.
 
-    It packs all steps of a call at once, so it adds no kernel launches to a step. Each device
+    It packs all steps of a dispatch at once, so it adds no kernel launches to a step. Each device
     packs its own `accumulate` microbatches.
     """
 
@@ -103,7 +106,7 @@ def packing_program(shape: BatchShape, accumulate: int, mesh: Mesh) -> Any:
 
 
 def cpu_options(step_config: StepConfig) -> dict[str, str]:
-    """Settings for the training program, where they help and this XLA still knows them."""
+    """Return compiler options for training on a CPU, if they help and this XLA knows them."""
     if costs.state_bytes(step_config) < _BEYOND_CACHE_BYTES:
         return {}
     try:

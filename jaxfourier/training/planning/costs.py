@@ -1,4 +1,4 @@
-"""What a run costs in memory, arithmetic and disk, from its shapes alone."""
+"""Estimates the memory, arithmetic and disk space that a run needs, from its shapes alone."""
 
 import math
 
@@ -12,14 +12,14 @@ from jaxfourier.training.setup.data_loader import DataLoader
 from jaxfourier.training.step.state import abstract_state, count_values
 from jaxfourier.training.step.step_config import StepConfig
 
-_FLOAT = 4
+_FLOAT_BYTES = 4
 _PROJECTORS = 20
-# A step's tokens, positions, masks and paths.
+# This covers a step's tokens, positions, masks and paths.
 INPUT_BYTES_PER_TOKEN = 24
 
 
 def layer_products(config: TransformerConfig) -> tuple[int, int]:
-    """The multiplications of one row in one layer: for its key and value, and for the rest."""
+    """Return the multiplications for one row in one layer: for key and value, and for the rest."""
     others = 2 * config.query_width + (2 + config.gated_mlp) * config.mlp_width
     return 2 * config.width * config.key_width, config.width * others
 
@@ -27,9 +27,10 @@ def layer_products(config: TransformerConfig) -> tuple[int, int]:
 def step_flops(
     step_config: StepConfig, loader: DataLoader, sharding: ShardingSpec, rows: float | None = None
 ) -> float:
-    """Of the weight products of one step, forward and backward, on all its devices.
+    """Return the FLOPs of one step's multiplications by weight matrices, on all its devices.
 
-    `rows` are those of a microbatch, and by default the most that it can need.
+    This counts the forward and the backward pass. `rows` is the number of rows of a microbatch. By
+    default, it is the most that a microbatch can need.
     """
     config = step_config.config
     rows = rows or loader.rows(sharding.microbatches)
@@ -37,31 +38,37 @@ def step_flops(
     if step_config.form:
         return 6.0 * sharding.microbatches * tabled_products(config, step_config.form, prompts)
     keys_and_values, others = layer_products(config)
-    early = (config.layers - 1) * (keys_and_values + others) * rows
-    predicting = rows if step_config.loss_on == "sequence" else prompts * loader.queries
-    last = keys_and_values * rows + others * predicting
-    head = step_config.classes * config.width * predicting
-    # Each product is repeated for its input's gradient, and for its weight's unless that is frozen.
+    early_layers = (config.layers - 1) * (keys_and_values + others) * rows
+    predicting_rows = rows if step_config.loss_on == "sequence" else prompts * loader.queries
+    last_layer = keys_and_values * rows + others * predicting_rows
+    output_layer = step_config.classes * config.width * predicting_rows
+    # Each matrix multiplication is repeated for the gradient of its input, and again for the
+    # gradient of its weight unless that is frozen.
     shapes = weight_shapes(config).items()
     sizes = {name: math.prod(shape) for name, shape in shapes if name.endswith(".weight")}
     passes = 3 - sum(sizes.get(name, 0) for name in step_config.frozen) / sum(sizes.values())
-    of_head = head * (3 - (head_name(config) in step_config.frozen))
-    products = passes * (early + last) + of_head + sharding.recompute * early
-    return 2.0 * sharding.microbatches * products
+    output_layer_total = output_layer * (3 - (head_name(config) in step_config.frozen))
+    multiplications = (
+        passes * (early_layers + last_layer)
+        + output_layer_total
+        + sharding.recompute * early_layers
+    )
+    return 2.0 * sharding.microbatches * multiplications
 
 
 def step_bytes(step_config: StepConfig) -> int:
-    """The least memory traffic of one step, if no weight stays in a cache.
+    """Return the least memory traffic of one step, in bytes, if no weight stays in a cache.
 
-    Products read a weight twice. An update reads and writes it and its state, and writes any copy.
+    Matrix multiplications read each weight twice. The update reads and writes the weight and its
+    optimiser state, and writes any bfloat16 copy.
     """
-    copy = 2 * step_config.precision.is_mixed
-    read = 2 * (copy or _FLOAT)
+    copy_bytes = 2 * step_config.precision.is_mixed
+    read_bytes = 2 * (copy_bytes or _FLOAT_BYTES)
     weights, optimizer = abstract_state(step_config)
     looked_up = () if step_config.config.tied_head else step_config.frozen & {EMBEDDING}
     multiplied = count_values([weights[name] for name in weights if name not in looked_up])
-    updated = (2 * _FLOAT + copy) * trained_parameters(step_config)
-    return read * multiplied + updated + 2 * _FLOAT * count_values(optimizer)
+    updated = (2 * _FLOAT_BYTES + copy_bytes) * trained_parameters(step_config)
+    return read_bytes * multiplied + updated + 2 * _FLOAT_BYTES * count_values(optimizer)
 
 
 def trained_parameters(step_config: StepConfig) -> int:
@@ -70,27 +77,32 @@ def trained_parameters(step_config: StepConfig) -> int:
 
 
 def state_bytes(step_config: StepConfig) -> int:
-    """The weights and the optimiser's state: the size of a checkpoint before compression."""
-    return _FLOAT * count_values(abstract_state(step_config))
+    """Return the bytes of the weights and the optimiser's state: an uncompressed checkpoint."""
+    return _FLOAT_BYTES * count_values(abstract_state(step_config))
 
 
 def analysis_bytes(config: TransformerConfig, loader: DataLoader) -> int:
-    """Of each device, with the whole model, a batch's results and the ablation's matrices."""
+    """Return the bytes that the analyses need on each device.
+
+    This covers the whole model, the results of one batch and the matrices of an ablation.
+    """
     prompts = default_batch_size(config, loader.prompt_length)
     states = prompts * config.layers * config.width * (2 * loader.prompt_length + 4)
     matrices = (2 * config.layers + _PROJECTORS) * config.width**2
-    return _FLOAT * (count_parameters(config) + states + prompts * config.vocabulary + matrices)
+    return _FLOAT_BYTES * (
+        count_parameters(config) + states + prompts * config.vocabulary + matrices
+    )
 
 
 def device_bytes(step_config: StepConfig, loader: DataLoader, sharding: ShardingSpec) -> int:
-    """An estimate of the most that one run takes of one device."""
+    """Estimate the peak memory, in bytes, that one run takes on one device."""
     config = step_config.config
     state = gradients = gathered = largest = 0
     for name, spec in step_config.arrays(sharding).items():
         size = math.prod(spec.shape)
-        own = size if spec.axis is None else size // sharding.data
-        state += own + step_config.has_copy(name) * own // 2
-        gradients += 0 if step_config.is_frozen(spec) else own
+        shard_size = size if spec.axis is None else size // sharding.data
+        state += shard_size + step_config.has_copy(name) * shard_size // 2
+        gradients += 0 if step_config.is_frozen(spec) else shard_size
         largest = max(largest, 0 if step_config.is_frozen(spec) else size)
         layers = spec.shape[0] if name.startswith(STACKED) else 1
         gathered += 0 if spec.axis is None else size // layers
@@ -101,7 +113,7 @@ def device_bytes(step_config: StepConfig, loader: DataLoader, sharding: Sharding
 
     keys = config.heads * (loader.prompt_length + max(BLOCK_ROWS, loader.prompt_length))
     layer = 12 * config.width + (3 + 2 * config.gated_mlp) * config.mlp_width + 2 * keys
-    kept = config.width if sharding.recompute else layer
+    saved_per_layer = config.width if sharding.recompute else layer
     prompts = loader.prompts(sharding.microbatches)
     classes = step_config.classes * loader.queries
     at_answers = prompts * (3 * classes + 4 * loader.prompt_length * config.width)
@@ -109,11 +121,11 @@ def device_bytes(step_config: StepConfig, loader: DataLoader, sharding: Sharding
     rows = prompts if step_config.form else loader.rows(sharding.microbatches)
     if step_config.loss_on == "sequence":
         at_answers = rows * 3 * step_config.classes
-    activations = rows * ((config.layers - 1) * kept + layer) + at_answers
+    activations = rows * ((config.layers - 1) * saved_per_layer + layer) + at_answers
     training = gradients * min(sharding.accumulate, 2) + max(2 * gathered + activations, updating)
 
     per_prompt = 2 * classes + loader.prompt_length * (4 * config.width + config.mlp_width)
     if step_config.dynamics_numbers:
         per_prompt += 2 * config.layers * (config.width + 3 * step_config.dynamics_numbers)
     evaluation = gathered + loader.evaluation_prompts(sharding.data) * per_prompt
-    return _FLOAT * (state + max(training, evaluation))
+    return _FLOAT_BYTES * (state + max(training, evaluation))

@@ -1,4 +1,4 @@
-"""The devices that a study is laid out for: those present, or those that a name describes."""
+"""Describes the devices that a study is planned for: those present, or those given by a name."""
 
 import logging
 import os
@@ -14,12 +14,12 @@ from jaxfourier.config.settings import MAX_DEVICES, PrecisionName
 from jaxfourier.errors import InputError
 from jaxfourier.memory import GB, device_memory_bytes
 
-# The rest is left to the runtime and to the estimate's error.
-_USABLE = 0.9
+# The share of memory that training may use. The rest allows for the runtime and estimation errors.
+_USABLE_MEMORY_SHARE = 0.9
 
 
 class Speed(NamedTuple):
-    """One device's peak rates, from its maker's data sheet: dense products, and its memory."""
+    """One device's peak rates of dense matrix multiplication and memory, from its data sheet."""
 
     float32_teraflops: float
     tensorfloat32_teraflops: float
@@ -32,11 +32,15 @@ class Speed(NamedTuple):
 
 
 def _tpu_speed(teraflops: float, gigabytes_per_second: float) -> Speed:
-    """A TPU makes a float32 product from six bfloat16 passes, or from three in TF32's place."""
+    """Return a TPU's rates.
+
+    It needs six bfloat16 passes for float32, and three in place of TF32.
+    """
     return Speed(teraflops / 6, teraflops / 3, teraflops, gigabytes_per_second)
 
 
-# Memory in GB, how JAX names the kind, and its speed. A GPU's is that of its fastest variant.
+# For each kind: its memory in GB, a pattern for its name in JAX, and its speed. The speed of a GPU
+# is that of its fastest variant.
 _KINDS = {
     "v2": (8, "TPU v2", _tpu_speed(23, 350)),
     "v3": (16, "TPU v3", _tpu_speed(61.5, 450)),
@@ -52,10 +56,10 @@ _KINDS = {
     "h100": (80, r"\bH100\b(?! NVL)", Speed(67, 495, 989, 3_350)),
     "h200": (141, r"\bH200\b", Speed(67, 495, 989, 4_800)),
 }
-# How many of the cores in a TPU's name make a device, and a pod host's devices.
+# For each TPU: how many of the cores in its name make one device, and the devices of a pod's host.
 _TPUS = {"v2": (1, 8), "v3": (1, 8), "v4": (2, 4), "v5e": (1, 4), "v5p": (2, 4), "v6e": (1, 4)}
 _GPUS = [kind for kind in _KINDS if kind not in _TPUS]
-# What JAX takes of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+# The share of a GPU's memory that JAX takes, unless XLA_PYTHON_CLIENT_MEM_FRACTION changes it.
 _GPU_SHARE = 0.75
 
 logger = logging.getLogger(__name__)
@@ -68,7 +72,7 @@ class Hardware:
     count: int
     processes: int
     memory_bytes: int
-    """What training may use of one device. CPU devices share their host's."""
+    """The memory that training may use on one device. CPU devices share that of their host."""
     speed: Speed | None = None
 
     @property
@@ -77,9 +81,10 @@ class Hardware:
 
 
 def present_hardware() -> Hardware:
-    device, count = jax.local_devices()[0], jax.device_count()
+    device = jax.local_devices()[0]
+    count = jax.device_count()
     limit = device_memory_bytes(device)
-    memory = int(_USABLE * min(distributed.each(lambda: limit)))
+    memory = int(_USABLE_MEMORY_SHARE * min(distributed.each(lambda: limit)))
     name = f"{count} x {device.device_kind}"
     speeds = (speed for _, kind, speed in _KINDS.values() if re.search(kind, device.device_kind))
     speed = next(speeds, None)
@@ -94,11 +99,14 @@ def announce(hardware: Hardware, precisions: Sequence[PrecisionName]) -> None:
     if not hardware.is_cpu:
         return
     if "tensorfloat32" in precisions:
-        logger.warning('A CPU has no "tensorfloat32" products, so they are float32 here.')
+        logger.warning(
+            'A CPU has no "tensorfloat32" matrix multiplications, so they are float32 here.'
+        )
     if kind := distributed.installed_accelerator():
         logger.warning(
             "Warning: this machine has a %s, but the sweep runs on its CPU. %s",
-            *(kind, _how_to_use(kind)),
+            kind,
+            _how_to_use(kind),
         )
 
 
@@ -113,25 +121,29 @@ def _how_to_use(accelerator: str) -> str:
 
 
 def named_hardware(name: str) -> Hardware:
-    """From a name such as v5e-8, 8xh100 or 4x24GB."""
+    """Return the hardware that a name such as v5e-8, 8xh100 or 4x24GB describes."""
     text = re.sub(r"\s", "", str(name).lower()).replace("v5litepod", "v5e").replace("×", "x")
-    if found := re.fullmatch(r"(?:(\d{1,6})x)?(.+)", text):
-        count, kind = int(found[1] or 1), found[2].removesuffix("-40gb")
-        if not found[1] and (counted := re.fullmatch(r"(v\d\w?)-(\d{1,6})", kind)):
-            kind, count = counted[1], int(counted[2])
+    if match := re.fullmatch(r"(?:(\d{1,6})x)?(.+)", text):
+        count, kind = int(match[1] or 1), match[2].removesuffix("-40gb")
+        if not match[1] and (tpu_match := re.fullmatch(r"(v\d\w?)-(\d{1,6})", kind)):
+            kind, count = tpu_match[1], int(tpu_match[2])
         size = re.fullmatch(r"([1-9]\d{0,3})gb", kind)
         if not 0 < count <= MAX_DEVICES:
             raise InputError(f"The device count must be in 1..{MAX_DEVICES:,}; got {name!r}.")
         memory, _, speed = _KINDS.get(kind, (int(size[1]) if size else 0, "", None))
         if kind in _TPUS:
             cores, per_host = _TPUS[kind]
-            count, spare = (count, 0) if found[1] else divmod(count, cores)
+            count, spare = (count, 0) if match[1] else divmod(count, cores)
             if spare or (count != 1 and count % 4):
                 raise InputError(f"A TPU's device count is 1 or a multiple of 4, unlike {name!r}.")
             hosts = 1 if cores == 1 and count <= 8 else max(1, count // per_host)
-            return Hardware(name, "tpu", count, hosts, int(_USABLE * memory * GB), speed)
+            return Hardware(
+                name, "tpu", count, hosts, int(_USABLE_MEMORY_SHARE * memory * GB), speed
+            )
         if memory:
-            return Hardware(name, "gpu", count, 1, int(_USABLE * _GPU_SHARE * memory * GB), speed)
+            return Hardware(
+                name, "gpu", count, 1, int(_USABLE_MEMORY_SHARE * _GPU_SHARE * memory * GB), speed
+            )
     raise InputError(
         f"Unknown devices {name!r:.80}. Name a TPU as in v5e-8 ({', '.join(_TPUS)}), GPUs as in "
         f"8xh100 ({', '.join(_GPUS)}), or any GPUs by their memory, as in 4x24GB."

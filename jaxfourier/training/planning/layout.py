@@ -1,4 +1,4 @@
-"""How a group of runs is spread over the devices, and how much work one call does."""
+"""Chooses how a group of runs is spread over the devices, and how many steps a dispatch has."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,9 @@ from jaxfourier.training.setup.arm_spec import ArmSpec
 
 # Runs wait in host memory between their turns. Past this size the copying costs more than it gains.
 _WAITING_BYTES = 512 * 2**20
-# A call takes seconds: long enough to hide its overhead, short enough for progress and Ctrl-C.
-_CPU_CALL_FLOPS = 8e11
-_ACCELERATOR_CALL_FLOPS = 1e14
+# A dispatch takes seconds: long enough to hide its overhead, short enough for progress and Ctrl-C.
+_CPU_DISPATCH_FLOPS = 8e11
+_ACCELERATOR_DISPATCH_FLOPS = 1e14
 _MAX_CALL_STEPS = 1_024
 _MAX_CALL_TOKENS = 4_000_000
 # With fewer rows than this on a device, summing gradients costs more than sharing a batch gains.
@@ -27,14 +27,15 @@ _ROWS_WORTH_A_DEVICE = 2_048
 
 @dataclass(frozen=True)
 class Layout:
-    """A mesh of `run` rows, each of `sharding.data` devices."""
+    """The arrangement of runs on a mesh of `run` rows, each with `sharding.data` devices."""
 
     run: int
     sharding: ShardingSpec
     runs_per_device: int
     wave: int
-    """How many runs are in memory at once. They take turns at the slots."""
+    """The size of a batch of runs that are in memory at once. They take turns in the slots."""
     steps_per_call: int
+    """The most steps that one dispatch takes."""
     deterministic: bool = False
     """Whether a GPU may use only kernels that always give the same result."""
 
@@ -44,39 +45,55 @@ class Layout:
 
     @property
     def in_lockstep(self) -> bool:
-        """Runs on one device share its loop, and devices that exchange data must keep in step."""
+        """Whether all runs of a dispatch must loop for the same number of steps.
+
+        Runs on one device share its loop, and devices that exchange data must stay in step.
+        """
         return self.runs_per_device > 1 or self.sharding.data > 1
 
 
 def choose_layout(arm: ArmSpec, hardware: Hardware, lengths: Sequence[int]) -> Layout:
-    """For runs of these numbers of steps. If none fits, this is the layout that comes closest."""
-    count, step_config, loader = len(lengths), arm.step_config, arm.loader
-    sharding = _widened(arm, hardware, _least_sharding(arm, hardware), count)
+    """Return the layout for a group of runs, given the number of steps of each in `lengths`.
+
+    If no layout fits in memory, this returns the one that comes closest.
+    """
+    count = len(lengths)
+    step_config, loader = arm.step_config, arm.loader
+    sharding = _with_idle_devices(arm, hardware, _least_sharding(arm, hardware), count)
     fitting = max(1, hardware.memory_bytes // _bytes_per_run(arm, hardware, sharding))
     rows = hardware.count // sharding.data
     # A process with no device in the mesh could not take part in its program.
-    is_alone = hardware.processes == 1
-    if is_alone:
+    is_single_process = hardware.processes == 1
+    if is_single_process:
         rows = min(rows, count, fitting if hardware.is_cpu else count)
     # On a CPU, one run at a time stays in a core's cache.
     room = max(1, fitting // math.ceil(rows / hardware.processes)) if hardware.is_cpu else fitting
-    most = min(room, arm.settings.layout.runs_per_device or (1 if hardware.is_cpu else room))
-    runs_per_device = math.ceil(count / (rows * math.ceil(count / (rows * most))))
-    wave = rows * runs_per_device
-    if hardware.is_cpu and is_alone:  # Turns keep every core busy, however many runs there are.
-        wave += _WAITING_BYTES // costs.state_bytes(step_config)
-    budget = _CPU_CALL_FLOPS if hardware.is_cpu else _ACCELERATOR_CALL_FLOPS
+    max_per_device = min(
+        room, arm.settings.layout.runs_per_device or (1 if hardware.is_cpu else room)
+    )
+    runs_per_device = math.ceil(count / (rows * math.ceil(count / (rows * max_per_device))))
+    runs_in_memory = rows * runs_per_device
+    # Taking turns keeps every core busy, however many runs there are.
+    if hardware.is_cpu and is_single_process:
+        runs_in_memory += _WAITING_BYTES // costs.state_bytes(step_config)
+    budget = _CPU_DISPATCH_FLOPS if hardware.is_cpu else _ACCELERATOR_DISPATCH_FLOPS
     steps = min(
         budget / (costs.step_flops(step_config, loader, sharding) * runs_per_device),
         _MAX_CALL_TOKENS / (loader.batch_size * loader.prompt_length * runs_per_device),
         _MAX_CALL_STEPS,
         max(lengths),
     )
-    return Layout(rows, sharding, runs_per_device, wave, max(1, int(steps)))
+    return Layout(
+        run=rows,
+        sharding=sharding,
+        runs_per_device=runs_per_device,
+        wave=runs_in_memory,
+        steps_per_call=max(1, int(steps)),
+    )
 
 
 def memory_needed(arm: ArmSpec, hardware: Hardware, layout: Layout) -> int:
-    """Of one device, or for CPU devices, of their host."""
+    """Return the bytes that a layout needs on one device or, for CPU devices, on their host."""
     sharing = math.ceil(layout.run / hardware.processes) if hardware.is_cpu else 1
     tokens = layout.steps_per_call * arm.loader.batch_size * arm.loader.prompt_length
     per_run = _bytes_per_run(arm, hardware, layout.sharding)
@@ -86,7 +103,7 @@ def memory_needed(arm: ArmSpec, hardware: Hardware, layout: Layout) -> int:
 
 
 def why_unfit(arm: ArmSpec, hardware: Hardware) -> str | None:
-    """If a run does not fit: what it needs, and what would make it fit."""
+    """Return what a run needs and what would make it fit, or None if it already fits."""
     if _fits(arm, hardware):
         return None
     needed = _bytes_per_run(arm, hardware, _least_sharding(arm, hardware))
@@ -100,8 +117,9 @@ def why_unfit(arm: ArmSpec, hardware: Hardware) -> str | None:
 
 
 def _shardings(arm: ArmSpec, hardware: Hardware) -> Iterator[ShardingSpec]:
-    """Those that the study allows, from the least traffic up."""
-    wanted, count = arm.settings.layout, hardware.count
+    """Yield the shardings that the study allows, starting with the least communication."""
+    wanted = arm.settings.layout
+    count = hardware.count
     if wanted.data and (wanted.data > count or (hardware.processes > 1 and count % wanted.data)):
         rule = "divide" if wanted.data < count else "not exceed"
         raise InputError(f"layout.data = {wanted.data} must {rule} the device count, {count}.")
@@ -125,11 +143,14 @@ def _least_sharding(arm: ArmSpec, hardware: Hardware) -> ShardingSpec:
     return min(sizes, key=sizes.__getitem__)
 
 
-def _widened(arm: ArmSpec, hardware: Hardware, least: ShardingSpec, runs: int) -> ShardingSpec:
-    """Idle devices join a run whose weights travel anyway, or whose batch is big."""
+def _with_idle_devices(
+    arm: ArmSpec, hardware: Hardware, least: ShardingSpec, runs: int
+) -> ShardingSpec:
+    """Give a run the idle devices too, if its weights are sharded anyway or its batch is large."""
     if arm.settings.layout.data or (hardware.is_cpu and not least.shard):
         return least
-    chosen, widest = least, min(hardware.count // runs, arm.loader.batch_size // least.accumulate)
+    chosen = least
+    widest = min(hardware.count // runs, arm.loader.batch_size // least.accumulate)
     for data in _divisors(hardware.count):
         wider = replace(least, data=data)
         if least.data < data <= widest:
@@ -158,8 +179,10 @@ def _ways_to_fit(arm: ArmSpec, hardware: Hardware) -> Iterator[str]:
         yield "--set layout.recompute=true"
     batch = arm.loader.batch_size
     microbatches = [min(2**power, batch) for power in range(1, batch.bit_length() + 1)]
-    for again, flag in ((False, ""), (True, " --set layout.recompute=true")):
-        fitting = (count for count in microbatches if fits_with(accumulate=count, recompute=again))
+    for recompute, flag in ((False, ""), (True, " --set layout.recompute=true")):
+        fitting = (
+            count for count in microbatches if fits_with(accumulate=count, recompute=recompute)
+        )
         if enough := next(fitting, 0):
             yield f"--set layout.accumulate={enough}{flag}"
             break
@@ -167,11 +190,13 @@ def _ways_to_fit(arm: ArmSpec, hardware: Hardware) -> Iterator[str]:
     kind = named_hardware("v5e-1") if hardware.is_cpu else hardware
     counts = (kind.count * 2**power for power in range(MAX_DEVICES.bit_length()))
     larger = (replace(kind, count=count) for count in counts if count <= MAX_DEVICES)
-    if found := next((more for more in larger if fits_with(more, data=None, shard=None)), None):
+    if sufficient := next(
+        (candidate for candidate in larger if fits_with(candidate, data=None, shard=None)), None
+    ):
         if hardware.is_cpu:
-            yield f"{found.count} TPU chips of 16 GB"
-        elif found.count > hardware.count:
-            yield f"{found.count} such devices"
+            yield f"{sufficient.count} TPU chips of 16 GB"
+        elif sufficient.count > hardware.count:
+            yield f"{sufficient.count} such devices"
 
 
 def _bytes_per_run(arm: ArmSpec, hardware: Hardware, sharding: ShardingSpec) -> int:
@@ -179,8 +204,8 @@ def _bytes_per_run(arm: ArmSpec, hardware: Hardware, sharding: ShardingSpec) -> 
     if not hardware.is_cpu:
         return on_device
     # CPU devices share one memory, with each other and with the copy that is loaded or saved.
-    here = min(sharding.data, math.ceil(hardware.count / hardware.processes))
-    return here * on_device + costs.state_bytes(arm.step_config)
+    local_devices = min(sharding.data, math.ceil(hardware.count / hardware.processes))
+    return local_devices * on_device + costs.state_bytes(arm.step_config)
 
 
 def _divisors(count: int) -> list[int]:

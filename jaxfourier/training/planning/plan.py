@@ -1,4 +1,4 @@
-"""What a study would take on some devices, worked out without making a model."""
+"""Estimates what a study would need on some devices, without building a model."""
 
 import math
 from dataclasses import asdict
@@ -14,7 +14,7 @@ from jaxfourier.training.setup.arm_spec import ArmSpec, groups_of, with_arm_name
 
 
 def plan_study(arms: list[ArmSpec], hardware: Hardware) -> dict[str, Any]:
-    """docs/devices.md lists the keys."""
+    """Return the layout, memory, disk space and time of a study. docs/devices.md lists the keys."""
     groups = [_plan_group(group, hardware) for group in groups_of(arms)]
     return {
         "devices": {key: value for key, value in asdict(hardware).items() if key != "speed"},
@@ -69,7 +69,8 @@ def _plan_group(arms: list[ArmSpec], hardware: Hardware) -> dict[str, Any]:
         "steps": max(lengths),
         "flops": sum(lengths) * costs.step_flops(first.step_config, first.loader, layout.sharding),
         "checkpoint_bytes": checkpoint,
-        "disk_bytes": checkpoint * sum(len(arm.settings.seeds) * _kept(arm) for arm in arms),
+        "disk_bytes": checkpoint
+        * sum(len(arm.settings.seeds) * _kept_checkpoints(arm) for arm in arms),
         **_least_time(first, layout, hardware, lengths),
     }
 
@@ -77,15 +78,18 @@ def _plan_group(arms: list[ArmSpec], hardware: Hardware) -> dict[str, Any]:
 def _least_time(
     arm: ArmSpec, layout: Layout, hardware: Hardware, lengths: list[int]
 ) -> dict[str, Any]:
-    """Of the steps alone, at peak rates: that of their products or of their bytes."""
+    """Return a lower bound on the time of the steps alone, from the devices' peak rates.
+
+    The bound is set by either the matrix multiplications or the memory traffic.
+    """
     if (speed := hardware.speed) is None:
         return {"least_seconds": None, "bound_by": None}
     step_config, sharding = arm.step_config, layout.sharding
     flops = costs.step_flops(step_config, arm.loader, sharding) / sharding.data
-    moved = costs.step_bytes(step_config) / (sharding.data if sharding.shard else 1)
+    bytes_moved = costs.step_bytes(step_config) / (sharding.data if sharding.shard else 1)
     seconds = {
         "arithmetic": flops / speed.flops(step_config.precision.name),
-        "memory bandwidth": moved / (GB * speed.gigabytes_per_second),
+        "memory bandwidth": bytes_moved / (GB * speed.gigabytes_per_second),
     }
     bound = max(seconds, key=seconds.__getitem__)
     steps = _rounds(layout, lengths) * layout.runs_per_device
@@ -93,18 +97,22 @@ def _least_time(
 
 
 def _rounds(layout: Layout, lengths: list[int]) -> float:
-    """How often every slot takes a step, or stands idle for one."""
-    waves = (lengths[first : first + layout.wave] for first in range(0, len(lengths), layout.wave))
-    return sum(max(*wave, sum(wave) / layout.slots) for wave in waves)
+    """Return the number of rounds of training. In a round, each slot takes one step or is idle."""
+    run_batches = (
+        lengths[first : first + layout.wave] for first in range(0, len(lengths), layout.wave)
+    )
+    return sum(max(*run_lengths, sum(run_lengths) / layout.slots) for run_lengths in run_batches)
 
 
 def _idle_share(arm: ArmSpec, layout: Layout, hardware: Hardware, lengths: list[int]) -> float:
-    """Of the devices' places for runs, over the group's time."""
-    busy = min(layout.sharding.data, arm.loader.batch_size)  # Further devices get no prompt.
-    places = hardware.count / busy * layout.runs_per_device
-    return max(0.0, 1 - sum(lengths) / (_rounds(layout, lengths) * places))
+    """Return the share of the devices' capacity for runs that is idle while the group trains."""
+    busy_devices = min(
+        layout.sharding.data, arm.loader.batch_size
+    )  # Further devices get no prompt.
+    capacity = hardware.count / busy_devices * layout.runs_per_device
+    return max(0.0, 1 - sum(lengths) / (_rounds(layout, lengths) * capacity))
 
 
-def _kept(arm: ArmSpec) -> int:
+def _kept_checkpoints(arm: ArmSpec) -> int:
     every = arm.settings.checkpoints.keep_every_steps or arm.total_steps
     return 1 + math.ceil(arm.total_steps / every)

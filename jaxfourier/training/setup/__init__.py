@@ -1,1 +1,1 @@
-"""From a study's settings to arms that are ready to train."""
+"""Turns a study's settings into arms that are ready to train."""

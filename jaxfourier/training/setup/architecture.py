@@ -1,4 +1,4 @@
-"""An arm's architecture: that of its base, with the changes that the study asks for."""
+"""Builds an arm's architecture from that of its base and the changes that the study asks for."""
 
 import json
 import math
@@ -30,42 +30,46 @@ def arm_config(arm: Arm, base: Base, encoding: NumberEncoding) -> TransformerCon
 
 def changed_architecture(base: TransformerConfig, arm: Arm) -> TransformerConfig:
     model = arm.model
-    given = model.model_dump(include=set(ARCHITECTURE_KEYS), exclude_none=True)
-    changed = {key: value for key, value in given.items() if value != getattr(base, key)}
+    requested = model.model_dump(include=set(ARCHITECTURE_KEYS), exclude_none=True)
+    changed = {key: value for key, value in requested.items() if value != getattr(base, key)}
     if changed and model.weights == "pretrained":
         fixed = ", ".join(f"model.{key} = {json.dumps(getattr(base, key))}" for key in changed)
         raise InputError(
             f"the pre-trained weights of {model.base} need {fixed}. "
             'Leave these keys out, or set model.weights = "random".'
         )
-    width, heads = given.get("width", base.width), given.get("heads", base.heads)
-    layers = given.get("layers", base.layers)
-    follows: dict[str, Any] = {"attention_rate": model.attention_rate}
+    width, heads = requested.get("width", base.width), requested.get("heads", base.heads)
+    layers = requested.get("layers", base.layers)
+    derived: dict[str, Any] = {"attention_rate": model.attention_rate}
     head_width = base.head_width
     if changed.keys() & {"width", "heads"}:
         if width % heads:
             raise InputError(f"model.heads = {heads} does not divide model.width = {width}.")
         head_width = width // heads
-        follows |= {"inner_width": None, "heads_per_key": math.gcd(base.heads_per_key, heads)}
+        derived |= {"inner_width": None, "heads_per_key": math.gcd(base.heads_per_key, heads)}
     if "width" in changed:
-        follows["mlp_width"] = 4 * width
-        follows["embedding_scale"] = math.sqrt(width) if base.embedding_scale != 1 else 1.0
+        derived["mlp_width"] = 4 * width
+        derived["embedding_scale"] = math.sqrt(width) if base.embedding_scale != 1 else 1.0
     if "norm" in changed:
-        follows["gain_offset"] = 0.0
+        derived["gain_offset"] = 0.0
     if changed.get("tied_head"):
-        follows["head_bias"] = False
+        derived["head_bias"] = False
     if base.windows:  # Further layers are like the last.
         windows = (*base.windows, *base.windows[-1:] * layers)[:layers]
-        follows["windows"] = windows if any(windows) else ()
-    follows["rotary"] = None
-    if given.get("positions", base.positions) == "rotary":
+        derived["windows"] = windows if any(windows) else ()
+    derived["rotary"] = None
+    if requested.get("positions", base.positions) == "rotary":
         is_resized = bool(changed.keys() & {"width", "heads", "context"})
-        follows["rotary"] = _fitted_rotary(base, head_width, is_resized)
-    return replace(base, **follows | given)
+        derived["rotary"] = _fitted_rotary(base, head_width, is_resized)
+    return replace(base, **derived | requested)
 
 
 def _fitted_rotary(base: TransformerConfig, head_width: int, is_resized: bool) -> Rotary:
-    """If the base rotates a quarter of each attention head, so does the resized model."""
+    """Return the rotary settings for the new size of an attention head.
+
+    If the base model rotates a quarter of each attention head, so does the resized one. That part
+    must have an even size.
+    """
     if base.rotary and not is_resized:
         return base.rotary
     if head_width % 2 and (head_width != base.head_width or not base.rotary):
@@ -76,6 +80,6 @@ def _fitted_rotary(base: TransformerConfig, head_width: int, is_resized: bool) -
     if not base.rotary:
         return Rotary(head_width)
     width = 2 * max(1, base.rotary.width * head_width // base.head_width // 2)
-    if base.rotary.long_rope:  # Its factors were found for the base's heads and context.
+    if base.rotary.long_rope:  # Its factors suit only the base's attention heads and context.
         return Rotary(width, base.rotary.base)
     return replace(base.rotary, width=width)

@@ -1,4 +1,4 @@
-"""Settings that are valid key by key, but would not train what their author means."""
+"""Finds settings that are valid one by one, but together would not train what the user intends."""
 
 import re
 from collections.abc import Iterator
@@ -59,7 +59,10 @@ def frozen_weights(arm: Arm, config: TransformerConfig) -> frozenset[str]:
 
 
 def config_warnings(arm: Arm) -> Iterator[str]:
-    """No reason to refuse: such a key is often shared with arms that use it."""
+    """Yield a warning for each key that has no effect on this arm.
+
+    These are not errors, because such a key is often shared with other arms that do use it.
+    """
     model = arm.model
     if model.revision and model.base in OWN_BASES:
         yield f'model.base = "{model.base}" has no revisions, so model.revision has no effect.'
@@ -71,7 +74,10 @@ def config_warnings(arm: Arm) -> Iterator[str]:
 
 
 def _ambiguity(task: TaskSettings, dataset: Dataset) -> str | None:
-    """One prompt for two pairs either has two answers, or puts a held-out prompt in training."""
+    """Return an error message if two problems have the same prompt, and otherwise None.
+
+    This is a fault if the prompt then has two answers, or appears in two splits.
+    """
     examples = dataset.joined()
     splits = np.repeat(range(3), list(map(len, dataset.splits)))
     order = np.lexsort(examples.prompts.T)
@@ -81,7 +87,7 @@ def _ambiguity(task: TaskSettings, dataset: Dataset) -> str | None:
     )
     if not clashes.any():
         return None
-    one, other = (int(places[clashes.argmax()]) for places in (first, second))
+    one, other = (int(indices[clashes.argmax()]) for indices in (first, second))
     (a, b), (c, d) = examples.operands[[one, other]].tolist()
     prompt = prompt_text(task, int(examples.templates[one]), a, b)
     return (

@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class UserCode:
-    """The functions that the user has given for the arms whose key is "custom"."""
+    """The user's functions, for the arms that set train.optimizer or train.loss to "custom"."""
 
     optimizer: Factory | None = None
     loss: LossFunction | None = None
@@ -59,13 +59,17 @@ class UserCode:
 
 @dataclass(frozen=True, eq=False)
 class ArmSpec:
-    """Making one reads no weights, so it serves to plan too. `initial` and `record` read them."""
+    """Everything that is needed to train the runs of one arm.
+
+    Building one reads no weights, so it can be used for planning too. The properties `initial` and
+    `record` do read them.
+    """
 
     name: str
     settings: Arm
     base: Base
     config: TransformerConfig
-    """With the whole vocabulary. The config of the step has only the rows that train."""
+    """The model's config with the whole vocabulary. `step_config` has only the rows that train."""
     step_config: StepConfig
     loader: DataLoader
     total_steps: int
@@ -93,7 +97,8 @@ class ArmSpec:
 
     @cached_property
     def record(self) -> ArmRecord:
-        shapes, factory = self.step_config.trained_shapes, self.optimizer_factory
+        shapes = self.step_config.trained_shapes
+        factory = self.optimizer_factory
         return ArmRecord(
             decoder=self.config,
             data_hash=self.loader.dataset.digest(),
@@ -142,7 +147,8 @@ def arm_specs(
         out: The run folder, unless the study is only planned.
         code: The user's optimiser and loss.
     """
-    shared, specs = Shared(), []
+    shared = Shared()
+    specs = []
     tasks = TaskBuilder(begun or {}, out, shared)
     for name, settings in arms.items():
         with with_arm_name(name):
@@ -159,7 +165,8 @@ def arm_specs(
 
 def task_setups(arms: dict[str, Arm]) -> dict[str, TaskSetup]:
     """Build only the model's config and the data of each arm."""
-    tasks, setups = TaskBuilder({}, None, Shared()), {}
+    tasks = TaskBuilder({}, None, Shared())
+    setups = {}
     for name, settings in arms.items():
         with with_arm_name(name):
             setups[name] = tasks.build(name, settings)
@@ -174,7 +181,8 @@ def _build(name: str, arm: Arm, task: TaskSetup, code: UserCode, shared: Shared)
         check_donor(task.lineage.parents()[SOURCE], config, dataset)
     check_steps(task.total_steps, train.warmup_steps)
 
-    optimizer, frozen = _optimizer(arm, task.total_steps, code, shared), frozen_weights(arm, config)
+    optimizer = _optimizer(arm, task.total_steps, code, shared)
+    frozen = frozen_weights(arm, config)
     rows = choose_token_rows(arm, config, dataset, scope, optimizer, frozen)
     is_tabled = _is_tabled(arm, config)
     loader = _loader(name, arm, task, rows, train.pack and not is_tabled, shared)
@@ -226,7 +234,7 @@ def _edit_scope(name: str, arm: Arm, task: TaskSetup) -> EditScope:
 
 
 def _is_tabled(arm: Arm, config: TransformerConfig) -> bool:
-    """Return whether the logits can come from tables, which share all that a prefix tree would."""
+    """Return whether `tabled_logits` can be used. It shares all the work that packing would."""
     train = arm.train
     is_plain = not train.dropout and train.precision in ("float32", "tensorfloat32")
     is_wanted = bool(arm.task.modulus) and train.pack and train.loss_on == "answer"
@@ -255,7 +263,8 @@ def _loader(
 
 
 def _optimizer(arm: Arm, total_steps: int, code: UserCode, shared: Shared) -> Optimizer:
-    train, optimizer = arm.train, optimizer_of(arm.train)
+    train = arm.train
+    optimizer = optimizer_of(arm.train)
     if train.optimizer != CUSTOM:
         return optimizer
     key = "optimizer", train.lr, train.schedule, train.warmup_steps, total_steps
@@ -276,11 +285,11 @@ def _custom_loss(
         return None, None
     encoding = loader.dataset.tokenizer
     classes = rows.classes if encoding.is_autoregressive else len(encoding.answer_ids)
-    found = shared.once(
+    loss_fingerprint = shared.once(
         ("loss", config, classes),
         lambda: checked_fingerprint(code.loss, classes, weight_shapes(config)),
     )
     assert code.loss
-    is_whole = encoding.uses_whole_vocabulary(arm.train.head)
-    build = partial(CustomLoss, code.loss, np.asarray(rows.embedding), is_whole)
-    return shared.once(("loss", loader, is_whole), build), found
+    uses_whole_vocabulary = encoding.uses_whole_vocabulary(arm.train.head)
+    build = partial(CustomLoss, code.loss, np.asarray(rows.embedding), uses_whole_vocabulary)
+    return shared.once(("loss", loader, uses_whole_vocabulary), build), loss_fingerprint

@@ -1,4 +1,4 @@
-"""The model that an arm is based on: its config, its tokenizer, and where its weights are."""
+"""Finds the model that an arm is based on: its config, its tokenizer and its weights' source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,10 +21,13 @@ class Base:
     tokenizer: Tokenizer
     model: Pretrained | None = None
     unreachable: InputError | None = None
-    """Why published sizes stand in for the model. They serve to plan, but not to train."""
+    """The error from reading the model, if its published sizes are used instead.
+
+    Those sizes are enough for planning, but not for training.
+    """
     ancestors: Sequence[Ancestor] = ()
     other_embedding: Pretrained | None = None
-    """The model that embedding.base names. The tokenizer and the vocabulary are then its own."""
+    """The model that embedding.base names. It then provides the tokenizer and the vocabulary."""
 
     @property
     def embedding_model(self) -> Pretrained | None:
@@ -56,7 +59,10 @@ def base_of(parent: Parent, settings: Arm) -> Base:
 
 
 def find_base(settings: Arm, kept: Tokenizer | None = None) -> Base:
-    """One that is no run. A `kept` tokenizer stands in for a Hugging Face model's."""
+    """Return the arm's base, where that is a built-in or a Hugging Face model and not a run.
+
+    If a `kept` tokenizer is given, it replaces that of the Hugging Face model.
+    """
     model, task = settings.model, settings.task
     if model.step is not None:
         raise InputError(f"model.step is for a run, and {model.base} is none. Leave it out.")
@@ -70,15 +76,18 @@ def find_base(settings: Arm, kept: Tokenizer | None = None) -> Base:
         sizes = {"context": 64, "width": 64, "layers": 2, "heads": 4, "mlp_width": 256}
         return Base(TransformerConfig(tokenizer.size, **sizes), tokenizer)  # type: ignore[arg-type]
     try:
-        stored = Pretrained(model.base, model.revision)
+        pretrained = Pretrained(model.base, model.revision)
     except InputError as error:
-        larger: Any = gpt2.LARGER_SIZES.get(model.base.removeprefix("openai-community/"))
-        if not larger or model.revision:
+        larger_sizes: Any = gpt2.LARGER_SIZES.get(model.base.removeprefix("openai-community/"))
+        if not larger_sizes or model.revision:
             raise
         smallest = Pretrained(gpt2.SMALLEST)
-        return Base(replace(smallest.config, **larger), smallest.tokenizer, unreachable=error)
+        return Base(replace(smallest.config, **larger_sizes), smallest.tokenizer, unreachable=error)
     return Base(
-        stored.config, kept or stored.tokenizer, stored, ancestors=ancestors_of_export(stored)
+        pretrained.config,
+        kept or pretrained.tokenizer,
+        pretrained,
+        ancestors=ancestors_of_export(pretrained),
     )
 
 
@@ -87,8 +96,8 @@ def with_embedding_base(base: Base, settings: Arm) -> Base:
     if not settings.embedding.base:
         return base
     try:
-        stored = Pretrained(settings.embedding.base)
+        pretrained = Pretrained(settings.embedding.base)
     except InputError as error:
         raise InputError(f"embedding.base must be a Hugging Face model. {error}") from error
-    config = replace(base.config, vocabulary=stored.config.vocabulary)
-    return replace(base, config=config, tokenizer=stored.tokenizer, other_embedding=stored)
+    config = replace(base.config, vocabulary=pretrained.config.vocabulary)
+    return replace(base, config=config, tokenizer=pretrained.tokenizer, other_embedding=pretrained)

@@ -1,4 +1,4 @@
-"""The weights that an arm's runs start from."""
+"""Builds the weights that an arm's runs start from."""
 
 import hashlib
 from collections.abc import Callable
@@ -40,7 +40,7 @@ Tokens = Int[np.ndarray, " tokens"]
 
 
 class Shared(dict[tuple[Any, ...], Any]):
-    """Arms mostly share their base model, task and embedding. Each is built once."""
+    """A cache for what most arms share, such as their base model, task and embedding."""
 
     def once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
         if key not in self:
@@ -59,7 +59,7 @@ class InitialWeights:
         shared: Shared,
         parents: Callable[[], dict[str, Parent]],
     ) -> None:
-        """It reads a Hugging Face model at once, and a parent only for a seed that starts."""
+        """Read any Hugging Face model now. A parent run is read only when a seed starts."""
         if base.unreachable:
             raise base.unreachable
         self._settings, self._config, self._loader = settings, config, loader
@@ -67,7 +67,7 @@ class InitialWeights:
         self._scope = scope
         self._body = body = base.model if settings.model.weights == "pretrained" else None
         self.embedding: Embedding | None = None
-        """None where each seed has its own."""
+        """The embedding that all seeds start from, or None if each seed has its own."""
         self.digest: str | None = None
         if (source := base.embedding_model) and settings.needs_pretrained:
             full = shared.once((source, "embedding"), source.embedding)
@@ -82,17 +82,19 @@ class InitialWeights:
 
     @cached_property
     def edit_effects(self) -> list[EditEffect]:
-        """For the first seed."""
+        """The effects of the embedding edits on the first seed."""
         return self.token_rows(self._settings.seeds[0])[1] if self._settings.embedding.edits else []
 
     def of_seed(self, seed: int) -> Weights:
-        loader, inherited = self._loader, self._inherited(seed)
+        loader = self._loader
+        inherited = self._inherited(seed)
         if self._body:
             weights = self._body.body()
         elif self._settings.model.weights == "pretrained":
             weights = dict(inherited)
         else:
-            std, is_modular = self._settings.model.init_std, bool(self._settings.task.modulus)
+            std = self._settings.model.init_std
+            is_modular = bool(self._settings.task.modulus)
             weights = random_weights(self._config, seed, std, is_modular)
         weights |= self._token_rows(seed, inherited)[0]
         # The number encoding may have replaced the base's output layer.
@@ -102,29 +104,33 @@ class InitialWeights:
         return weights | {EMBEDDING: weights[EMBEDDING][loader.trained_tokens]}
 
     def token_rows(self, seed: int) -> tuple[Weights, list[EditEffect]]:
-        """The whole embedding, and the head if edits reach it, with the edits made."""
+        """Return the whole embedding after its edits, and the effects of those edits.
+
+        The weights include the output layer if the edits change it too.
+        """
         return self._token_rows(seed, self._inherited(seed))
 
     def shared_start(self) -> Weights:
-        """The weights with a row for each token that all seeds start from."""
+        """Return the initial embedding and output layer, as far as all seeds share them."""
         embedding = {} if self.embedding is None else {EMBEDDING: self.embedding}
         return embedding | (self._body.head() if self._body else {})
 
     def own_start(self, seed: int) -> Weights:
-        """The like, where a seed has them from its parent."""
+        """Return the initial embedding and output layer, as far as they come from a parent run."""
         inherited = self._inherited(seed)
         rows = self._embedding_from(inherited[EMBEDDING]) if inherited else None
         return ({} if rows is None else {EMBEDDING: rows}) | self._head_in(inherited)
 
     def _token_rows(self, seed: int, inherited: Weights) -> tuple[Weights, list[EditEffect]]:
-        config, std = self._config, self._settings.model.init_std
+        config = self._config
+        std = self._settings.model.init_std
         rows = self._embedding_from(inherited[EMBEDDING]) if inherited else self.embedding
         if rows is None:
             rows = random_embedding(config.vocabulary, config.width, seed, std)
         if donor := self._parents().get(SOURCE):
-            own, theirs = matching_numbers(donor, self._loader.dataset)
+            arm_tokens, donor_tokens = matching_numbers(donor, self._loader.dataset)
             rows = rows.copy()
-            rows[own] = _weights_of(donor, seed)[EMBEDDING][theirs]
+            rows[arm_tokens] = _weights_of(donor, seed)[EMBEDDING][donor_tokens]
         weights = {EMBEDDING: rows}
         if UNTIED_HEAD in self._scope.tokens:
             head = self._body.head() if self._body else self._head_in(inherited)
@@ -140,21 +146,27 @@ class InitialWeights:
         names = {HEAD, HEAD_BIAS} if self._settings.model.weights == "pretrained" else set()
         return {name: inherited[name] for name in inherited.keys() & names}
 
-    def _embedding_from(self, full: Embedding) -> Embedding | None:
-        """Beside another run's numbers, the other tokens follow model.weights."""
+    def _embedding_from(self, base_embedding: Embedding) -> Embedding | None:
+        """Return the embedding that is derived from the base's, or None if it is random.
+
+        If the number rows come from another run, model.weights decides for the other tokens.
+        """
         settings = self._settings
-        is_mixed = settings.embedding.is_from_a_run
-        source = settings.model.weights if is_mixed else settings.embedding_source
+        has_donor = settings.embedding.is_from_a_run
+        source = settings.model.weights if has_donor else settings.embedding_source
         if source == "pca":
-            return reduce_by_pca(full, pca_tokens(self._loader.dataset), self._config.width)
-        return full if source == "pretrained" else None
+            return reduce_by_pca(
+                base_embedding, pca_tokens(self._loader.dataset), self._config.width
+            )
+        return base_embedding if source == "pretrained" else None
 
 
 def check_embedding(
     arm: Arm, base: Base, config: TransformerConfig, dataset: Dataset, scope: EditScope
 ) -> None:
-    """Refuse all that `InitialWeights` would and that is known without reading any weights."""
-    name, width = arm.embedding.base or arm.model.base, base.embedding_width
+    """Raise the errors of `InitialWeights` that can be found without reading any weights."""
+    name = arm.embedding.base or arm.model.base
+    width = base.embedding_width
     is_kept = arm.embedding.is_from_a_run and arm.model.weights == "pretrained"
     if (arm.embedding_source == "pretrained" or is_kept) and config.width != width:
         advice = ' Or set embedding.source = "pca" to reduce it.' if config.width < width else ""
@@ -182,12 +194,12 @@ def _edit_arrays(arm: Arm, scope: EditScope, width: int) -> dict[str, np.ndarray
 def _digest_of(embedding: Pretrained, body: Pretrained | None, shared: Shared) -> str:
     """Return a hash of the pre-trained weights that an arm reads."""
 
-    def of(model: Pretrained, with_body: bool) -> str:
+    def digest(model: Pretrained, with_body: bool) -> str:
         return shared.once((model, "hash", with_body), lambda: model.digest(with_body))
 
     if body is None or body is embedding:
-        return of(embedding, with_body=body is not None)
-    return hashlib.sha256((of(embedding, False) + of(body, True)).encode()).hexdigest()
+        return digest(embedding, with_body=body is not None)
+    return hashlib.sha256((digest(embedding, False) + digest(body, True)).encode()).hexdigest()
 
 
 def pca_tokens(dataset: Dataset) -> Tokens:

@@ -1,4 +1,4 @@
-"""The first half of building an arm: what it starts from, its model's config, and its data."""
+"""Builds the first half of an arm: its base model, its parents, its model's config and its data."""
 
 import logging
 from collections.abc import Mapping
@@ -77,11 +77,13 @@ class TaskBuilder:
         )
 
     def _base(self, name: str, arm: Arm, lineage: Lineage) -> Base:
-        begun, model, task = self._begun.get(name), arm.model, arm.task
+        begun = self._begun.get(name)
+        model, task = arm.model, arm.task
         if BASE not in lineage.keys:
-            kept, form = self._kept_tokenizer(name, arm), form_of(task) if task.modulus else None
-            key = model.base, model.revision, model.step, task.modulus, form, kept
-            base = self._shared.once(key, lambda: find_base(arm, kept))
+            kept_tokenizer = self._kept_tokenizer(name, arm)
+            form = form_of(task) if task.modulus else None
+            key = model.base, model.revision, model.step, task.modulus, form, kept_tokenizer
+            base = self._shared.once(key, lambda: find_base(arm, kept_tokenizer))
             return self._shared.once(
                 (*key, arm.embedding.base), lambda: with_embedding_base(base, arm)
             )

@@ -14,16 +14,16 @@ from jaxfourier.training.step.optimizers import Optimizer
 
 
 class TokenRows(NamedTuple):
-    """Both lists start with the tokens that an answer may hold."""
+    """The token rows that take part in training. Both arrays start with the answer tokens."""
 
     embedding: Int[np.ndarray, " rows"]
     """The token of each row of the embedding that trains."""
     head: Int[np.ndarray, " head_rows"]
-    """The same for the output layer."""
+    """The token of each row of the output layer that trains."""
     classes: int
-    """The softmax runs over this many leading rows of the output layer."""
+    """The number of leading rows of the output layer that the softmax runs over."""
     read_rows: int
-    """Prompts hold only this many leading rows of the embedding."""
+    """The number of leading rows of the embedding that prompts can read."""
 
 
 def choose_token_rows(
@@ -34,26 +34,29 @@ def choose_token_rows(
     optimizer: Optimizer,
     frozen: frozenset[str],
 ) -> TokenRows:
-    """Leave out the rows that get no gradient, if it is known what becomes of such a row."""
+    """Return the rows that train.
+
+    Rows that never get a gradient are left out, if the optimiser's effect on such a row is known.
+    """
     encoding = dataset.tokenizer
     answers = encoding.answer_ids if arm.task.number_tokens else encoding.number_ids
     # An edited or a copied row must be in the checkpoints, even if no prompt has it.
     copied = [encoding.spaced_number_ids] if arm.embedding.is_from_a_run else []
     reached = np.concatenate([dataset.token_ids, answers, *scope.tokens.values(), *copied])
 
-    in_task = _starting_with(answers, reached)
+    task_tokens = _starting_with(answers, reached)
     # Mixed precision has all of the task's rows first. Stored runs fix the order of the others.
-    first = in_task if arm.train.precision == "mixed" else answers
-    every = _starting_with(first, np.arange(config.vocabulary))
-    is_whole = encoding.uses_whole_vocabulary(arm.train.head)
+    leading_tokens = task_tokens if arm.train.precision == "mixed" else answers
+    all_tokens = _starting_with(leading_tokens, np.arange(config.vocabulary))
+    uses_whole_vocabulary = encoding.uses_whole_vocabulary(arm.train.head)
     if not _may_leave_rows_out(arm, config, optimizer, frozen):
-        embedding = head = every
+        embedding = head = all_tokens
     elif config.tied_head:
-        embedding = head = every if is_whole else in_task
+        embedding = head = all_tokens if uses_whole_vocabulary else task_tokens
     else:
-        embedding, head = in_task, every if is_whole else answers
+        embedding, head = task_tokens, all_tokens if uses_whole_vocabulary else answers
 
-    classes = len(head if is_whole else answers)
+    classes = len(head if uses_whole_vocabulary else answers)
     if not encoding.is_autoregressive:  # Each place of the answer has its own logits.
         assert dataset.train.targets is not None
         classes *= dataset.train.targets.shape[1]
@@ -66,8 +69,8 @@ def _may_leave_rows_out(
 ) -> bool:
     if arm.task.modulus or arm.train.loss == CUSTOM:  # The user's loss may read any row.
         return False
-    by_token = weight_shapes(config).keys() & {EMBEDDING, HEAD, HEAD_BIAS}
-    return optimizer.only_decays_idle_rows or by_token <= frozen
+    token_indexed = weight_shapes(config).keys() & {EMBEDDING, HEAD, HEAD_BIAS}
+    return optimizer.only_decays_idle_rows or token_indexed <= frozen
 
 
 def _starting_with(

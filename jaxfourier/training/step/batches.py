@@ -26,20 +26,26 @@ class Sequences(NamedTuple):
     classes: Int[AnyArray, "examples targets"]
     """What the model must predict, as rows of the output layer. It is padded like the inputs."""
     ranks: Int[AnyArray, " examples"]
-    """Each input's place in sorted order."""
+    """The index of each input in sorted order."""
     embedding_rows: Int[AnyArray, " token_ids"]
     features: Float[AnyArray, "token_ids features"] | None
 
 
 class Batch(NamedTuple):
-    """Its last leading axis runs over its microbatches, which are packed apart."""
+    """The inputs and targets of a batch.
+
+    The last of the leading axes runs over the microbatches, each of which is packed separately.
+    """
 
     rows: PackedBatch
     answers: Int[AnyArray, "*microbatches prompts targets"]
     counted: Float[AnyArray, "*microbatches prompts targets"]
-    """0 past the end of an answer, and for a repeat that fills a short batch."""
+    """1 for a real target.
+
+    It is 0 past the end of an answer, and for a repeated prompt that only fills a short batch.
+    """
     origins: Origins | None
-    """For the dropout of a training batch in several microbatches."""
+    """Where each microbatch lies in the whole batch. Dropout needs this if there are several."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,9 @@ class BatchShape:
 
     microbatch_prompts: int
     microbatch_rows: int | None
-    """None if prompts are padded instead of packed."""
+    """The number of rows of a packed microbatch, or None if prompts are padded instead."""
     whole_rows: int | None
-    """The same for an undivided batch, on which dropout's masks are defined."""
+    """The number of rows of the undivided batch, on which dropout's masks are defined."""
     has_queries: bool
     has_origins: bool
 
@@ -72,22 +78,25 @@ def training_batches(
     Returns:
         Arrays whose leading axes are (steps, microbatches).
     """
-    xp, size = packing.namespace(order), shape.microbatch_prompts
+    xp = packing.namespace(order)
+    size = shape.microbatch_prompts
     counted = order != NO_EXAMPLE
     order = xp.where(counted, order, order[:, :1])
-    places = microbatches[:, None] * size + xp.arange(size)
-    is_inside = places < order.shape[1]
-    places = xp.where(is_inside, places, 0)
+    prompt_indices = microbatches[:, None] * size + xp.arange(size)
+    is_inside = prompt_indices < order.shape[1]
+    prompt_indices = xp.where(is_inside, prompt_indices, 0)
     batches = build_batches(
         sequences,
-        order[:, places].reshape(-1, size),
-        (counted[:, places] & is_inside).reshape(-1, size),
+        order[:, prompt_indices].reshape(-1, size),
+        (counted[:, prompt_indices] & is_inside).reshape(-1, size),
         shape.microbatch_rows,
         shape.has_queries,
     )
     if shape.has_origins:
-        whole = _lay_out(sequences, order, shape.whole_rows)
-        batches = batches._replace(origins=packing.find_origins(whole, batches.rows, places))
+        whole_batch = _lay_out(sequences, order, shape.whole_rows)
+        batches = batches._replace(
+            origins=packing.find_origins(whole_batch, batches.rows, prompt_indices)
+        )
     return group_microbatches(batches, len(microbatches))
 
 
@@ -99,13 +108,16 @@ def build_batches(
     has_queries: bool,
 ) -> Batch:
     """Return a batch for each row of `order`: packed into `capacity` rows, or else padded."""
-    rows, classes = _lay_out(sequences, order, capacity), sequences.classes[order]
+    rows = _lay_out(sequences, order, capacity)
+    classes = sequences.classes[order]
     features = None if sequences.features is None else sequences.features[rows.tokens]
     rows = rows._replace(tokens=sequences.embedding_rows[rows.tokens], features=features)
     if has_queries:
         rows = packing.with_queries(rows, classes)
-    weights = counted[..., None] & (classes != PADDING)
-    return Batch(rows, classes.clip(0), weights.astype(np.float32), None)
+    is_target = counted[..., None] & (classes != PADDING)
+    return Batch(
+        rows=rows, answers=classes.clip(0), counted=is_target.astype(np.float32), origins=None
+    )
 
 
 def group_microbatches(batches: Batch, size: int) -> Batch:

@@ -1,4 +1,4 @@
-"""Module spectra and last-digit accuracy, from the pass that validates a run anyway."""
+"""Measures the spectra of the modules and the last-digit accuracy during each validation pass."""
 
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from jaxfourier.runs.run import DIGIT_MODULI
 
 
 class Sample(NamedTuple):
-    """Of one microbatch of a batch."""
+    """The statistics of the training dynamics from one microbatch."""
 
     moments: Moments
     gram: Float[np.ndarray | Array, "components 2 2"]
     right_modulo: Int[np.ndarray | Array, " moduli"]
     answers: Int[np.ndarray | Array, " prompts"]
-    """-1 for a repeat that fills the batch."""
+    """The correct answer of each prompt, or -1 for a repeated prompt that only fills the batch."""
 
 
 def take_sample(
@@ -32,15 +32,15 @@ def take_sample(
     basis = basis_for(len(unembedding))
     size, components = basis.size, jnp.arange(basis.size // 2 + 1)
     rows = basis.coefficients(unembedding).astype(outputs.dtype)
-    flat = jnp.matmul(outputs, rows.reshape(-1, rows.shape[-1]).T, precision="highest")
+    projections = jnp.matmul(outputs, rows.reshape(-1, rows.shape[-1]).T, precision="highest")
 
-    turn = jnp.arange(size, dtype=outputs.dtype) * (2 * np.pi / size)
-    steps = jnp.outer(answers, components) % size
-    waves = jnp.stack([jnp.cos(turn)[steps], jnp.sin(turn)[steps]], axis=1)
-    misses = (guesses - answers) % np.array(DIGIT_MODULI)[:, None]
+    angles = jnp.arange(size, dtype=outputs.dtype) * (2 * np.pi / size)
+    angle_indices = jnp.outer(answers, components) % size
+    waves = jnp.stack([jnp.cos(angles)[angle_indices], jnp.sin(angles)[angle_indices]], axis=1)
+    errors_modulo = (guesses - answers) % np.array(DIGIT_MODULI)[:, None]
     return Sample(
-        batch_moments(flat, jnp.linalg.norm(outputs, axis=-1), waves, counted),
+        batch_moments(projections, jnp.linalg.norm(outputs, axis=-1), waves, counted),
         jnp.einsum("ckd,skd->kcs", rows, rows, precision="highest"),
-        ((misses == 0) & (guesses < len(unembedding)) & counted).sum(axis=-1),
+        ((errors_modulo == 0) & (guesses < len(unembedding)) & counted).sum(axis=-1),
         jnp.where(counted, answers, -1),
     )

@@ -1,4 +1,4 @@
-"""The optimisers. To add one, give OPTIMIZERS a line that builds its Optax transformation."""
+"""Defines the optimisers. To add one, give OPTIMIZERS an entry that builds its transformation."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +25,10 @@ Factory = Callable[[optax.Schedule], optax.GradientTransformation]
 
 
 class Hyperparameters(NamedTuple):
-    """Of one step. The last four are arrays, so runs that differ in them share a program."""
+    """The hyperparameters of one step.
+
+    The last four are arrays, so runs that differ only in them share a compiled program.
+    """
 
     betas: tuple[float, ...]
     eps: float | None
@@ -34,11 +37,14 @@ class Hyperparameters(NamedTuple):
     weight_decay: Any = 0.0
     step: Any = 0
     is_active: Any = True
-    """False for a surplus step, which a run takes only to keep in step with others."""
+    """False for an extra step, which a run takes only to stay in lockstep with other runs."""
 
 
 def fused_adamw(hyper: Hyperparameters) -> optax.GradientTransformation:
-    """`optax.adamw` with one division for each weight, and no mask for a surplus step."""
+    """Return the equivalent of `optax.adamw`, with only one division for each weight.
+
+    An inactive step changes nothing, so its results need no mask.
+    """
 
     def init(weights: Arrays) -> Tables:
         return {moment: jax.tree.map(zeros_like, weights) for moment in ("first", "second")}
@@ -64,13 +70,13 @@ def fused_adamw(hyper: Hyperparameters) -> optax.GradientTransformation:
 
 
 def _sgd(hyper: Hyperparameters) -> optax.GradientTransformation:
-    """As in PyTorch, the decay goes through the momentum."""
+    """Return SGD in which weight decay passes through the momentum, as in PyTorch."""
     decay = optax.add_decayed_weights(hyper.weight_decay)
     return optax.chain(decay, optax.sgd(hyper.learning_rate, hyper.momentum or None))
 
 
 def _muon(hyper: Hyperparameters) -> optax.GradientTransformation:
-    """For the blocks' matrices. Optax gives the other weights to AdamW."""
+    """Return Muon for the matrices of the blocks. Optax trains the other weights with AdamW."""
 
     def matrices(weights: Arrays) -> Arrays:
         axes = optax.contrib.MuonDimensionNumbers()
@@ -100,20 +106,20 @@ OPTIMIZERS: dict[str, Callable[[Hyperparameters], optax.GradientTransformation]]
         hyper.learning_rate, weight_decay_rate=hyper.learning_rate * hyper.weight_decay
     ),
 }
-# These treat each entry alone, so they take arrays as a device holds them. Others get each weight
-# whole, whatever the layout.
+# These update each entry independently, so they can take arrays as a device holds them. The other
+# optimisers get each weight whole, whatever the layout.
 ELEMENTWISE = (ADAMW, "sgd", "lion")
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """All that stands between a gradient and its update, but for what `hyper` holds as arrays."""
+    """The settings that turn gradients into updates, apart from the per-step arrays in `hyper`."""
 
     name: str
     hyper: Hyperparameters
     clip_norm: float = 0.0
     grokfast: tuple[float, float] | None = None
-    """Its alpha and its gain."""
+    """The alpha and the gain of Grokfast, or None if it is off."""
     is_orthogonal: bool = False
     custom: optax.GradientTransformation | None = None
 
@@ -135,8 +141,13 @@ def optimizer_of(train: TrainSettings) -> Optimizer:
     require_choice("train.optimizer", train.optimizer, [*OPTIMIZERS, CUSTOM])
     hyper = Hyperparameters(tuple(train.betas or ()), train.eps, train.momentum)
     grokfast = (train.grokfast.alpha, train.grokfast.gain) if train.grokfast else None
-    before = train.clip_norm, grokfast, train.orthogonal_gradients
-    return Optimizer(train.optimizer, hyper, *before)
+    return Optimizer(
+        name=train.optimizer,
+        hyper=hyper,
+        clip_norm=train.clip_norm,
+        grokfast=grokfast,
+        is_orthogonal=train.orthogonal_gradients,
+    )
 
 
 def custom_transformation(
@@ -148,13 +159,13 @@ def custom_transformation(
             "no code. Give it in Python, also to resume: jaxfourier.sweep(..., optimizer=factory)."
         )
     with calling_user_code("your optimiser's function"):
-        made = factory(optax_schedule(train, total_steps)) if callable(factory) else None
-    if not isinstance(made, optax.GradientTransformation):
+        transformation = factory(optax_schedule(train, total_steps)) if callable(factory) else None
+    if not isinstance(transformation, optax.GradientTransformation):
         raise InputError(
             "optimizer must be a function from a learning-rate schedule to an Optax "
             "transformation, such as optax.adam or `lambda rate: optax.sgd(rate, momentum=0.9)`."
         )
-    return made
+    return transformation
 
 
 def check_custom(
@@ -166,11 +177,11 @@ def check_custom(
         state = jax.eval_shape(optimizer.init, weights)
     with calling_user_code("your optimiser's update(gradients, state, weights)"):
         updates, next_state = jax.eval_shape(optimizer.update, weights, state, weights)
-    for what, given, wanted in (("weights", updates, weights), ("state", next_state, state)):
-        if _shapes_in(given) != _shapes_in(wanted):
+    for kind, actual, expected in (("weights", updates, weights), ("state", next_state, state)):
+        if _shapes_in(actual) != _shapes_in(expected):
             raise InputError(
                 "your optimiser's update(gradients, state, weights) must return updates like the "
-                f"weights, and a state like the one from init. Its result differs from the {what} "
+                f"weights, and a state like the one from init. Its result differs from the {kind} "
                 "in structure or shape."
             )
 
@@ -181,25 +192,28 @@ def _shapes_in(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
 
 
 def fingerprint(factory: Factory, shapes: dict[str, tuple[int, ...]]) -> float | None:
-    """How far some made-up gradients move small weights. It tells one optimiser from another.
+    """Return a number that distinguishes one of the user's optimisers from another.
 
-    None for one that works only at the real shapes.
+    It is the distance by which some made-up gradients move small weights. The result is None for an
+    optimiser that works only with weights of the real shapes.
     """
     with calling_user_code("your optimiser's function"):
         optimizer = factory(optax.constant_schedule(0.01))
 
-    def wave(shape: tuple[int, ...], step: Any) -> Any:
-        small = np.minimum(shape, 4)
-        return jnp.cos(np.arange(1, small.prod() + 1) * (step + 1.0)).reshape(small) / (step + 1)
+    def cosine_pattern(shape: tuple[int, ...], step: Any) -> Any:
+        small_shape = np.minimum(shape, 4)
+        return jnp.cos(np.arange(1, small_shape.prod() + 1) * (step + 1.0)).reshape(small_shape) / (
+            step + 1
+        )
 
-    def take_step(step: Any, before: Any) -> Any:
-        weights, state = before
-        gradients = {name: wave(shape, step + 1) for name, shape in shapes.items()}
+    def take_step(step: Any, carry: Any) -> Any:
+        weights, state = carry
+        gradients = {name: cosine_pattern(shape, step + 1) for name, shape in shapes.items()}
         updates, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
 
     def distance() -> Any:
-        start = {name: wave(shape, 0) for name, shape in shapes.items()}
+        start = {name: cosine_pattern(shape, 0) for name, shape in shapes.items()}
         end, _ = jax.lax.fori_loop(0, _PROBE_STEPS, take_step, (start, optimizer.init(start)))
         return optax.tree.norm(optax.tree.sub(end, start))
 
@@ -209,6 +223,10 @@ def fingerprint(factory: Factory, shapes: dict[str, tuple[int, ...]]) -> float |
 
 
 def zeros_like(weight: Any) -> Any:
-    """On the host, views of one zero: the moments take no memory before they reach a device."""
+    """Return zeros with the shape and dtype of a weight.
+
+    On the host they are a view of a single zero, so the optimiser's moments take no memory until
+    they reach a device.
+    """
     module = np if isinstance(weight, np.ndarray) else jnp
     return module.broadcast_to(module.zeros((), weight.dtype), weight.shape)

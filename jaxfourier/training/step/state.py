@@ -1,4 +1,4 @@
-"""A run's arrays: its weights, and the optimiser's state."""
+"""Defines `TrainState`, which holds the weights of a run and the state of its optimiser."""
 
 import math
 from functools import cache, partial
@@ -17,7 +17,7 @@ from jaxfourier.training.step.update import OTHER, initial_state
 class TrainState(NamedTuple):
     weights: Any
     optimizer: dict[str, Any]
-    """Its tables by name. Frozen weights have no entries in them."""
+    """The tables of the optimiser's state, by name. Frozen weights have no entries in them."""
 
     @classmethod
     def from_tables(cls, tables: dict[str, Any]) -> Self:
@@ -30,7 +30,10 @@ class TrainState(NamedTuple):
 
 
 def fresh_state(step_config: StepConfig, weights: Arrays) -> TrainState:
-    """In host memory, since no device may have room for the whole."""
+    """Return the state of a run that starts from these weights.
+
+    It is built in host memory, because no single device may have room for all of it.
+    """
     host = jax.local_devices(backend="cpu")[0] if _has_cpu_backend() else None
     with jax.default_device(host):
         return jax.device_get(_state_of(step_config, weights))
@@ -38,7 +41,11 @@ def fresh_state(step_config: StepConfig, weights: Arrays) -> TrainState:
 
 @cache
 def abstract_state(step_config: StepConfig, sharding: ShardingSpec | None = None) -> TrainState:
-    """The shapes of a checkpoint, or with `sharding`, of the whole arrays on the devices."""
+    """Return the shapes and dtypes of a run's state, without making any arrays.
+
+    By default, these are the arrays of a checkpoint. With `sharding`, they are the arrays as laid
+    out for the devices, each with its whole shape and not that of one shard.
+    """
     if sharding is None:
         shapes = weight_shapes(step_config.config).items()
         weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
@@ -55,13 +62,17 @@ def abstract_state(step_config: StepConfig, sharding: ShardingSpec | None = None
 
 
 def state_arrays(step_config: StepConfig, sharding: ShardingSpec) -> Tables:
-    """The ArraySpec of each entry. What is shaped like a weight is laid out like it."""
-    tables, specs = abstract_state(step_config).tables, {}
-    for table, own in tables.items():
+    """Return the `ArraySpec` of each array of the state, by table and name.
+
+    An array of the optimiser that is shaped like a weight is laid out like that weight.
+    """
+    tables = abstract_state(step_config).tables
+    specs = {}
+    for table, entries in tables.items():
         specs[table] = {
             name: array._replace(places=places)
             for name, array in step_config.arrays(sharding).items()
-            if (places := tuple(place for place in array.places if place.name in own))
+            if (places := tuple(place for place in array.places if place.name in entries))
         }
     for name, leaf in tables.get(OTHER, {}).items():
         specs[OTHER][name] = ArraySpec((Place(name, (0,), leaf.shape),), leaf.shape, None)

@@ -1,4 +1,4 @@
-"""What a compiled step is specialised to."""
+"""Defines `StepConfig`, the static settings for which a training step is compiled."""
 
 from dataclasses import dataclass
 
@@ -14,24 +14,24 @@ from jaxfourier.training.step.optimizers import Optimizer
 
 @dataclass(frozen=True)
 class StepConfig:
-    """All that shapes a step's result. Runs with one of these and one task train together."""
+    """The static settings of a step. Runs with equal ones and the same task can train together."""
 
     config: TransformerConfig
     classes: int
-    """The softmax runs over this many leading rows of the head."""
+    """The number of leading rows of the output layer that the softmax runs over."""
     read_rows: int
-    """Prompts hold only this many leading rows of the embedding."""
+    """The number of leading rows of the embedding that prompts can read."""
     dynamics_numbers: int
     """The size of the number space whose dynamics are recorded, or 0."""
     frozen: frozenset[str]
-    """The weights that do not train."""
+    """The names of the weights that do not train."""
     optimizer: Optimizer
     loss: Loss | CustomLoss
     loss_on: LossOn
     dropout: float
     precision: Precision
     form: Form | None
-    """Of the prompts, if the logits come from tables over the tokens."""
+    """The form of the prompts if the logits are computed by `tabled_logits`, and otherwise None."""
 
     @property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -42,10 +42,13 @@ class StepConfig:
         return array_specs(self.config, sharding, self.precision.is_mixed, self.frozen)
 
     def is_frozen(self, array: ArraySpec) -> bool:
-        """An array's weights are all frozen, or none is."""
+        """Return whether an array is frozen.
+
+        Either all the weights in it are frozen, or none is.
+        """
         return array.places[0].name in self.frozen
 
     def has_copy(self, name: str) -> bool:
-        """Whether products read a bfloat16 copy of this array."""
+        """Return whether matrix multiplications read a bfloat16 copy of this array."""
         is_matrix = name.endswith(".weight") or name == head_name(self.config)
         return is_matrix and self.precision.is_mixed

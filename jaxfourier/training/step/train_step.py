@@ -1,6 +1,15 @@
-"""The pure functions that are compiled: many steps of one run, and its evaluation.
+"""The training step and the evaluation of one run, as pure functions that JAX compiles.
 
-They are written for one device, which sees its own part of the weights and its own microbatches.
+`train_chunk` takes several consecutive training steps in one loop. Each step runs the forward pass
+(`forward.py`), differentiates the loss, and applies the optimiser (`update.py`). `evaluate_batch`
+scores one batch.
+
+The code is written for one run on one device. `parallel/programs.py` maps it over runs and devices.
+When several devices share a run, each one sees only its own microbatches and, if the weights are
+sharded, its own shard of them. `sharding.summed` adds a value up over those devices.
+
+In mixed precision, the optimiser updates float32 weights, and the matrix multiplications read
+bfloat16 copies of them. The copies are made again after each update.
 """
 
 from operator import itemgetter
@@ -27,19 +36,26 @@ from jaxfourier.training.step.update import apply_gradients
 
 
 class Chunk(NamedTuple):
-    """Consecutive steps of one run. Only the first `length` are taken."""
+    """The inputs of some consecutive training steps of one run.
+
+    The arrays are padded to a fixed number of steps, so that chunks of any length share one
+    compiled program. Only the first `length` steps count.
+    """
 
     order: Int[AnyArray, "#steps batch_size"]
-    """The training examples of each step, or one row for all steps if the batch is full."""
+    """The indices of each step's examples. In full-batch training, one row serves all steps."""
     learning_rates: Float[AnyArray, " steps"]
     weight_decay: Float[AnyArray, ""]
     seed: Int[AnyArray, ""]
+    """The run's seed. Dropout's key is derived from it and the number of the step."""
     first_step: Int[AnyArray, ""]
+    """The number of steps that the run has taken before this chunk."""
     length: Int[AnyArray, ""]
+    """The number of steps to take."""
 
 
 _Carry = tuple[TrainState, dict[str, Array], Array]
-"""The state, the bfloat16 copies of its matrices, and the losses."""
+"""What one step passes to the next: the state, its bfloat16 copies, and the losses so far."""
 
 
 def train_chunk(
@@ -50,68 +66,123 @@ def train_chunk(
     batches: Batch,
     lockstep: Int[AnyArray, ""] | None = None,
 ) -> tuple[TrainState, Float[Array, " steps"]]:
-    """The state after the chunk, and the loss of each step.
+    """Train one run for the steps of a chunk.
 
-    `batches` are those of `chunk.order`.
-    With `lockstep`, the loop goes round that often, and the steps past the chunk change nothing.
+    Args:
+        step_config: The model's architecture, the loss, the optimiser and the precision.
+        sharding: How the run is divided among devices and microbatches.
+        state: The weights and the optimiser's state before the first step.
+        chunk: The steps to take, with their learning rates.
+        batches: The examples of `chunk.order`. The leading axes are (steps, microbatches).
+        lockstep: The number of loop iterations, if this run must loop as often as other runs that
+            train beside it. The iterations past `chunk.length` leave the state unchanged.
+
+    Returns:
+        The state after the last step, and the loss of each step. Only the first `chunk.length`
+        losses have a meaning.
     """
-    specs, optimizer = state_arrays(step_config, sharding), step_config.optimizer
-    arrays = specs["weights"].items()
-    frozen = {name: state.weights[name] for name, spec in arrays if step_config.is_frozen(spec)}
+    specs = state_arrays(step_config, sharding)
+    optimizer = step_config.optimizer
+    frozen = {
+        name: state.weights[name]
+        for name, spec in specs["weights"].items()
+        if step_config.is_frozen(spec)
+    }
     trained = {name: state.weights[name] for name in state.weights if name not in frozen}
 
-    def copies_of(weights: dict[str, Array]) -> dict[str, Array]:
-        """A tied embedding's is the head alone, since looking a row up is no product."""
-        copied = filter(step_config.has_copy, weights)
-        return {HEAD if name == EMBEDDING else name: rounded(weights[name]) for name in copied}
+    def bfloat16_copies(weights: dict[str, Array]) -> dict[str, Array]:
+        """Return the copies that matrix multiplications read. Only mixed precision has any.
 
-    fixed = frozen | copies_of(frozen)
+        The copy of a tied embedding is named HEAD, because only the output layer multiplies by it.
+        Looking up a token's row still reads the float32 embedding.
+        """
+        names = filter(step_config.has_copy, weights)
+        return {HEAD if name == EMBEDDING else name: rounded(weights[name]) for name in names}
+
+    # Frozen weights never change, so they stay outside the loop and are copied only once.
+    frozen_with_copies = frozen | bfloat16_copies(frozen)
 
     def take_step(index: Array, carry: _Carry) -> _Carry:
-        before, copies, losses = carry
-        is_shared = len(batches.answers) == 1
-        batch = jax.tree.map(itemgetter(0 if is_shared else index), batches)
+        old_state, copies, losses = carry
+        has_single_batch = len(batches.answers) == 1  # As in full-batch training.
+        batch = jax.tree.map(itemgetter(0 if has_single_batch else index), batches)
         step = chunk.first_step + index
-        key = step_key(chunk.seed, step, cheap=step_config.precision.is_mixed)
-        read = before.weights | copies
-        loss, gradients = _loss_and_gradients(step_config, sharding, read, fixed, batch, key)
-        hyper = optimizer.hyper._replace(
+        dropout_key = step_key(chunk.seed, step, cheap=step_config.precision.is_mixed)
+
+        trained_with_copies = old_state.weights | copies
+        loss, gradients = _loss_and_gradients(
+            step_config, sharding, trained_with_copies, frozen_with_copies, batch, dropout_key
+        )
+
+        hyperparameters = optimizer.hyper._replace(
             learning_rate=chunk.learning_rates[index],
             weight_decay=chunk.weight_decay,
             step=step,
             is_active=lockstep is None or index < chunk.length,
         )
-        after = TrainState(*apply_gradients(optimizer, hyper, sharding, specs, *before, gradients))
-        return after, copies_of(after.weights), losses.at[index].set(loss)
+        new_weights, new_optimizer_state = apply_gradients(
+            optimizer,
+            hyperparameters,
+            sharding,
+            specs,
+            weights=old_state.weights,
+            tables=old_state.optimizer,
+            gradients=gradients,
+        )
+        new_state = TrainState(weights=new_weights, optimizer=new_optimizer_state)
+        return new_state, bfloat16_copies(new_weights), losses.at[index].set(loss)
 
-    no_losses = jnp.zeros_like(chunk.learning_rates)
-    start = state._replace(weights=trained), copies_of(trained), no_losses
-    steps = chunk.length if lockstep is None else lockstep
-    state, _, losses = jax.lax.fori_loop(np.int32(0), steps, take_step, start)
+    zero_losses = jnp.zeros_like(chunk.learning_rates)
+    initial_carry = state._replace(weights=trained), bfloat16_copies(trained), zero_losses
+    iterations = chunk.length if lockstep is None else lockstep
+    state, _, losses = jax.lax.fori_loop(np.int32(0), iterations, take_step, initial_carry)
     return state._replace(weights=state.weights | frozen), losses
 
 
 def evaluate_batch(
     step_config: StepConfig, sharding: ShardingSpec, weights: dict[str, Array], batch: Batch
 ) -> tuple[Float[Array, " 2"], Sample | None]:
-    """The summed loss and the count of right answers, at full precision and without dropout.
+    """Score one batch, at full precision and without dropout.
 
-    The sample is of this device's microbatch, along a first axis of its own.
+    Args:
+        step_config: The model's architecture and the loss.
+        sharding: How the run is divided among devices.
+        weights: The weights, as this device holds them.
+        batch: This device's part of the batch, which is a single microbatch.
+
+    Returns:
+        A pair. The first array holds the summed loss and the number of correct answers, over all
+        the run's devices. The second is this device's `Sample` of the training dynamics, with a
+        new leading axis of size 1, or None if the run records no dynamics.
     """
-    microbatch, numbers = jax.tree.map(itemgetter(0), batch), step_config.dynamics_numbers
+    microbatch = jax.tree.map(itemgetter(0), batch)
+    targets = microbatch.answers
+    counted = microbatch.counted  # 1 for a real target, and 0 for padding.
+    number_count = step_config.dynamics_numbers
     context = BlockContext(microbatch.rows)
-    logits, head, outputs = answer(step_config, sharding, weights, context, numbers > 0)
-    logits, counted = logits.reshape(*microbatch.answers.shape, -1), microbatch.counted
-    # The user's loss may hold a penalty, so evaluation reports the cross-entropy instead.
-    name = step_config.loss if isinstance(step_config.loss, str) else "cross-entropy"
-    losses, guesses = LOSSES[name](logits, microbatch.answers), logits.argmax(axis=-1)
-    # A greedy answer is right just if each token is, given the right ones before it.
-    is_right = ((guesses == microbatch.answers) | (counted == 0)).all(axis=-1)
-    sums = sharding.summed(jnp.stack([(losses * counted).sum(), (is_right * counted[:, 0]).sum()]))
-    if head is None or outputs is None:
+    logits, unembedding, module_outputs = answer(
+        step_config, sharding, weights, context, with_outputs=number_count > 0
+    )
+    logits = logits.reshape(*targets.shape, -1)
+
+    # The user's loss may include a penalty, so evaluation reports the cross-entropy instead.
+    loss_name = step_config.loss if isinstance(step_config.loss, str) else "cross-entropy"
+    losses = LOSSES[loss_name](logits, targets)
+    predictions = logits.argmax(axis=-1)
+    # Greedy decoding is correct exactly when each token is, given the correct tokens before it.
+    is_correct = ((predictions == targets) | (counted == 0)).all(axis=-1)
+    loss_sum = (losses * counted).sum()
+    correct_count = (is_correct * counted[:, 0]).sum()
+    sums = sharding.summed(jnp.stack([loss_sum, correct_count]))
+    if unembedding is None or module_outputs is None:
         return sums, None
-    firsts = guesses[:, 0], microbatch.answers[:, 0], counted[:, 0] > 0
-    sample = take_sample(head[:numbers], outputs, *firsts)
+
+    # The dynamics are measured on the first token of each answer.
+    first_predictions, first_targets = predictions[:, 0], targets[:, 0]
+    is_counted = counted[:, 0] > 0
+    sample = take_sample(
+        unembedding[:number_count], module_outputs, first_predictions, first_targets, is_counted
+    )
     return sums, jax.tree.map(itemgetter(None), sample)
 
 
@@ -121,42 +192,51 @@ def _loss_and_gradients(
     trained: dict[str, Array],
     frozen: dict[str, Array],
     batch: Batch,
-    key: Array,
+    dropout_key: Array,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
-    """Of the whole batch's mean loss. A copy's gradient goes to its weight."""
-    count = sharding.summed(batch.counted.sum())
+    """Return the mean loss of the whole batch, and its gradients with respect to `trained`.
 
-    def loss_of(weights: dict[str, Array], microbatch: Batch) -> Float[Array, ""]:
-        dropout = Dropout(step_config.dropout, key, microbatch.origins)
+    Both are summed over all microbatches and devices. The gradient of a bfloat16 copy is returned
+    in float32, under the name of the weight that was copied.
+    """
+    # Each microbatch divides by the count of the whole batch, so their losses add up to the mean.
+    target_count = sharding.summed(batch.counted.sum())
+
+    def microbatch_loss(weights: dict[str, Array], microbatch: Batch) -> Float[Array, ""]:
+        all_weights = weights | frozen
+        dropout = Dropout(step_config.dropout, dropout_key, microbatch.origins)
         context = BlockContext(microbatch.rows, precision=step_config.precision, dropout=dropout)
         every_row = step_config.loss_on == "sequence"
-        logits = answer(
-            step_config, sharding, weights | frozen, context, every_row=every_row
-        ).logits
-        losses = _target_losses(step_config, sharding, weights | frozen, logits, microbatch)
-        return (losses * microbatch.counted).sum() / count
+        logits = answer(step_config, sharding, all_weights, context, every_row=every_row).logits
+        losses = _target_losses(step_config, sharding, all_weights, logits, microbatch)
+        return (losses * microbatch.counted).sum() / target_count
 
-    def share_of(microbatch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
-        loss, gradients = jax.tree.map(widened, jax.value_and_grad(loss_of)(trained, microbatch))
-        if step_config.config.tied_head and HEAD in gradients:
+    def differentiate(microbatch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
+        loss_and_gradients = jax.value_and_grad(microbatch_loss)(trained, microbatch)
+        loss, gradients = jax.tree.map(widened, loss_and_gradients)
+        if step_config.config.tied_head and HEAD in gradients:  # HEAD is the embedding's copy.
             gradients[EMBEDDING] += gradients.pop(HEAD)
         return loss, gradients
 
-    def add(total: Any, microbatch: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, share_of(microbatch)), None
+    def accumulate(totals: Any, microbatch: Batch) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, totals, differentiate(microbatch)), None
 
+    # First sum over this device's microbatches.
     specs = step_config.arrays(sharding)
     if sharding.accumulate == 1:
-        loss, gradients = share_of(jax.tree.map(itemgetter(0), batch))
+        loss, gradients = differentiate(jax.tree.map(itemgetter(0), batch))
     else:
-        zeros = {name: widened(jnp.zeros_like(trained[name])) for name in trained if name in specs}
-        nothing = jnp.zeros((), jnp.result_type(*zeros.values()))
-        (loss, gradients), _ = jax.lax.scan(add, (nothing, zeros), batch)
+        zero_gradients = {
+            name: widened(jnp.zeros_like(trained[name])) for name in trained if name in specs
+        }
+        zero_loss = jnp.zeros((), jnp.result_type(*zero_gradients.values()))
+        (loss, gradients), _ = jax.lax.scan(accumulate, (zero_loss, zero_gradients), batch)
 
-    # The gradient of a gathered weight comes back summed already.
-    split = {name: part for name, part in gradients.items() if specs[name].axis is not None}
-    loss, whole = sharding.summed((loss, {key: gradients[key] for key in gradients.keys() - split}))
-    return loss, split | whole
+    # Then sum over the devices. For a sharded weight, the backward pass has already done so.
+    sharded = {name: gradients[name] for name in gradients if specs[name].axis is not None}
+    replicated = {name: gradients[name] for name in gradients.keys() - sharded}
+    loss, replicated = sharding.summed((loss, replicated))
+    return loss, sharded | replicated
 
 
 def _target_losses(
@@ -166,18 +246,22 @@ def _target_losses(
     logits: Float[Array, "rows classes"],
     microbatch: Batch,
 ) -> Float[Array, "prompts targets"]:
-    loss, targets = step_config.loss, microbatch.answers
+    """Return the loss of each target token, including those that are only padding."""
+    loss = step_config.loss  # The name of a built-in loss, or the user's own.
+    targets = microbatch.answers
     if step_config.loss_on == "sequence":
-        rows = jnp.asarray(microbatch.rows.queries)
+        # Every row has logits, and prompts with a common prefix share rows.
+        target_rows = jnp.asarray(microbatch.rows.queries)
         if isinstance(loss, str):
-            return shared_row_losses(loss, logits, rows, targets)
-        logits = logits[rows]
+            return shared_row_losses(loss, logits, target_rows, targets)
+        logits = logits[target_rows]
     logits = logits.reshape(*targets.shape, -1)
     if isinstance(loss, str):
         return LOSSES[loss](logits, targets)
+    # The user's loss gets each weight whole and in float32, however the devices store it.
     weights = {
         name: widened(weight)
-        for array, spec in step_config.arrays(sharding).items()
-        for name, weight in spec.weights_in(arrays[array]).items()
+        for array_name, spec in step_config.arrays(sharding).items()
+        for name, weight in spec.weights_in(arrays[array_name]).items()
     }
     return loss.of_each_target(logits, targets, weights)
