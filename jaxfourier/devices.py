@@ -38,7 +38,7 @@ def prepare_jax() -> None:
             f"JAX cannot start: {cause}. No file is at fault. Only one process can use a TPU, so "
             "a running sweep may hold it. To use the CPU instead, set JAX_PLATFORMS=cpu."
         ) from error
-    keep_compilations()
+    enable_compilation_cache()
 
 
 def use_every_core() -> None:
@@ -59,7 +59,7 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def keep_compilations() -> None:
+def enable_compilation_cache() -> None:
     """Turn on JAX's persistent compilation cache, in a folder that only the user can write to.
 
     Anyone who can write to the cache can run code in this process.

@@ -33,7 +33,7 @@ _OPENING = """# API reference
 [python.md](python.md) shows the calls in use. `jaxfourier.__version__` is the version."""
 _NOTES = {
     "Result classes": "An analysis's result is frozen, its arrays are NumPy's, and `to_frame()` "
-    "gives its table.\nA note may also cover the fields just above it.",
+    "gives its table.",
     "JSON records": "Objects in the commands' JSON, which have these keys. Arrays are lists there.",
 }
 # Those that other pages link to. The records inside them follow by themselves.

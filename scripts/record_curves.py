@@ -34,7 +34,7 @@ def draw(curves: pd.DataFrame) -> Figure:
             [line] = axes.plot(run.epoch, run.val_accuracy, "o-", color=style.colour(index), ms=3)
         count = seeds.seed.nunique()
         line.set_label(f"{arm}, {count} seed{'s' * (count > 1)}")
-    style.share_axis(axes, "Validation accuracy")
+    style.percent_axis(axes, "Validation accuracy")
     axes.set_xlabel("Epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)

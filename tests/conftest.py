@@ -1,7 +1,8 @@
 import gc
 import os
 import shutil
-import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import filelock
 import fsspec.config
@@ -53,14 +54,28 @@ def pytest_sessionfinish():
     gc.freeze()  # pytest collects five more times, and Python again as it exits.
 
 
+class Forbidden(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(403)
+
+    do_POST = do_PUT = do_DELETE = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_real_cloud():
-    """A stray gs:// path meets a loopback port of ours that takes no connection."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        os.environ.update(client_environment(f"http://127.0.0.1:{closed.getsockname()[1]}"))
+    """A stray gs:// path meets a server of ours that refuses it.
+
+    At a closed port, the client would retry for a minute.
+    """
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forbidden) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        os.environ.update(client_environment(f"http://127.0.0.1:{server.server_port}"))
         fsspec.config.set_conf_env(fsspec.config.conf)
         yield
+        server.shutdown()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxfourier import distributed
-from jaxfourier.devices import keep_compilations, shard_map
+from jaxfourier.devices import enable_compilation_cache, shard_map
 from tests.processes import Command, free_port
 from tests.support import write_study
 
@@ -29,7 +29,7 @@ def unset(tmp_path, monkeypatch):
 def test_the_cache_has_a_size_and_entries_from_without_one_go(unset):
     unset.mkdir(mode=0o700)
     (unset / "jit_train-0123-cache").touch()
-    keep_compilations()
+    enable_compilation_cache()
     assert jax.config.values[SIZE_OPTION] == 2 * 2**30
     assert not list(unset.glob("*-cache"))
 
@@ -37,13 +37,13 @@ def test_the_cache_has_a_size_and_entries_from_without_one_go(unset):
 def test_a_cache_that_others_can_write_is_not_used(unset):
     unset.mkdir()
     unset.chmod(0o777)
-    keep_compilations()
+    enable_compilation_cache()
     assert jax.config.values[OPTION] is None
 
 
 def test_the_users_own_choice_stands(unset):
     jax.config.update(OPTION, "mine")
-    keep_compilations()
+    enable_compilation_cache()
     assert jax.config.values[OPTION] == "mine"
     assert not unset.exists()
 

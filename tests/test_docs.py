@@ -1,7 +1,10 @@
 import re
+import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
+import pytest
 import typer
 
 import jaxfourier
@@ -87,3 +90,25 @@ def anchors(path):
     prose = re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)
     headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", ["library.md", "python.md"])
+def test_the_python_of_a_page_runs(name, smoke, tmp_path, monkeypatch):
+    """The desk study takes minutes, so a run of `smoke` stands in for it."""
+    shutil.copytree(smoke, tmp_path / "runs/desk")
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+    names = {}
+    for block in blocks:
+        exec(block.replace('arm="frozen"', 'arm="scratch"'), names)
+    assert len(blocks) >= 4 and isinstance(names["subject"], jaxfourier.Subject)
+
+
+def test_every_command_in_the_docs_has_valid_flags():
+    texts = [path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", "".join(texts), re.DOTALL)).replace("\\\n", "")
+    lines = re.findall(r"^jaxfourier (.*?)(?: [>|] .*)?$", blocks, re.MULTILINE)
+    commands = typer.main.get_command(app).commands
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        commands[name].make_context(name, arguments)
+    assert len(lines) > 30

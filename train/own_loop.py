@@ -33,6 +33,12 @@ def train_step(model, optimizer, batch):
     return loss
 
 
+def batch_sharding():
+    """Every device has all the weights, and takes its part of each batch."""
+    mesh = jax.sharding.Mesh(jax.devices()[: np.gcd(jax.device_count(), BATCH_SIZE)], "batch")
+    return jax.NamedSharding(mesh, jax.P("batch"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", help="the image file to write")
@@ -42,14 +48,11 @@ def main():
     data = jaxfourier.dataset(arguments.study, split="train")
     models, optimizers = initialise(jax.vmap(jax.random.key)(np.arange(SEEDS)), data.config)
 
-    # Every device has all the weights, and takes its part of each batch.
-    mesh = jax.make_mesh((jax.device_count(),), ("batch",), (jax.sharding.AxisType.Auto,))
-    by_example = jax.NamedSharding(mesh, jax.P("batch"))
-    random = np.random.default_rng(0)
+    random, sharding = np.random.default_rng(0), batch_sharding()
     for step in range(1, arguments.steps + 1):
         chosen = random.integers(len(data), size=BATCH_SIZE)
         batch = data.tokens[chosen], data.lengths[chosen], data.targets[chosen]
-        losses = train_step(models, optimizers, jax.device_put(batch, by_example))
+        losses = train_step(models, optimizers, jax.device_put(batch, sharding))
         if step % 200 == 0:
             print(f"step {step}: losses {np.round(losses, 3)}")
 

@@ -40,7 +40,7 @@ class Credentials:
         secrets |= {quote(secret, safe="") for secret in secrets}
         self._secrets = sorted(filter(_is_distinctive, secrets), key=len, reverse=True)
 
-    def hidden_in(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Return `text` with the secrets of the key and the URL replaced by "[hidden]"."""
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")

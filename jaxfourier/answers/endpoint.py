@@ -109,7 +109,7 @@ class Endpoint:
             logging.getLogger(name).removeFilter(self._hide_secrets)
 
     def _hide_secrets(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = self._credentials.hidden_in(record.getMessage()), ()
+        record.msg, record.args = self._credentials.redact(record.getMessage()), ()
         return True
 
     def ask(self, shots: Sequence[Question], question: Question) -> Reply:
@@ -218,7 +218,7 @@ class Endpoint:
             self._is_chat and not text.strip() and finish_reason not in _CONTENT_FILTER_REASONS
         )
         return Reply(
-            text=self._credentials.hidden_in(text),
+            text=self._credentials.redact(text),
             truncated=is_cut,
             temperature=temperature,
             has_reasoning=has_reasoning(text) or _reports_reasoning(body),
@@ -227,7 +227,7 @@ class Endpoint:
 
     def _sanitized(self, message: object) -> str:
         # Secrets are hidden before shortening, which could otherwise leave the start of a key.
-        text = " ".join(self._credentials.hidden_in(str(message)).split())[:_CHARACTERS_SHOWN]
+        text = " ".join(self._credentials.redact(str(message)).split())[:_CHARACTERS_SHOWN]
         return "".join(filter(str.isprintable, text)).rstrip(".") or "no message"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxfourier.analyses.causal.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
 from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
-from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
 from jaxfourier.errors import InputError, listed, require_choice
@@ -275,7 +275,7 @@ def _run(
 ) -> dict[str, Any]:
     title = source.name if isinstance(source, Subject) else os.fspath(source)
     runs, left_out = analyse_each(
-        loaders, lambda model: with_extras(examine(model, request), model, extra)
+        loaders, lambda model: with_extras(analyse_model(model, request), model, extra)
     )
     arms = by_arm(runs)
     revision_of = {revision_name(title, revision): revision for revision in revisions}

@@ -13,8 +13,8 @@ from jaxfourier.analyses.behaviour.whole_answers import PlaceAccuracy
 from jaxfourier.analyses.causal.filters import (
     FilterSettings,
     Layers,
-    choose_places,
     choose_subspaces,
+    choose_targets,
 )
 from jaxfourier.analyses.causal.helix import AnswerHelix, Helix
 from jaxfourier.analyses.causal.patching_map import PatchingMap
@@ -26,7 +26,7 @@ from jaxfourier.analyses.core.task_scores import TaskScores, guess_accuracy
 from jaxfourier.analyses.neurons.survey import Neurons
 from jaxfourier.analyses.probing.digit_probes import DigitProbes
 from jaxfourier.analyses.probing.lens import Lens
-from jaxfourier.analyses.probing.operand_grid import grid_of, on_grid, values_at
+from jaxfourier.analyses.probing.operand_grid import grid_of, last_token_values, on_grid
 from jaxfourier.analyses.probing.probes import MAX_PROMPTS, Probes
 from jaxfourier.analyses.spectral import module_logits as one_prompt
 from jaxfourier.analyses.spectral.module_logits import ModuleLogits
@@ -395,6 +395,7 @@ def answer_helix(
     return _run("answer-helix", subject, prompts)
 
 
+@explaining_lack_of_memory()
 def neurons(
     subject: Subject,
     *,
@@ -538,7 +539,7 @@ def operand_grid(
         prompts = encode_prompts(model, prompt_texts(settings, np.zeros(len(cells), int), cells))
     if not len(prompts):
         raise InputError(f"No pair of that grid has an answer with a token at place {place}.")
-    return on_grid(cells, values_at(model, prompts, {chosen_site: chosen_units}), size)
+    return on_grid(cells, last_token_values(model, prompts, {chosen_site: chosen_units}), size)
 
 
 def steering(
@@ -679,7 +680,7 @@ def filtered_logits(
     """
     model = _checked_model(subject)
     settings = FilterSettings(bands=[band], sites=[site], layers=layers, position=position, tau=tau)
-    [modules] = choose_places(model, settings)
+    [modules] = choose_targets(model, settings)
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
     if subspace.degenerate:
         logger.warning("Band %s is degenerate here: the other components go too.", subspace.band)

@@ -61,7 +61,7 @@ def sweep(
     """Train or resume a study, analyse it, and write its report."""
     out = out or str(Path("runs", Path(study).stem))
     arguments = forwarded(locals())
-    with output.stdout_kept_clear():
+    with output.redirect_stdout_to_stderr():
         from jaxfourier import distributed
         from jaxfourier.runs.folder import RunFolder
 

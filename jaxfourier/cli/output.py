@@ -33,7 +33,7 @@ def point_to_figure(folder: str, name: str) -> None:
 
 
 @contextmanager
-def stdout_kept_clear() -> Iterator[None]:
+def redirect_stdout_to_stderr() -> Iterator[None]:
     """Redirect stdout to stderr, including what libraries such as the CPU collectives print.
 
     The file descriptor is redirected, since those collectives print from C++.

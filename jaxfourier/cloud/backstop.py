@@ -17,7 +17,7 @@ METADATA_API = "http://metadata.google.internal/computeMetadata/v1"
 # A worker boots some time before its resource is active, and the launcher connects only then.
 BOOT_SECONDS = 1200.0
 IDLE_SECONDS = 600.0
-WAY_OUT = "To launch without that being checked, give --skip-backstop-check."
+SKIP_CHECK_HINT = "To launch without that being checked, give --skip-backstop-check."
 _DELETING_ROLES = {"roles/owner", "roles/editor", "roles/tpu.admin", "roles/tpu.editor"}
 
 
@@ -73,5 +73,6 @@ def require_role(tpu: Tpu) -> None:
         raise InputError(
             f"The project gives {project['defaultServiceAccount']} no predefined role that deletes "
             "TPUs, so the TPU could not delete itself if this launcher died. Grant one:\n"
-            f"  {shlex.join([*grant, f'--member={member}', '--role=roles/tpu.admin'])}\n{WAY_OUT}"
+            f"  {shlex.join([*grant, f'--member={member}', '--role=roles/tpu.admin'])}\n"
+            f"{SKIP_CHECK_HINT}"
         )

@@ -16,7 +16,7 @@ import huggingface_hub
 import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
-from jaxfourier.config.settings import OWN_BASES, SIBLING, TRACKERS
+from jaxfourier.config.settings import BUILTIN_BASES, SIBLING, TRACKERS
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.models.hf import torch_files
@@ -115,7 +115,7 @@ def plan_job(
     bases |= {
         arm.model.base: "model.base"
         for arm in selected_arms.values()
-        if arm.model.base not in OWN_BASES
+        if arm.model.base not in BUILTIN_BASES
     }
     for base, key in sorted(bases.items()):
         if base.startswith(("/", ".", "~")) or os.path.isdir(base):
@@ -166,7 +166,7 @@ def with_torch_if_needed(job: Job, arms: Sequence[str]) -> Job:
         (arm.model.base, arm.model.revision)
         for arm in selected_arms
         if arm.needs_base_weights
-        and arm.model.base not in OWN_BASES
+        and arm.model.base not in BUILTIN_BASES
         and not arm.model.base.startswith((SIBLING, "gs://"))
     )
     models |= {

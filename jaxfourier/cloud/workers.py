@@ -90,7 +90,7 @@ class Workers:
                 raise
             raise LaunchError(
                 f"{error}\nThe TPU has not shown that it could delete itself if this launcher "
-                f"died. Its service account needs roles/tpu.admin. {backstop.WAY_OUT}"
+                f"died. Its service account needs roles/tpu.admin. {backstop.SKIP_CHECK_HINT}"
             ) from error
         self._run_with_retries(install_command(self._tpu), INSTALL_SECONDS)
 

@@ -12,7 +12,7 @@ BUILTIN_BASE = "builtin"
 GROKKING_BASE = "grokking"
 # Each tracker, and the module that it needs.
 TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
-OWN_BASES = {BUILTIN_BASE, GROKKING_BASE}
+BUILTIN_BASES = {BUILTIN_BASE, GROKKING_BASE}
 GROKKING_WIDTH = 128
 PAPER_MAX_OPERAND = 260
 MAX_MODULUS = 1_000
@@ -504,14 +504,14 @@ class Arm(_Table):
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError(f"seeds has a repeated entry: {self.seeds}")
         base = self.model.base
-        if base in OWN_BASES and self.needs_base_weights:
+        if base in BUILTIN_BASES and self.needs_base_weights:
             raise ValueError(
                 f'model.base = "{base}" has no pre-trained weights: make model.weights '
                 'and embedding.source "random", or name a Hugging Face model as model.base or '
                 "embedding.base"
             )
         # Any other base may be a run, and can be checked only after it has been opened.
-        is_known = base in (*OWN_BASES, DEFAULT_BASE)
+        is_known = base in (*BUILTIN_BASES, DEFAULT_BASE)
         if is_known and (base == GROKKING_BASE) != bool(self.task.modulus):
             raise ValueError(MODULUS_AND_BASE)
         if self.embedding.edits and self.task.modulus:

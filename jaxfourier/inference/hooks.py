@@ -14,7 +14,7 @@ from jaxfourier.models.context import Site
 from jaxfourier.models.sites import Hook
 
 
-def for_all_prompts(
+def wrap_user_hooks(
     model: Model, hooks: Mapping[Site, Hook], is_token: Bool[np.ndarray, "prompts length"]
 ) -> dict[Site, Hook]:
     """Wrap a user's hooks, so that they need not know how the prompts are divided among devices.

@@ -16,7 +16,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.inference.batching import batches, one_batch
 from jaxfourier.inference.forward import forward, logits_of
 from jaxfourier.inference.gradients import logit_gradients
-from jaxfourier.inference.hooks import for_all_prompts, without_padding
+from jaxfourier.inference.hooks import without_padding, wrap_user_hooks
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, site_shape, sites_of
@@ -121,7 +121,7 @@ def run(
     model: Model, prompts: Prompts, capture: Sequence[SiteKey], hooks: Mapping[Site, Hook]
 ) -> Output:
     """Run the model on prompts of any lengths, with hooks, and capture the values at some sites."""
-    tokens = aligned_at_end(prompts)
+    tokens = left_pad(prompts)
     cache = _Cache(model, capture, tokens, "The cache")
     if hooks or any(site.name == "attn_pattern" for site in cache.views):
         stream = _run_padded(model, tokens, cache, hooks)
@@ -134,7 +134,7 @@ def gradients(
     model: Model, prompts: Prompts, classes: Int[np.ndarray, " prompts"], keys: Sequence[SiteKey]
 ) -> dict[SiteKey, Any]:
     """Return the gradients of one logit of each prompt. `classes` are rows of the output layer."""
-    tokens = aligned_at_end(prompts)
+    tokens = left_pad(prompts)
     cache = _Cache(model, keys, tokens, "The gradients")
     size = math.ceil(_GRADIENT_BATCH_TOKENS / tokens.shape[1])
     for batch in batches(model, tokens, "by_length", size):
@@ -146,7 +146,7 @@ def gradients(
     return cache.arrays()
 
 
-def aligned_at_end(values: Prompts) -> Prompts:
+def left_pad(values: Prompts) -> Prompts:
     """Move each row's padding, which is negative, from its end to its start."""
     return np.take_along_axis(values, np.argsort(values >= 0, axis=1, kind="stable"), axis=1)
 
@@ -170,7 +170,7 @@ def _run_padded(model: Model, tokens: Prompts, cache: _Cache, hooks: Mapping[Sit
         model,
         one_batch(model, tokens),
         cache.views,
-        hooks=for_all_prompts(model, hooks, cache.mask),
+        hooks=wrap_user_hooks(model, hooks, cache.mask),
         record=lambda site, value: cache.keep(site, model.gather(value)[: len(tokens)]),
     )
     return model.gather(stream)[: len(tokens), -1]
@@ -185,7 +185,7 @@ def _run_as_trees(
     for batch in batches(model, prompts, "tree", math.ceil(_BATCH_TOKENS / prompts.shape[1])):
         stream, captured = forward(model, batch.inputs, names)
         # Each device numbers the rows of its own tree from 0.
-        paths = aligned_at_end(to_host(batch.inputs.paths))
+        paths = left_pad(to_host(batch.inputs.paths))
         devices = model.mesh.size
         first_rows = np.arange(devices).repeat(len(paths) // devices) * (len(stream) // devices)
         rows = paths + first_rows[:, None]

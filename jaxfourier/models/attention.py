@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import BlockContext, KVCache, LastTokens, Layer
-from jaxfourier.models.layers import Linear, RmsNorm, in_one_product
+from jaxfourier.models.layers import Linear, RmsNorm, fused_linear
 from jaxfourier.models.precision import Precision
-from jaxfourier.models.rotary import rotated
+from jaxfourier.models.rotary import apply_rope
 from jaxfourier.tasks.packing import NO_ROW, PackedBatch
 
 
@@ -55,7 +55,7 @@ class Attention(nnx.Module):
         query_rows = answer_rows(rows) if answers_only else slice(None)
         if precision.is_mixed:
             projections = self.query, self.key, self.value
-            queries, keys, values = in_one_product(projections, state, precision)
+            queries, keys, values = fused_linear(projections, state, precision)
             queries = queries[query_rows]
         else:
             keys, values = self.key(state, precision), self.value(state, precision)
@@ -151,7 +151,7 @@ class Attention(nnx.Module):
         if self.config.rotary is None:
             return flat
         heads = flat.reshape(len(flat), -1, self.config.head_width)
-        return rotated(self.config.rotary, heads, positions).reshape(flat.shape)
+        return apply_rope(self.config.rotary, heads, positions).reshape(flat.shape)
 
     def _by_head(self, flat: Array) -> Array:
         """Split the last axis by attention head, repeating a key or value that heads share."""

@@ -24,7 +24,7 @@ class Linear(nnx.Module):
         return product if self.bias is None else product + self.bias[...]
 
 
-def in_one_product(
+def fused_linear(
     layers: Sequence[Linear], state: Float[Array, "rows inputs"], precision: Precision
 ) -> list[Array]:
     """Return the output of each layer, computed in one matrix multiplication.

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.models.config import Rotary, Yarn
 
 
-def rotated(
+def apply_rope(
     rotary: Rotary,
     heads: Float[Array, "rows heads head_width"],
     positions: Int[np.ndarray | Array, " rows"],

@@ -46,7 +46,7 @@ def draw_revisions(found: Revisions) -> Figure | None:
         style.title(axes, _TITLES[site])
     if has_accuracy:
         panels[-1].plot(x, np.array(found.accuracy, float), "o-", color="0.25", ms=4, lw=1)
-        style.share_axis(panels[-1], "Accuracy")
+        style.percent_axis(panels[-1], "Accuracy")
         style.title(panels[-1], "The task")
     for axes in panels:
         if found.steps:

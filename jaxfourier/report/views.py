@@ -44,7 +44,7 @@ from jaxfourier.report.figures import (
     style,
 )
 from jaxfourier.report.figures.errors_figure import draw_errors
-from jaxfourier.studies.pooling import ArmAnalysis, circuits_of, having
+from jaxfourier.studies.pooling import ArmAnalysis, arms_with, circuits_of
 
 # Colours and dashes cannot distinguish more arms. Further arms go into figures NAME-2, NAME-3...
 ARMS_PER_FIGURE = 21
@@ -141,7 +141,7 @@ def view_of(analysis: str) -> View:
 def documents_of(arms: Arms) -> dict[str, Document]:
     """Return a document for each analysis that was run, by its name."""
     names = dict.fromkeys(name for arm in arms for name in arm.first.results)
-    return {name: _document(having(arms, name), name) for name in names}
+    return {name: _document(arms_with(arms, name), name) for name in names}
 
 
 def main_figure(arms: Arms, name: str) -> Figure | None:

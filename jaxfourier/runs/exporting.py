@@ -14,7 +14,7 @@ from jaxfourier.inference.model import Model, Training
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.families.family import Family
 from jaxfourier.models.hf.families.table import family_of
-from jaxfourier.models.hf.normless import with_idle_norms
+from jaxfourier.models.hf.normless import with_identity_norms
 from jaxfourier.models.hf.pretrained import FROM_A_RUN
 from jaxfourier.models.hf.resolving import (
     GENERATION_CONFIG,
@@ -78,7 +78,7 @@ def _expressible(model: Model, dtype: str) -> tuple[TransformerConfig, Mapping[s
         config = replace(config, tied_head=False)
         weights[HEAD] = weights[EMBEDDING]
     length = len(model.training.task.modular_words) if model.training else config.context
-    return with_idle_norms(config, weights, length)
+    return with_identity_norms(config, weights, length)
 
 
 def _source_of(model: Model) -> SourceSettings:

@@ -74,7 +74,7 @@ def by_arm(runs: Iterable[RunAnalysis]) -> list[ArmAnalysis]:
     return [_pool_seeds(name, list(group)) for name, group in groups]
 
 
-def having(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
+def arms_with(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
     """Return the arms that have a result for this analysis."""
     return [arm for arm in arms if analysis in arm.first.results]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxfourier import distributed
 from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import RunAnalysis, examine
+from jaxfourier.analyses.core.runner import RunAnalysis, analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.model import Model
@@ -95,7 +95,7 @@ def analyse_runs(
 
     def analyse_circuit(model: Model) -> RunAnalysis | None:
         request = Request([CIRCUIT], history=partial(history_of, folder, True))
-        return examine(model, request) if distributed.is_primary() or not together else None
+        return analyse_model(model, request) if distributed.is_primary() or not together else None
 
     def analyse(job: _Job) -> RunAnalysis | None:
         analysis = job.cached
@@ -104,7 +104,7 @@ def analyse_runs(
                 if CIRCUIT in job.names:
                     analysis = on_all_processes(partial(analyse_circuit, job.model))
                 else:
-                    analysis = examine(job.model, Request(job.names, prompts))
+                    analysis = analyse_model(job.model, Request(job.names, prompts))
             on_primary(partial(kept_analyses.write, job.run, job.cache_key, analysis))
         clustered_arms.add(job.run.arm)
         keys.append(job.cache_key)

@@ -34,7 +34,7 @@ def padded(encoded: Sequence[Sequence[int]]) -> Prompts:
     return prompts
 
 
-def places_in(tokens: Int[np.ndarray, " _tokens"], ids: np.ndarray) -> np.ndarray:
+def indices_in(tokens: Int[np.ndarray, " _tokens"], ids: np.ndarray) -> np.ndarray:
     """Return the index of each id in `tokens`, or PADDING for an id that is not among them."""
     places = np.full(max(tokens.max(), ids.max(initial=0)) + 2, PADDING, np.int32)
     places[tokens] = np.arange(len(tokens))

@@ -26,6 +26,8 @@ RACES = {
     "cached-run": "analyses.cached_run",
     "gradient": "analyses.gradient",
     "grokking-step": "training.grokking_step",
+    "own-step": "library.own_step",
+    "dft": "library.dft",
 }
 OVERHEADS = {"host-work": "overheads.host_work", "saving": "overheads.saving"}
 # These are not in a table, and run only when they are named.

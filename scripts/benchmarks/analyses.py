@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfourier.analyses.causal.filters import FilterSettings, choose_places, choose_subspaces
+from jaxfourier.analyses.causal.filters import FilterSettings, choose_subspaces, choose_targets
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.inference.model import Model
 from jaxfourier.models.config import TransformerConfig
@@ -56,7 +56,7 @@ def ablation(rounds: int) -> dict[str, Any]:
     filtered = [
         (np.array(subspace.projector()), place.modules(config.layers))
         for subspace in choose_subspaces(model, settings, *READING)
-        for place in choose_places(model, settings)
+        for place in choose_targets(model, settings)
         if not subspace.degenerate
     ]
     filters = [(filtered[0][0], np.zeros_like(filtered[0][1])), *filtered]

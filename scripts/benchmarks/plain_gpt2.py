@@ -85,7 +85,7 @@ def states(
     for layer in range(shape.layers):
         block = f"blocks.{layer}"
         joined = linear(
-            f"{block}.attention.input", _normed(weights, f"{block}.attention_norm", state)
+            f"{block}.attention.input", normed(weights, f"{block}.attention_norm", state)
         )
         by_head = joined.unflatten(-1, (3, shape.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         heads = functional.scaled_dot_product_attention(
@@ -93,7 +93,7 @@ def states(
         )
         attended = linear(f"{block}.attention.output", heads.transpose(1, 2).flatten(2))
         state = state + written(0, layer, attended)
-        inputs = linear(f"{block}.mlp_input", _normed(weights, f"{block}.mlp_norm", state))
+        inputs = linear(f"{block}.mlp_input", normed(weights, f"{block}.mlp_norm", state))
         neurons = functional.gelu(inputs, approximate="tanh")
         state = state + written(1, layer, linear(f"{block}.mlp_output", neurons))
     return state
@@ -105,9 +105,9 @@ def _logits(
     state = states(shape, weights, ids)
     final = state.gather(1, last[..., None].expand(-1, -1, state.shape[-1])).flatten(0, 1)
     head = weights["embedding"][: classes + -classes % _TILE]
-    return functional.linear(_normed(weights, "final_norm", final), head)[:, :classes]
+    return functional.linear(normed(weights, "final_norm", final), head)[:, :classes]
 
 
-def _normed(weights: Weights, name: str, state: torch.Tensor) -> torch.Tensor:
+def normed(weights: Weights, name: str, state: torch.Tensor) -> torch.Tensor:
     gain, bias = weights[f"{name}.gain"], weights[f"{name}.bias"]
     return functional.layer_norm(state, gain.shape, gain, bias)

@@ -25,6 +25,9 @@ ROWS = {
     "gradient": ("`gradients` at every neuron, 256 prompts", 1, None),
     "grokking-step": ("Grokking step", 12, 0.7),
     "grokking-step-trimmed": ("The same, against a trimmed model", None, None),
+    "own-step": ("A step of `own_loop.py`, five seeds", 1, None),
+    "dft-520": ("`dft` of 10,000 signals of length 520", 1, None),
+    "dft-100000": ("The same, of length 100,000", 1, None),
 }
 
 

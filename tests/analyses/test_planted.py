@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.causal.steering import Dials
+from jaxfourier.analyses.causal.steering import PhasePlanes
 from jaxfourier.analyses.spectral.module_spectra import find_peaks, stands_out, strongest_heads
 from jaxfourier.analyses.spectral.number_clusters import cluster_numbers
 from jaxfourier.fourier.basis import basis_for
@@ -111,12 +111,12 @@ def test_steering_moves_the_digit_where_period_10_was_planted(planted, adds_digi
 @pytest.mark.parametrize("width", [128, 768])
 def test_noise_has_no_phase_to_turn(width):
     numbers, noise = np.arange(260), np.random.default_rng(0).normal(size=(260, width))
-    np.testing.assert_array_equal(Dials(noise, numbers).turned(noise, numbers, 4), noise)
+    np.testing.assert_array_equal(PhasePlanes(noise, numbers).turned(noise, numbers, 4), noise)
 
     def with_wave(at):
         return noise + np.cos(2 * np.pi * at[:, None] / 5 + np.arange(width))
 
-    turned = Dials(with_wave(numbers), numbers).turned(with_wave(numbers), np.full(260, 2), 2)
+    turned = PhasePlanes(with_wave(numbers), numbers).turned(with_wave(numbers), np.full(260, 2), 2)
     assert (turned - with_wave(numbers + 2)).std() < 0.3
 
 

@@ -17,7 +17,7 @@ import jaxfourier
 from jaxfourier.analyses.behaviour.file_errors import score_rows
 from jaxfourier.analyses.causal.filters import FilterSettings
 from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.seed_statistics import Spread
 from jaxfourier.analyses.core.table import ABLATION, ANALYSES, CIRCUIT, Request
 from jaxfourier.answers.reading import read_rows
@@ -61,7 +61,7 @@ def test_every_figure_has_labelled_axes_and_colour_bars(finished, grokked, tmp_p
     study = study_results(RunFolder(finished[1]))
     findings = by_arm(
         [
-            examine(
+            analyse_model(
                 model, Request(ANALYSES.keys() - {CIRCUIT}, PromptRequest(split="train", limit=16))
             )
         ]
@@ -75,10 +75,10 @@ def test_every_figure_has_labelled_axes_and_colour_bars(finished, grokked, tmp_p
     over = over_revisions([Revision.of(name, findings[0].first) for name in ("early", "late")])
     drawn = [
         ("revisions", 0, draw_revisions(over)),
-        *figures.draw_all(by_arm([examine(model, spelt)]), None),
+        *figures.draw_all(by_arm([analyse_model(model, spelt)]), None),
         *figures.draw_all(findings, study),
-        *figures.draw_all(by_arm([examine(grokker, circuit)]), None),
-        *figures.draw_all(by_arm([examine(model, by_layer)]), None),
+        *figures.draw_all(by_arm([analyse_model(grokker, circuit)]), None),
+        *figures.draw_all(by_arm([analyse_model(model, by_layer)]), None),
         *figures.draw_all([], replace(study, grid=[point], dynamics=[])),
         (
             "file",

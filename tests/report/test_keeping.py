@@ -25,13 +25,13 @@ def out(finished, tmp_path):
 @pytest.fixture
 def analysed(monkeypatch):
     """The names of the runs that are analysed, each by the errors alone."""
-    names, examine = [], run_analyses.examine
+    names, analyse_model = [], run_analyses.analyse_model
 
     def briefly(model, request):
         names.append(model.name)
-        return examine(model, type(request)(["errors"]))
+        return analyse_model(model, type(request)(["errors"]))
 
-    monkeypatch.setattr(run_analyses, "examine", briefly)
+    monkeypatch.setattr(run_analyses, "analyse_model", briefly)
     return names
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.core.runner import examine
+from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.seed_statistics import Spread
 from jaxfourier.analyses.core.table import Request
 from jaxfourier.analyses.spectral.embedding_spectra import embedding_spectra
@@ -129,7 +129,7 @@ def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "ARMS_PER_FIGURE", 2)
     monkeypatch.setitem(VIEWS, "errors", replace(VIEWS["errors"], arms_per_figure=2))
     study = study_results(RunFolder(finished[1]))
-    run = examine(model_of(jaxfourier.load(finished[1], "tuned", 0)), Request(["errors"]))
+    run = analyse_model(model_of(jaxfourier.load(finished[1], "tuned", 0)), Request(["errors"]))
     arms = [replace(study.arms[0], name=name) for name in "abc"]
     findings = by_arm(replace(run, arm=name) for name in "abc")
     page.write_report(

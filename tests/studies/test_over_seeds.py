@@ -13,7 +13,7 @@ from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
 from jaxfourier.analyses.causal.ablation import Ablation, AblationRow
 from jaxfourier.analyses.core import runner as examining
 from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import RunAnalysis, examine
+from jaxfourier.analyses.core.runner import RunAnalysis, analyse_model
 from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.analyses.core.table import Request
 from jaxfourier.analyses.core.task_scores import TaskScores
@@ -115,7 +115,7 @@ def test_a_run_that_a_claim_is_not_about_does_not_test_it(other):
 def test_only_a_runs_last_step_and_own_task_are_a_fair_test(finished, monkeypatch):
     def is_fair(step=None, **asked):
         model = model_of(jaxfourier.load(finished[1], "tuned", 0, step))
-        return examine(model, Request(["errors"], PromptRequest(**asked))).is_fair_test
+        return analyse_model(model, Request(["errors"], PromptRequest(**asked))).is_fair_test
 
     assert not is_fair()  # Its test split has ten prompts.
     monkeypatch.setattr(examining, "FEW_PROMPTS", 5)

@@ -14,7 +14,7 @@ import jaxfourier
 from jaxfourier.config.study import parse_study
 from jaxfourier.models.loss import stablemax_cross_entropy
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.training.parallel.sharding import ArraySpec, Place, ShardingSpec
+from jaxfourier.training.parallel.sharding import ArraySpec, ShardingSpec, WeightLocation
 from jaxfourier.training.step.optimizers import optimizer_of
 from jaxfourier.training.step.train_step import train_chunk
 from jaxfourier.training.step.update import apply_gradients, initial_state
@@ -37,7 +37,9 @@ def settings_of(**train):
 def stepped(**train):
     """With a surplus step between the real ones."""
     optimizer = optimizer_of(settings_of(**train))
-    arrays = {k: ArraySpec((Place(k, (0,) * len(v), v),), v, None) for k, v in SHAPES.items()}
+    arrays = {
+        k: ArraySpec((WeightLocation(k, (0,) * len(v), v),), v, None) for k, v in SHAPES.items()
+    }
     state = START, initial_state(optimizer, START)
     specs = {name: {k: arrays.get(k) for k in own} for name, own in state[1].items()}
 

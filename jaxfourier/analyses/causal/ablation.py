@@ -164,7 +164,7 @@ def ablation_table(
     model: Model, eval_set: EvalSet, settings: FilterSettings, unembedding: str, basis: str
 ) -> Ablation:
     """Score the model unfiltered, and with each band and its controls removed."""
-    targets = filters.choose_places(model, settings)
+    targets = filters.choose_targets(model, settings)
     subspaces = filters.choose_subspaces(model, settings, unembedding, basis)
     depth = model.config.layers
     everywhere = settings.position == "all"

@@ -151,7 +151,7 @@ def _off_peak_spans(
     return spans
 
 
-def choose_places(model: Model, settings: FilterSettings) -> list[FilterTarget]:
+def choose_targets(model: Model, settings: FilterSettings) -> list[FilterTarget]:
     """Return the sets of modules to filter: one per site, or with `by_layer` per site and layer."""
     layers = _layer_range(settings.layers, model)
     ranges = [range(layer, layer + 1) for layer in layers] if settings.by_layer else [layers]

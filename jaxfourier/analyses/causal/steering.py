@@ -45,7 +45,7 @@ class Steering(Result[None]):
     what mere damage to the state would give."""
 
 
-class Dials:
+class PhasePlanes:
     """For each period, the plane in which the states move round a circle as their number grows.
 
     It also holds the linear maps that read a state's phase in each plane.
@@ -109,7 +109,7 @@ def steer(pairs: Counterfactuals) -> Steering:
     for place, (samples, numbers, position) in enumerate(fits):
         states = patcher.states(pairs.clean, sites, position)
         for depth, site in enumerate(sites):
-            dials = Dials(samples[site], numbers)
+            dials = PhasePlanes(samples[site], numbers)
             for turn, periods in enumerate(TURNS.values()):
                 rotated = dials.turned(states[site], shifts, periods)
                 after = patcher.logits(pairs.clean, site, position, rotated).argmax(axis=1)

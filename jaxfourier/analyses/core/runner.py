@@ -74,7 +74,7 @@ class RunAnalysis:
         return settings
 
 
-def examine(model: Model, request: Request) -> RunAnalysis:
+def analyse_model(model: Model, request: Request) -> RunAnalysis:
     """Run the requested analyses on a model, and score it on the task if they use the task."""
     inputs = Inputs(model, request)
     run = model.training

@@ -18,7 +18,7 @@ from jaxfourier.analyses.core.result import Result
 from jaxfourier.analyses.core.seed_statistics import Spread, spread
 from jaxfourier.analyses.neurons.effects import LastTokenPasses, NeuronMask
 from jaxfourier.analyses.neurons.fits import RuleFits, WaveFits, fit_rules, fit_waves
-from jaxfourier.analyses.probing.operand_grid import grid_of, on_grid, values_at
+from jaxfourier.analyses.probing.operand_grid import grid_of, last_token_values, on_grid
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.model import Model
@@ -30,7 +30,7 @@ PATCHED = 12
 """The number of top neurons that are patched and drawn, and of random ones patched as a control."""
 FITTED = 200
 """The number of top neurons that get a rule fitted."""
-ENOUGH = 0.95
+KEPT_ACCURACY_SHARE = 0.95
 """The share of the model's accuracy that the needed neurons must keep."""
 FITS = ("wave", "rule", "either", "neither")
 _TIE = 0.05
@@ -182,7 +182,7 @@ def find_neurons(model: Model, eval_set: EvalSet) -> Neurons:
     top_accuracy = cache(lambda count: scores(~mask(order[:count]))[0])
     draws = [random.permutation(total) for _ in range(_RANDOM_ORDERS)]
     random_accuracy = cache(lambda count: fmean(scores(~mask(draw[:count]))[0] for draw in draws))
-    target = ENOUGH * top_accuracy(total)
+    target = KEPT_ACCURACY_SHARE * top_accuracy(total)
 
     waves, rules = _fit_neurons(model, eval_set, order[:FITTED])
     return Neurons(
@@ -251,7 +251,7 @@ def _fit_neurons(
     drawn = np.random.RandomState(0).permutation(len(pairs))[:pair_count]
     all_neurons = {Site("neurons", layer): slice(None) for layer in range(config.layers)}
     examples = eval_set.encode_problems(model, pairs[drawn], answers[drawn])
-    values = values_at(model, examples.prompts, all_neurons, eval_set.preamble)
+    values = last_token_values(model, examples.prompts, all_neurons, eval_set.preamble)
     operands = examples.operands
     if task.digits:  # A long operand is represented by its digit group at the answer's place.
         base = 10 ** (model.tokenizer.group_digits or 1)
@@ -305,6 +305,6 @@ def _activation_maps(model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top
         return np.full((len(top), side, side), np.nan, np.float32)
     layers, neurons = np.divmod(top, config.mlp_width)
     units = {Site("neurons", int(layer)): neurons[layers == layer] for layer in np.unique(layers)}
-    values = values_at(model, examples.prompts, units, eval_set.preamble)
+    values = last_token_values(model, examples.prompts, units, eval_set.preamble)
     in_rank_order = values[:, np.argsort(np.argsort(layers, kind="stable"))]
     return on_grid(cells, in_rank_order, side).filled(np.nan).transpose(2, 0, 1)

@@ -60,7 +60,7 @@ def grid_of(model: Model, eval_set: EvalSet, most: int | None = None, template: 
     return Grid(examples, ((examples.operands - first) // scale).astype(int), side)
 
 
-def values_at(
+def last_token_values(
     model: Model, prompts: Prompts, units: Mapping[Site, Any], preamble: Sequence[int] = ()
 ) -> Float[np.ndarray, "pairs units"]:
     """Return the values of the chosen units at the last token of each prompt.

@@ -97,7 +97,7 @@ def tabled_logits(
 compiled_logits = jax.jit(tabled_logits, static_argnums=(0, 1))
 
 
-def tabled_products(config: TransformerConfig, form: Form, prompts: int) -> int:
+def tabled_multiplications(config: TransformerConfig, form: Form, prompts: int) -> int:
     """Return the number of scalar multiplications in the forward pass's matrix multiplications."""
     width, neurons, tokens = config.width, config.mlp_width, config.vocabulary
     per_prompt = width * (neurons + tokens) + neurons * tokens

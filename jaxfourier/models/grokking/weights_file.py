@@ -228,7 +228,8 @@ def _problems(shapes: Shapes, unused: list[str]) -> list[str]:
         layouts.mismatches(layout, shapes) for layout in layouts.published_layouts(shapes)
     )
     problems = [f"missing key {key}" for key in _missing_keys(shapes)]
-    problems += min(mismatches_by_layout, key=len)
+    fewest = min(mismatches_by_layout, key=len)
+    problems += fewest
     has_later_layers = any(map(_LATER_LAYER_KEY.match, unused))
     return problems + [f"unknown key {key}" for key in unused if problems or has_later_layers]
 

@@ -20,7 +20,7 @@ from jaxfourier.models.weights import HEAD, HEAD_BIAS, Weights, weight_shapes
 _GAIN = 2.0**30
 
 
-def with_idle_norms(
+def with_identity_norms(
     config: TransformerConfig, weights: Mapping[str, Any], prompt_length: int
 ) -> tuple[TransformerConfig, Weights]:
     """Return the config and weights of an equivalent model whose layer norms change nothing.

@@ -122,7 +122,7 @@ def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             axes.plot(layers, control, color="0.7", **line_style)
         note = " (degenerate)" if rows[0].degenerate else f" ({rows[0].control})"
         style.title(axes, f"{style.short(name, 12)}: {style.short(band, 14)}{note}")
-        style.share_axis(axes, "Accuracy")
+        style.percent_axis(axes, "Accuracy")
         axes.set(xlabel="The one filtered layer", xlim=(layers[0] - 0.5, layers[-1] + 0.5))
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, min_n_ticks=1))
     control = Patch(color="0.7", label="control, of the kind in brackets")

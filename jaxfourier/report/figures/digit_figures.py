@@ -29,7 +29,7 @@ def draw_places(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             axes.plot(values, mean, color=colour, label=style.short(arm.name), **line_style)
             if spreads.deviation:
                 style.band(axes, values, mean, spreads.deviation[field], colour)
-        style.share_axis(axes, y_label)
+        style.percent_axis(axes, y_label)
         has_values = any(len(arm.spreads["places"].mean[field]) for arm in arms)
         axes.set(xlabel=x_label, visible=has_values)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))

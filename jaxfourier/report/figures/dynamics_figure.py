@@ -49,7 +49,7 @@ def draw_dynamics(runs: Sequence[Dynamics], palette: style.Palette) -> Figure:
         style.title(heatmaps[0], f"seed {run.seed}")
     for module, row in zip(style.MODULES, rows, strict=False):
         row[0].set_ylabel(f"Period, {module}")
-    style.share_axis(rows[2][0], "Accuracy")
+    style.percent_axis(rows[2][0], "Accuracy")
     figure.legend(
         handles=list(accuracy_axes.lines), loc="outside lower center", ncols=3, frameon=False
     )

@@ -61,7 +61,7 @@ def _draw_last_digits(axes: Axes, errors: ModelErrors, colour: str) -> None:
     axes.axhline(share.chance, color="0.3", linestyle="--", linewidth=1, label="chance")
     style.title(axes, heading)
     axes.set(xlabel="(Answer − truth) mod 10", xticks=range(10), xlim=(-0.6, 9.6))
-    style.share_axis(axes, "Wrong answers")
+    style.percent_axis(axes, "Wrong answers")
     axes.legend(frameon=False, fontsize=8, loc="upper right")
 
 

@@ -62,7 +62,7 @@ def _draw_arm(axes: Axes, rows: list[GridRow]) -> None:
     ticks = range(0, len(values[x_key]), 1 + len(values[x_key]) // _MAX_TICKS)
     axes.set_xticks(ticks, [_format_value(values[x_key][tick]) for tick in ticks], parse_math=False)
     axes.set(xlabel=x_key, xlim=(-0.3, len(values[x_key]) - 0.7))
-    style.share_axis(axes, "Validation accuracy")
+    style.percent_axis(axes, "Validation accuracy")
     if other_keys:
         legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
         style.show_literally(legend)

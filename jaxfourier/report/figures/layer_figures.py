@@ -37,7 +37,7 @@ def draw_lens(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             if lens.deviation:
                 style.band(axes, layers, mean, lens.deviation[name], colour)
         style.title(axes, style.short(arm.name))
-        style.share_axis(axes, "Accuracy")
+        style.percent_axis(axes, "Accuracy")
         axes.set_xlabel("Residual stream after layer")
         axes.xaxis.set_major_locator(MaxNLocator(nbins=14, integer=True))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "emb." if x < 0 else f"{x:g}"))
@@ -97,7 +97,7 @@ def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
             np.arange(len(other_shift)) - 1, other_shift, ":", color="0.4", label="by another shift"
         )
         style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[position]}")
-        style.share_axis(axes, "Moves as predicted")
+        style.percent_axis(axes, "Moves as predicted")
     style.top_legend(figure, panels[0])
     return figure
 

@@ -46,7 +46,7 @@ def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
             _log_axis(top, np.stack([mean["magnitude"][row, 1:], mean["baseline"][row, 1:]]))
             top.legend(frameon=False, fontsize=8, ncols=2, loc="upper right", borderaxespad=0)
             style.title(top, f"{style.short(arm.name)}: {style.MODULES[row]}")
-            style.share_axis(bottom, "Variance explained")
+            style.percent_axis(bottom, "Variance explained")
     return figure
 
 

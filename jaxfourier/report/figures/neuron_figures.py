@@ -42,7 +42,7 @@ def draw_neurons(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         kept_axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         kept_axes.set(xlabel="Neurons kept", xlim=(0, 1.3 * neurons.kept[-1]))
         kept_axes.legend(frameon=False, fontsize=9, loc="upper left")
-        style.share_axis(kept_axes, "Accuracy")
+        style.percent_axis(kept_axes, "Accuracy")
         style.title(kept_axes, style.short(arm.name))
 
         seeds = [run[Neurons] for run in arm.compared if run.find(Neurons)]
@@ -70,7 +70,7 @@ def draw_neurons(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         fit_axes.axline((0, 0), slope=1, color="0.3", linewidth=0.8)
         fit_axes.set(xlabel="A wave explains", xlim=(0, 1.03))
         fit_axes.xaxis.set_major_formatter(PercentFormatter(1))
-        style.share_axis(fit_axes, "A rule explains")
+        style.percent_axis(fit_axes, "A rule explains")
         style.title(fit_axes, f"The top {len(neurons.top)}, fitted")
     return figure
 
@@ -133,7 +133,7 @@ def draw_plane(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         deviation = spreads.deviation["by_carries"] if spreads.deviation else None
         carry_axes.bar(range(len(accuracy)), accuracy, yerr=deviation, color=palette[arm.name])
         carry_axes.set(xlabel="Carries", xticks=range(len(accuracy)))
-        style.share_axis(carry_axes, "Accuracy")
+        style.percent_axis(carry_axes, "Accuracy")
         style.title(carry_axes, "By carries")
     return figure
 

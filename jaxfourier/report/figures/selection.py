@@ -11,7 +11,7 @@ from jaxfourier.report.figures.dynamics_figure import SEEDS_PER_FIGURE, draw_dyn
 from jaxfourier.report.figures.grid_figure import draw_grid
 from jaxfourier.report.figures.training_figures import draw_accuracy, draw_contrasts
 from jaxfourier.report.views import ARMS_IN_DETAIL, ARMS_PER_FIGURE, VIEWS, Arms
-from jaxfourier.studies.pooling import having
+from jaxfourier.studies.pooling import arms_with
 from jaxfourier.studies.study_results import StudyResults
 
 SEEDS_IN_DETAIL = 20
@@ -27,7 +27,7 @@ def draw_all(arms: Arms, study: StudyResults | None) -> Iterator[tuple[str, int,
     palette = {name: style.colour(index) for index, name in enumerate(names)}
     series = list(_training_figures(study, palette)) if study else []
     for analysis, view in VIEWS.items():
-        groups = parts_of(having(arms, analysis)[: view.most_arms], view.arms_per_figure)
+        groups = parts_of(arms_with(arms, analysis)[: view.most_arms], view.arms_per_figure)
         for name, draw in view.figures.items():
             series.append((name, map(draw, groups, itertools.repeat(palette))))
     for name, figures in series:

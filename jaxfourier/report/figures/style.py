@@ -149,7 +149,7 @@ def short(name: str, length: int = 24) -> str:
     return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
-def share_axis(axes: Axes, label: str) -> None:
+def percent_axis(axes: Axes, label: str) -> None:
     """Label the y axis, and make it run from 0 to 100%."""
     axes.set(ylabel=label, ylim=(0, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

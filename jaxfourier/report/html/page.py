@@ -21,7 +21,7 @@ from jaxfourier.analyses.core.table import CIRCUIT
 from jaxfourier.analyses.core.thresholds import ABOVE_GUESSING
 from jaxfourier.analyses.modular.circuits import Circuit, leading
 from jaxfourier.analyses.modular.neurons import WELL_FITTED
-from jaxfourier.analyses.neurons.survey import ENOUGH, PATCHED
+from jaxfourier.analyses.neurons.survey import KEPT_ACCURACY_SHARE, PATCHED
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.fourier.significance import LEVEL
 from jaxfourier.report import views
@@ -41,7 +41,7 @@ from jaxfourier.studies.arm_results import ArmResults
 from jaxfourier.studies.claims.addition import addition_claims
 from jaxfourier.studies.claims.grokking import grokking_claims
 from jaxfourier.studies.contrasts import Interval
-from jaxfourier.studies.pooling import circuits_of, having
+from jaxfourier.studies.pooling import arms_with, circuits_of
 from jaxfourier.studies.study_results import StudyResults
 from jaxfourier.tasks.dataset import example_problem
 
@@ -81,13 +81,13 @@ def write_report(
     documents |= study_documents(study, arms) if study else {}
     tables = study_tables(documents)
     for name, document in analysis_documents.items():
-        tables |= view_of(name).tables(having(arms, name), name, document)
+        tables |= view_of(name).tables(arms_with(arms, name), name, document)
     extra_documents = {name: extra.document() for name, extra in extras.items()}
     if analyses.revisions:
         extra_documents[REVISIONS] = revisions_document(analyses.revisions)
         tables[REVISIONS] = extra_documents[REVISIONS].to_frame()
     tables |= {name: extra.table for name, extra in extras.items() if len(extra.table.columns)}
-    detailed = [leading(circuits_of([arm])) for arm in having(arms, CIRCUIT)[:ARMS_IN_DETAIL]]
+    detailed = [leading(circuits_of([arm])) for arm in arms_with(arms, CIRCUIT)[:ARMS_IN_DETAIL]]
 
     def save(name: str, content: Any, write: Callable[[Path, Any], None] = write_file) -> None:
         files.append(f"results/{name}")
@@ -102,7 +102,7 @@ def write_report(
         save(f"{name}.npz", _npz_bytes(arrays))
     for name, table in tables.items():
         save(f"{name}.csv", as_csv(table))
-    for name, content in (documents | extra_documents).items():
+    for name, content in documents.items():
         save(f"{name}.json", content, write_json)
     pictures: dict[str, dict[Any, str]] = {}
     for name, part, figure in draw_all(arms, study):
@@ -115,6 +115,8 @@ def write_report(
                 pictures.setdefault(name, {})[run] = draw(figure, file_name(name, part))
             except Exception as error:  # Drawing runs the user's formatters, and parses their TeX.
                 extra.failures[run] = f"{type(error).__name__}: {error}"
+    for name, content in extra_documents.items():  # Only now do they list every failure.
+        save(f"{name}.json", content, write_json)
 
     shared, differing = _split_settings(study.arms) if study else ({}, [])
     section_names = [name for name in VIEWS | analysis_documents if name in analysis_documents]
@@ -123,7 +125,7 @@ def write_report(
         title=title,
         study=study,
         findings=findings,
-        sections=[(name, having(arms, name), view_of(name).figures) for name in section_names],
+        sections=[(name, arms_with(arms, name), view_of(name).figures) for name in section_names],
         extras=extras,
         revisions=analyses.revisions,
         tables=tables,
@@ -221,7 +223,7 @@ def page_template() -> jinja2.Template:
         "revisions_caption": CAPTION,
         "explained": EXPLAINED,
         "above_guessing": ABOVE_GUESSING,
-        "enough": ENOUGH,
+        "enough": KEPT_ACCURACY_SHARE,
         "patched": PATCHED,
         "few_prompts": FEW_PROMPTS,
         "partial_edits": PARTIAL_EDITS,

@@ -13,7 +13,7 @@ import safetensors.numpy
 from jaxtyping import Int
 
 from jaxfourier import storage
-from jaxfourier.config.settings import DEFAULT_BASE, OWN_BASES, SIBLING, Arm, ModelSettings
+from jaxfourier.config.settings import BUILTIN_BASES, DEFAULT_BASE, SIBLING, Arm, ModelSettings
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
@@ -92,7 +92,7 @@ def find_parent(key: str, source: str, step: int | None, child: str) -> Parent |
 
     If `source` is a folder with several arms, the parent is the arm with the child's name.
     """
-    if source in OWN_BASES or not (folder_and_runs := find_runs(source, Selection())):
+    if source in BUILTIN_BASES or not (folder_and_runs := find_runs(source, Selection())):
         return None
     folder, runs = folder_and_runs
     arms = list(dict.fromkeys(run.arm for run in runs))
@@ -170,7 +170,7 @@ def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
 
 
 def _is_export(model: ModelSettings) -> bool:
-    if model.base in (*OWN_BASES, DEFAULT_BASE):
+    if model.base in (*BUILTIN_BASES, DEFAULT_BASE):
         return False
     try:
         return FROM_A_RUN in Repository(model.base, model.revision).config()

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from jaxfourier.config.settings import Arm, TaskSettings
-from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer, followed_by, places_in
+from jaxfourier.tasks.tokenizer import PADDING, Prompts, Tokenizer, followed_by, indices_in
 
 Targets = Int[np.ndarray, "prompts targets"]
 """Each answer as `NumberEncoding.spell` gives it, padded on the right."""
@@ -147,7 +147,7 @@ class NumberEncoding(Tokenizer):
 
     def target_classes(self, targets: Targets, tokens: Int[np.ndarray, " _rows"]) -> Targets:
         """Return each target's index among the logits, if those are the logits of `tokens`."""
-        return places_in(tokens, targets)
+        return indices_in(tokens, targets)
 
     def at_place(self, prompts: Prompts, targets: Targets, place: int, reverse: bool) -> OnePlace:
         """Ask for one token of each answer, counted from the lowest, after those before it."""
@@ -157,7 +157,7 @@ class NumberEncoding(Tokenizer):
         has_place = (first <= index) & (index < end)
         tokens = targets[np.arange(len(index)), np.where(has_place, index, 0)]
         earlier_tokens = np.where(np.arange(targets.shape[1]) < index[:, None], targets, PADDING)
-        answers = np.where(has_place, places_in(self.number_ids, tokens), PADDING)
+        answers = np.where(has_place, indices_in(self.number_ids, tokens), PADDING)
         return OnePlace(followed_by(prompts, earlier_tokens), answers)
 
     @cached_property

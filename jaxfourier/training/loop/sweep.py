@@ -9,7 +9,7 @@ from functools import cache
 import jax
 
 from jaxfourier import distributed
-from jaxfourier.config.settings import OWN_BASES, Arm
+from jaxfourier.config.settings import BUILTIN_BASES, Arm
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
 from jaxfourier.memory import is_out_of_memory
@@ -100,7 +100,7 @@ def check_finished_arms(folder: RunFolder, arms: dict[str, Arm], code: UserCode)
 
 def _why_unreadable(base: str, revision: str | None) -> str | None:
     try:
-        if base not in OWN_BASES:
+        if base not in BUILTIN_BASES:
             Repository(base, revision).config()
     except InputError as error:
         return str(error)
@@ -125,7 +125,7 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic:
         for run in (folder.run(arm.name, seed) for seed in arm.settings.seeds):
             if arm.lineage.keys and not run.checkpoints.steps():
                 with with_arm_name(arm.name):
-                    rows = starts_to_keep(arm.initial.own_start(run.seed), *tokens)
+                    rows = starts_to_keep(arm.initial.inherited_start(run.seed), *tokens)
                     write_start(run, list(arm.lineage.parents().values()), rows)
         if arm.name not in new_arms:
             if are_readable(folder, arm.name, bool(arm.settings.embedding.edits)):

@@ -48,7 +48,7 @@ class ShardingSpec:
         return jax.lax.psum(tree, DATA_AXIS) if self.data > 1 else tree
 
 
-class Place(NamedTuple):
+class WeightLocation(NamedTuple):
     """The location of one weight within a device array, which may hold several weights."""
 
     name: str
@@ -68,7 +68,7 @@ class Place(NamedTuple):
 class ArraySpec(NamedTuple):
     """Describes one array of a run as the devices hold it. Entries outside any weight are zero."""
 
-    places: tuple[Place, ...]
+    places: tuple[WeightLocation, ...]
     shape: tuple[int, ...]
     axis: int | None
     """The axis that is split over the devices, counted from the end. None means replicated."""
@@ -152,7 +152,7 @@ def array_specs(
         for index, layer in enumerate(layers)
     }
     shapes = weight_shapes(config)
-    places: dict[str, list[Place]] = {}
+    places: dict[str, list[WeightLocation]] = {}
     for name, shape in shapes.items():
         array, start = name, [0] * len(shape)
         if is_mixed and (projection := next((kind for kind in _PROJECTIONS if kind in name), None)):
@@ -166,7 +166,7 @@ def array_specs(
         if section == "blocks" and layer in stacked:
             prefix, index = stacked[layer]
             array, start = prefix + inner, [index, *start]
-        places.setdefault(array, []).append(Place(name, tuple(start), shape))
+        places.setdefault(array, []).append(WeightLocation(name, tuple(start), shape))
 
     specs = {}
     for array, array_places in places.items():
@@ -181,7 +181,7 @@ def array_specs(
     return specs
 
 
-def unjoined(config: TransformerConfig, arrays: dict[str, Array]) -> dict[str, Array]:
+def split_qkv(config: TransformerConfig, arrays: dict[str, Array]) -> dict[str, Array]:
     """Return whole arrays with the joined query, key and value weights separated again."""
     weights = {name: array for name, array in arrays.items() if _JOINED not in name}
     starts = config.query_width, config.query_width + config.key_width

@@ -4,7 +4,7 @@ import math
 
 from jaxfourier.inference.batching import default_batch_size
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.grokking.tabled import tabled_products
+from jaxfourier.models.grokking.tabled import tabled_multiplications
 from jaxfourier.models.weights import EMBEDDING, count_parameters, weight_shapes
 from jaxfourier.tasks.packing import BLOCK_ROWS
 from jaxfourier.training.parallel.sharding import STACKED, ShardingSpec, head_name
@@ -36,7 +36,9 @@ def step_flops(
     rows = rows or loader.rows(sharding.microbatches)
     prompts = loader.prompts(sharding.microbatches)
     if step_config.form:
-        return 6.0 * sharding.microbatches * tabled_products(config, step_config.form, prompts)
+        return (
+            6.0 * sharding.microbatches * tabled_multiplications(config, step_config.form, prompts)
+        )
     keys_and_values, others = layer_products(config)
     early_layers = (config.layers - 1) * (keys_and_values + others) * rows
     predicting_rows = rows if step_config.loss_on == "sequence" else prompts * loader.queries

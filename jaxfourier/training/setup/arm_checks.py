@@ -6,7 +6,13 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from jaxfourier.config.settings import OWN_BASES, Arm, ModelSettings, SplitSettings, TaskSettings
+from jaxfourier.config.settings import (
+    BUILTIN_BASES,
+    Arm,
+    ModelSettings,
+    SplitSettings,
+    TaskSettings,
+)
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.weights import weight_shapes
@@ -64,7 +70,7 @@ def config_warnings(arm: Arm) -> Iterator[str]:
     These are not errors, because such a key is often shared with other arms that do use it.
     """
     model = arm.model
-    if model.revision and model.base in OWN_BASES:
+    if model.revision and model.base in BUILTIN_BASES:
         yield f'model.base = "{model.base}" has no revisions, so model.revision has no effect.'
     for key in arm.train.ignored_keys:
         yield f'train.optimizer = "{arm.train.optimizer}" does not use train.{key}.'

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from jaxfourier.config.settings import LossOn
 from jaxfourier.tasks import packing
 from jaxfourier.tasks.dataset import Dataset, Examples
-from jaxfourier.tasks.tokenizer import PADDING, followed_by, places_in
+from jaxfourier.tasks.tokenizer import PADDING, followed_by, indices_in
 from jaxfourier.training.step.batches import (
     NO_EXAMPLE,
     Batch,
@@ -59,13 +59,13 @@ class DataLoader:
         tokens = np.arange(all_inputs.max() + 1) if table is None else table.rows
         self._features = None if table is None else table.features
         # An unused row of a packed batch may hold a token that does not train.
-        self._embedding_rows = places_in(trained_tokens, tokens).clip(0)
+        self._embedding_rows = indices_in(trained_tokens, tokens).clip(0)
         self.sequences = self._sequences(dataset.train)
         self.queries = self.sequences.classes.shape[1] if dataset.tokenizer.is_autoregressive else 1
         """The number of positions at which a prompt predicts its answer."""
         self._is_loss_on_sequence = loss_on == "sequence"
         if self._is_loss_on_sequence:
-            prompt_classes = places_in(head_tokens, dataset.train.prompts[:, 1:])
+            prompt_classes = indices_in(head_tokens, dataset.train.prompts[:, 1:])
             classes = followed_by(prompt_classes, np.asarray(self.sequences.classes))
             self.sequences = self.sequences._replace(classes=classes)
         self._lengths = (self.sequences.inputs != PADDING).sum(axis=1)

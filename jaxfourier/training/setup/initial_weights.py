@@ -115,7 +115,7 @@ class InitialWeights:
         embedding = {} if self.embedding is None else {EMBEDDING: self.embedding}
         return embedding | (self._body.head() if self._body else {})
 
-    def own_start(self, seed: int) -> Weights:
+    def inherited_start(self, seed: int) -> Weights:
         """Return the initial embedding and output layer, as far as they come from a parent run."""
         inherited = self._inherited(seed)
         rows = self._embedding_from(inherited[EMBEDDING]) if inherited else None

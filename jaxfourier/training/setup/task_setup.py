@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxfourier.config.settings import OWN_BASES, Arm
+from jaxfourier.config.settings import BUILTIN_BASES, Arm
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.runs import migrations
@@ -94,7 +94,7 @@ class TaskBuilder:
     def _kept_tokenizer(self, name: str, arm: Arm) -> Tokenizer | None:
         """Return the arm's stored tokenizer, if its base's would give other prompts today."""
         begun, out = self._begun.get(name), self._out
-        if not (out and begun) or arm.model.base in OWN_BASES:
+        if not (out and begun) or arm.model.base in BUILTIN_BASES:
             return None
         if migrations.has_current_tokenizer(begun.source, begun.doubles_start):
             return None

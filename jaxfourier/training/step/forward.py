@@ -21,14 +21,14 @@ from jaxfourier.models.attention import answer_rows
 from jaxfourier.models.context import MODULE_SITES, BlockContext, Hooks, Layer
 from jaxfourier.models.grokking.tabled import tabled_logits
 from jaxfourier.models.weights import EMBEDDING, HEAD, bind, bind_block, outer_weights
-from jaxfourier.training.parallel.sharding import ShardingSpec, head_name, stacks, unjoined
+from jaxfourier.training.parallel.sharding import ShardingSpec, head_name, split_qkv, stacks
 from jaxfourier.training.step.step_config import StepConfig
 
 _Carry = tuple[Array, Array | None]
 """What one block passes to the next: the residual stream, and dropout's key."""
 
 
-class Answers(NamedTuple):
+class ForwardOutputs(NamedTuple):
     """The results of the forward pass. The last two are None unless `with_outputs` is set."""
 
     logits: Float[Array, "prompts classes"]
@@ -38,14 +38,14 @@ class Answers(NamedTuple):
     """What each layer's attention and MLP add to the residual stream at the answer position."""
 
 
-def answer(
+def forward_pass(
     step_config: StepConfig,
     sharding: ShardingSpec,
     weights: dict[str, Array],
     context: BlockContext,
     with_outputs: bool = False,
     every_row: bool = False,
-) -> Answers:
+) -> ForwardOutputs:
     """Run the model on one microbatch, and return its logits.
 
     Args:
@@ -66,13 +66,13 @@ def answer(
 
     def gather(shards: dict[str, Array]) -> dict[str, Array]:
         """Return whole weights from this device's shards, with query, key and value separated."""
-        return unjoined(config, {name: specs[name].gathered(shards[name]) for name in shards})
+        return split_qkv(config, {name: specs[name].gathered(shards[name]) for name in shards})
 
     # The one-layer model of modular arithmetic has a faster way to compute the same logits.
     if step_config.form is not None:
         tokens = jnp.asarray(rows.tokens)[rows.paths]
         logits = tabled_logits(config, step_config.form, gather(weights), tokens, precision)
-        return Answers(logits[:, : step_config.classes])
+        return ForwardOutputs(logits[:, : step_config.classes])
 
     def shards_with_prefix(prefix: str) -> dict[str, Array]:
         return {name: shard for name, shard in weights.items() if name.startswith(prefix)}
@@ -140,6 +140,8 @@ def answer(
     used_rows = slice(None if step_config.classes == config.head_rows else step_config.classes)
     logits = outer_model.logits(residual, used_rows, precision)[:, : step_config.classes]
     if not with_outputs:
-        return Answers(logits)
+        return ForwardOutputs(logits)
     outputs_by_site = [jnp.concatenate(outputs) for outputs in zip(*outputs_by_layer, strict=True)]
-    return Answers(logits=logits, head=outer_model.head_rows, outputs=jnp.stack(outputs_by_site))
+    return ForwardOutputs(
+        logits=logits, head=outer_model.head_rows, outputs=jnp.stack(outputs_by_site)
+    )

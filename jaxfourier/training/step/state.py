@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfourier.models.weights import weight_shapes
-from jaxfourier.training.parallel.sharding import ArraySpec, Place, ShardingSpec
+from jaxfourier.training.parallel.sharding import ArraySpec, ShardingSpec, WeightLocation
 from jaxfourier.training.step.optimizers import Arrays, Tables
 from jaxfourier.training.step.step_config import StepConfig
 from jaxfourier.training.step.update import OTHER, initial_state
@@ -75,7 +75,7 @@ def state_arrays(step_config: StepConfig, sharding: ShardingSpec) -> Tables:
             if (places := tuple(place for place in array.places if place.name in entries))
         }
     for name, leaf in tables.get(OTHER, {}).items():
-        specs[OTHER][name] = ArraySpec((Place(name, (0,), leaf.shape),), leaf.shape, None)
+        specs[OTHER][name] = ArraySpec((WeightLocation(name, (0,), leaf.shape),), leaf.shape, None)
     return specs
 
 

@@ -29,7 +29,7 @@ from jaxfourier.tasks.packing import AnyArray
 from jaxfourier.training.parallel.sharding import ShardingSpec
 from jaxfourier.training.step.batches import Batch
 from jaxfourier.training.step.dynamics import Sample, take_sample
-from jaxfourier.training.step.forward import answer
+from jaxfourier.training.step.forward import forward_pass
 from jaxfourier.training.step.state import TrainState, state_arrays
 from jaxfourier.training.step.step_config import StepConfig
 from jaxfourier.training.step.update import apply_gradients
@@ -160,7 +160,7 @@ def evaluate_batch(
     counted = microbatch.counted  # 1 for a real target, and 0 for padding.
     number_count = step_config.dynamics_numbers
     context = BlockContext(microbatch.rows)
-    logits, unembedding, module_outputs = answer(
+    logits, unembedding, module_outputs = forward_pass(
         step_config, sharding, weights, context, with_outputs=number_count > 0
     )
     logits = logits.reshape(*targets.shape, -1)
@@ -207,7 +207,9 @@ def _loss_and_gradients(
         dropout = Dropout(step_config.dropout, dropout_key, microbatch.origins)
         context = BlockContext(microbatch.rows, precision=step_config.precision, dropout=dropout)
         every_row = step_config.loss_on == "sequence"
-        logits = answer(step_config, sharding, all_weights, context, every_row=every_row).logits
+        logits = forward_pass(
+            step_config, sharding, all_weights, context, every_row=every_row
+        ).logits
         losses = _target_losses(step_config, sharding, all_weights, logits, microbatch)
         return (losses * microbatch.counted).sum() / target_count
 
