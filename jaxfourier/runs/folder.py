@@ -22,7 +22,7 @@ from jaxfourier.models.config import TransformerConfig
 from jaxfourier.provenance import provenance
 from jaxfourier.runs import integrity
 from jaxfourier.runs.differences import differences, is_longer, way_out
-from jaxfourier.runs.lineage.leaks import Ancestor
+from jaxfourier.runs.lineage.ancestors import Ancestor
 from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run, RunSummary
 from jaxfourier.storage import PathLike, damaged, read_json, write_file, write_json

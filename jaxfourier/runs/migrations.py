@@ -6,6 +6,7 @@ Apart from the cases here, a key that a later format added has a default in its 
 import json
 import logging
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,6 @@ import safetensors.numpy
 
 from jaxfourier import storage
 from jaxfourier.config.settings import TaskSettings
-from jaxfourier.fourier.basis import basis_for
-from jaxfourier.models.embedding.edit_scope import number_forms
-from jaxfourier.models.embedding.edits import EditScope
 from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 SHARD_INDEX = "shards.json"
@@ -60,11 +58,9 @@ def must_keep_tokenizer(arm: str, stored: Tokenizer) -> bool:
     return stored.doubles_start or not stored.source
 
 
-def partial_edit_scope(task: TaskSettings, tokenizer: Tokenizer) -> EditScope:
-    """Return the rows that edits changed before records had `edits_reach_all`."""
-    forms = number_forms(tokenizer, task.max_operand + 1)
-    tokens = {form: ids[: basis_for(len(ids)).size] for form, ids in forms.items()}
-    return EditScope(tokens, reaches_all=False)
+def partially_edited_tokens(forms: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the number tokens that edits changed before records had `edits_reach_all`."""
+    return {form: ids[: len(ids) // 10 * 10] for form, ids in forms.items()}
 
 
 def read_sharded_items(path: Path, names: list[str]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.runs.differences import changed_keys
 from jaxfourier.runs.folder import ArmRecord
-from jaxfourier.runs.lineage.leaks import Ancestor, leaked
+from jaxfourier.runs.lineage.ancestors import Ancestor
+from jaxfourier.runs.lineage.leaks import leaked
 from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, matching_numbers
 from jaxfourier.tasks.dataset import Dataset, build_dataset
 

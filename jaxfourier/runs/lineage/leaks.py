@@ -2,19 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Any
 
 import numpy as np
 from jaxtyping import Bool
-from pydantic import Field, TypeAdapter
-from typing_extensions import TypedDict
+from pydantic import TypeAdapter
 
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.inference.model import Model
 from jaxfourier.models.hf.families.table import unsupported
 from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.runs.lineage.ancestors import Ancestor, ancestor_of, identity
 from jaxfourier.tasks.dataset import draw_problems
 from jaxfourier.tasks.table import Solved, task_named
 from jaxfourier.tasks.tokenizer import Tokenizer
@@ -23,20 +22,6 @@ ANCESTORS = "jaxfourier_ancestors"
 """The key of the ancestors in an exported config.json. It lets a child detect a leak."""
 
 logger = logging.getLogger(__name__)
-
-
-class Ancestor(TypedDict):
-    """An arm that some of a model's weights come from. Run folders and exports store this."""
-
-    name: str
-    task: dict[str, Any]
-    numbers: Annotated[int, Field(ge=1, le=1_000_000)]
-    """The size of the arm's number space, which decides what pairs its task may hold."""
-
-
-def ancestor_of(name: str, task: TaskSettings, tokenizer: Tokenizer) -> Ancestor:
-    table = task.model_dump(exclude_none=True)
-    return Ancestor(name=name, task=table, numbers=len(tokenizer.number_ids))
 
 
 def ancestors_of_model(model: Model) -> list[Ancestor]:
@@ -100,23 +85,11 @@ def leaked(
         }
         if len(operations - {NotImplemented}) > 1:
             continue
-        trained = _training_problems(*_identity(ancestor))
+        trained = _training_problems(*identity(ancestor))
         for mask, split_forms in zip(are_seen, forms, strict=True):
             for problems in split_forms:
                 mask |= np.array([problem in trained for problem in problems], bool)
     return are_seen
-
-
-def distinct(ancestors: Iterable[Ancestor]) -> list[Ancestor]:
-    """Keep the first ancestor of each task. Along a chain of runs, the list would keep doubling."""
-    first_by_task: dict[tuple[str, int], Ancestor] = {}
-    for ancestor in ancestors:
-        first_by_task.setdefault(_identity(ancestor), ancestor)
-    return list(first_by_task.values())
-
-
-def _identity(ancestor: Ancestor) -> tuple[str, int]:
-    return json.dumps(ancestor["task"], sort_keys=True), ancestor["numbers"]
 
 
 @lru_cache(maxsize=4)

@@ -23,7 +23,7 @@ from jaxfourier.models.weights import Weights
 from jaxfourier.runs import integrity
 from jaxfourier.runs.arm_files import task_tokenizer
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.runs.lineage.leaks import Ancestor, ancestor_of, distinct
+from jaxfourier.runs.lineage.ancestors import Ancestor, ancestor_of, distinct
 from jaxfourier.runs.run import Run
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.tasks.dataset import Dataset

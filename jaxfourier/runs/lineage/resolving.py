@@ -10,8 +10,8 @@ from jaxfourier.config.settings import SIBLING, Arm
 from jaxfourier.errors import InputError
 from jaxfourier.runs.arm_files import are_readable
 from jaxfourier.runs.folder import ArmRecord, RunFolder
+from jaxfourier.runs.lineage.ancestors import Ancestor, distinct
 from jaxfourier.runs.lineage.checks import check_kept_step, check_same_parents
-from jaxfourier.runs.lineage.leaks import Ancestor, distinct
 from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, find_parent
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxfourier.config.settings import CUSTOM, Arm
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.embedding.edit_scope import edit_scope
+from jaxfourier.models.embedding.edit_scope import edit_scope, number_forms
 from jaxfourier.models.embedding.edits import EditScope, check_edits
 from jaxfourier.models.grokking.tabled import has_tabled_shape
 from jaxfourier.models.precision import Precision
@@ -226,7 +226,8 @@ def _edit_scope(name: str, arm: Arm, task: TaskSetup) -> EditScope:
         return EditScope({})
     if task.begun and not task.begun.edits_reach_all:
         logger.warning("Arm %s goes on as it was begun, but its %s", name, migrations.PARTIAL_EDITS)
-        scope = migrations.partial_edit_scope(arm.task, task.dataset.tokenizer)
+        forms = number_forms(task.dataset.tokenizer, arm.task.max_operand + 1)
+        scope = EditScope(migrations.partially_edited_tokens(forms), reaches_all=False)
     else:
         scope = edit_scope(arm.task, task.dataset, task.dataset.tokenizer, task.config.tied_head)
     check_edits(arm.embedding.edits, scope)

@@ -10,7 +10,8 @@ from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.grokking.shape import config_for
 from jaxfourier.models.hf.families import gpt2
 from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.runs.lineage.leaks import Ancestor, ancestors_of_export
+from jaxfourier.runs.lineage.ancestors import Ancestor
+from jaxfourier.runs.lineage.leaks import ancestors_of_export
 from jaxfourier.runs.lineage.parents import Parent
 from jaxfourier.tasks.tokenizer import Tokenizer
 
