@@ -95,7 +95,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxfourier import devices
 from jaxfourier.distributed import joining
 
-devices.keep_compilations()
+devices.enable_compilation_cache()
 jax.distributed.initialize(
     "127.0.0.1:{port}", 2, {index},
     coordinator_bind_address="127.0.0.1:{port}", cluster_detection_method="deactivate",

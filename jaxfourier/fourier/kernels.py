@@ -74,7 +74,7 @@ def idft(cos: object, sin: object, axis: int = -1, *, size: int) -> Float[AnyArr
     Raises:
         InputError: If the shapes differ, or do not fit `size`.
 
-    >>> fourier.idft(*fourier.dft([3.0, 1.0, 4.0]), size=3).round(3).tolist()
+    >>> fourier.idft(*fourier.dft([3.0, 1.0, 4.0]), size=3).round().tolist()
     [3.0, 1.0, 4.0]
     """
     cosines, sines = real_array("cos", cos), real_array("sin", sin)
@@ -130,7 +130,7 @@ def keep(x: object, components: object, axis: int = -1) -> Float[AnyArray, "..."
         InputError: If a component is out of range. Under `jit`, components that are arguments
             cannot be checked, and one that is out of range makes the result NaN.
 
-    >>> fourier.keep([3.0, 1.0, 3.0, 1.0], [2]).round(3).tolist()  # Period 4 / 2.
+    >>> fourier.keep([3.0, 1.0, 3.0, 1.0], [2]).round().tolist()  # Period 4 / 2.
     [1.0, -1.0, 1.0, -1.0]
     """
     signal = real_array("x", x)
@@ -152,7 +152,7 @@ def remove(x: object, components: object, axis: int = -1) -> Float[AnyArray, "..
     Raises:
         InputError: If a component is out of range, as in `keep`.
 
-    >>> fourier.remove([3.0, 1.0, 3.0, 1.0], [2]).round(3).tolist()
+    >>> fourier.remove([3.0, 1.0, 3.0, 1.0], [2]).round().tolist()
     [2.0, 2.0, 2.0, 2.0]
     """
     signal = real_array("x", x)

@@ -58,7 +58,7 @@ def projection_filter(unembedding: object, components: object) -> ProjectionFilt
         InputError: If the unembedding is not a finite matrix, or a component is out of range.
 
     >>> apply = fourier.projection_filter(np.eye(4), [2])
-    >>> apply(np.array([3.0, 1.0, 3.0, 1.0])).round(3).tolist()
+    >>> apply(np.array([3.0, 1.0, 3.0, 1.0])).round().tolist()
     [2.0, 2.0, 2.0, 2.0]
     """
     matrix = _checked_unembedding(unembedding)

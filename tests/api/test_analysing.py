@@ -210,7 +210,8 @@ def test_further_bands_and_layers_compile_nothing(tiny_gpt2, monkeypatch, positi
     monkeypatch.setattr(batching, "MAX_BATCH_PROMPTS", 20)
     programs = forward._compiled_layer, decoding._scores
     subject = jaxfourier.load(tiny_gpt2)
-    jaxfourier.ablate(subject, bands="low", position=position)
+    for by_layer in (False, True):
+        jaxfourier.ablate(subject, bands="low", by_layer=by_layer, position=position)
     compiled = [program._cache_size() for program in programs]
     rows = jaxfourier.ablate(subject, position=position)["rows"]
     assert len({row["rank"] for row in rows if not row["degenerate"]}) == 3

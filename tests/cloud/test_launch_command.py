@@ -167,12 +167,12 @@ def test_a_missing_gcloud_is_named(cloud):
     assert "Install the Google Cloud CLI" in result.stderr
 
 
-@pytest.mark.parametrize("held", ["float32", "mixed", None])
-def test_the_workers_get_the_preset_that_the_folder_was_begun_under(monkeypatch, caplog, held):
+@pytest.mark.parametrize("held", ["ascending", "either", None])
+def test_the_workers_get_the_order_that_the_folder_was_begun_under(monkeypatch, caplog, held):
     def holds_another(_, study):
         if held is None:
             raise jaxfourier.StorageError("No access.")
-        return study.arms["scratch"].train.precision != held
+        return study.arms["scratch"].task.order != held
 
     jobs = []
     monkeypatch.setattr(RunFolder, "holds_another", holds_another)
@@ -180,6 +180,6 @@ def test_the_workers_get_the_preset_that_the_folder_was_begun_under(monkeypatch,
     monkeypatch.setattr(launching, "with_torch_if_needed", lambda job, _: job)
     monkeypatch.setattr(launching, "supervise", lambda _, job, *__: jobs.append(job))
     place = {"devices": "v5e-8", "zone": "us-west4-a", "project": "lab"}
-    jaxfourier.launch("gpt2-small-seeds", "gs://bucket/runs", **place)
-    assert jobs[0].study.arms["frozen"].train.precision == (held or "mixed")
+    jaxfourier.launch("smoke", "gs://bucket/runs", **place)
+    assert jobs[0].study.arms["frozen"].task.order == (held or "either")
     assert ("No access." in caplog.text) == (held is None)

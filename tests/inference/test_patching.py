@@ -49,7 +49,7 @@ def test_a_pattern_is_patched_row_by_row(tiny_gpt2):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"site": "mlp"}, "Did you mean 'mlp_out'"),
+        ({"site": "mlp_ou"}, "Did you mean 'mlp_out'"),
         ({"layer": 2}, r"layer of resid must be a whole number, in -2\.\.1"),
         ({"position": 4}, "'Calculate 3 . 4' has 4 tokens"),
         ({"position": -5}, "has 4 tokens"),

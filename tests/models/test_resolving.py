@@ -1,5 +1,6 @@
 """Tokenizers and configs as transformers saves them."""
 
+from jaxfourier.inference import batching
 import json
 import shutil
 
@@ -222,7 +223,7 @@ def test_special_reasoning_tags_keep_thoughts_from_passing_for_answers(
 
 
 def test_a_local_model_that_only_thinks_is_stopped(ask_thinker, tmp_path, monkeypatch):
-    monkeypatch.setattr(generation.decoding, "_MAX_BATCH_TOKENS", 60)
+    monkeypatch.setattr(batching, "_MAX_BATCH_TOKENS", 60)
     with pytest.raises(InputError, match="tokens on reasoning"):
         ask_thinker("<think>Hm", limit=20)
     assert 5 <= len((tmp_path / "answers.jsonl").read_text().splitlines()) < 20

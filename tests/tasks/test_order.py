@@ -89,7 +89,7 @@ def test_the_default_order(table, order):
 def test_only_desk_and_smoke_and_long_sums_have_both_orders_among_the_presets():
     arms = ((name, arm) for name in preset_names() for arm in read_study(name).arms.values())
     with_both = {name for name, arm in arms if arm.task.order == "either"}
-    assert with_both == {"desk", "smoke", "long-addition"}
+    assert with_both == {"desk", "desk-modern", "desk-modern-tuning", "smoke", "long-addition"}
 
 
 def test_an_older_folder_refuses_a_file_without_an_order_and_takes_its_preset(tmp_path):
