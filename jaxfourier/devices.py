@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,16 @@ def enable_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
         if settings["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
+
+
+@contextlib.contextmanager
+def outside_users_mesh() -> Iterator[None]:
+    """Suspend a mesh that the user has set with `jax.set_mesh`. Our programs have their own."""
+    if jax.sharding.get_abstract_mesh().empty:
+        yield
+    else:
+        with jax.set_mesh(None):
+            yield
 
 
 def shard_map(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:

@@ -54,7 +54,7 @@ def main():
         batch = data.tokens[chosen], data.lengths[chosen], data.targets[chosen]
         losses = train_step(models, optimizers, jax.device_put(batch, sharding))
         if step % 200 == 0:
-            print(f"step {step}: losses {np.round(losses, 3)}")
+            print(f"step {step}: losses", *(f"{loss:.3f}" for loss in losses))
 
     figure, axes = plt.subplots(layout="constrained")
     for seed in range(SEEDS):

@@ -11,6 +11,7 @@ from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
 from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
+from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, listed, require_choice
 from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.inference.subject import Subject
@@ -31,6 +32,7 @@ from jaxfourier.studies.revisions import Revision, RevisionChoice, over_revision
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def analyze(
     source: PathLike | Subject,
     out: PathLike | None = None,
@@ -113,6 +115,7 @@ def analyze(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def ablate(
     source: PathLike | Subject,
     out: PathLike | None = None,
@@ -198,6 +201,7 @@ def ablate(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def circuit(
     source: PathLike | Subject,
     out: PathLike | None = None,

@@ -34,6 +34,7 @@ from jaxfourier.analyses.spectral.module_spectra import HeadSpectra, ModuleSpect
 from jaxfourier.analyses.spectral.number_clusters import NumberClusters, cluster_numbers
 from jaxfourier.analyses.spectral.reconstruction import LARGEST, Reconstruction, reconstruct
 from jaxfourier.config.settings import TaskSettings
+from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, listed, require_choice, require_count
 from jaxfourier.fourier.projection import ProjectionFilter
 from jaxfourier.inference import decoding
@@ -396,6 +397,7 @@ def answer_helix(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def neurons(
     subject: Subject,
     *,
@@ -474,6 +476,7 @@ def accuracy_plane(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def operand_grid(
     subject: Subject,
     site: str,
@@ -574,6 +577,7 @@ def steering(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def module_logits(
     subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
 ) -> ModuleLogits:
@@ -599,6 +603,7 @@ def module_logits(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def reconstruct_logits(
     subject: Subject, prompt: str | None = None, largest: int = LARGEST
 ) -> Reconstruction:
@@ -626,6 +631,7 @@ def reconstruct_logits(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def number_clusters(subject: Subject) -> NumberClusters:
     """Map the number embeddings to two dimensions with t-SNE, and find ten k-means clusters.
 
@@ -646,6 +652,7 @@ def number_clusters(subject: Subject) -> NumberClusters:
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def filtered_logits(
     subject: Subject,
     prompts: Sequence[str],
@@ -702,6 +709,7 @@ def _prompt_and_completion(subject: Subject, prompt: str | None) -> tuple[str, d
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def _run(
     name: str,
     subject: Subject,

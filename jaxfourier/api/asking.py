@@ -23,6 +23,7 @@ from jaxfourier.answers.migrations import check_lines_without_fingerprint
 from jaxfourier.answers.reasoning import ThinkingTally, unclosed_tag
 from jaxfourier.api.answer_files import file_errors
 from jaxfourier.api.loading import load, loaders_of
+from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference.generation import generate, generation_rules
 from jaxfourier.inference.model import Model
@@ -171,6 +172,7 @@ def _thinking_error(
     )
 
 
+@outside_users_mesh()
 def _ask_local(
     source: PathLike | Subject,
     selection: Selection,

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxfourier import storage
 from jaxfourier.api.loading import DTYPES, is_hugging_face, load, loaders_of
+from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def export(
     source: PathLike | Subject,
     out: PathLike,

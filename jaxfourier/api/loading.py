@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from jaxfourier.devices import prepare_jax
+from jaxfourier.devices import outside_users_mesh, prepare_jax
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.subject import Subject, model_of
@@ -22,6 +22,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def load(
     source: PathLike,
     arm: str | None = None,

@@ -17,7 +17,7 @@ from jaxfourier.analyses.spectral.embedding_spectra import (
     model_spectra,
 )
 from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revisions, revision_name
-from jaxfourier.devices import prepare_jax
+from jaxfourier.devices import outside_users_mesh, prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.token_embedding import number_rows
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def embeddings(
     *sources: PathLike,
     step: int | None = None,

@@ -11,7 +11,7 @@ from typing import Any
 from jaxfourier import distributed, storage
 from jaxfourier.config.study import Study
 from jaxfourier.config.study_file import study_to_resume
-from jaxfourier.devices import prepare_jax, use_every_core
+from jaxfourier.devices import outside_users_mesh, prepare_jax, use_every_core
 from jaxfourier.errors import InputError, Interrupted, listed
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.provenance import code_digest
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 @distributed.explaining_lost_peers()
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def sweep(
     study: PathLike,
     out: PathLike,
@@ -151,6 +152,7 @@ def sweep(
 
 
 @explaining_lack_of_memory()
+@outside_users_mesh()
 def rebuild_report(
     folder: PathLike, *, extra: Extras | None = None, pdf: bool = False
 ) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxfourier.errors import InputError, require_count
@@ -223,6 +224,7 @@ def _jit_unless_numpy(*static: str) -> Callable[..., Any]:
 @_jit_unless_numpy("axis")
 def _dft(xp: Any, signal: Any, *, axis: int) -> tuple[Any, Any]:
     size = signal.shape[axis]
+    signal = _unsharded_along(axis, signal)
     if size <= _MAX_DENSE_LENGTH:
         cosines, sines = (_contract(xp, signal, waves.T, axis) for waves in _dense_basis(size))
         return cosines, sines
@@ -233,6 +235,7 @@ def _dft(xp: Any, signal: Any, *, axis: int) -> tuple[Any, Any]:
 
 @_jit_unless_numpy("axis", "size")
 def _idft(xp: Any, cosines: Any, sines: Any, *, axis: int, size: int) -> Any:
+    cosines, sines = _unsharded_along(axis, cosines), _unsharded_along(axis, sines)
     if size <= _MAX_DENSE_LENGTH:
         cosine_waves, sine_waves = _dense_basis(size)
         return _contract(xp, cosines, cosine_waves, axis) + _contract(xp, sines, sine_waves, axis)
@@ -247,6 +250,14 @@ def _filter(xp: Any, signal: Any, gains: Any, *, axis: int) -> Any:
     cosines, sines = _dft(signal, axis=axis)
     gains = _along(axis, signal, gains)
     return _idft(cosines * gains, sines * gains, axis=axis, size=signal.shape[axis])
+
+
+def _unsharded_along(axis: int, array: Any) -> Any:
+    """Gather an axis that is explicitly sharded, since each component depends on all of it."""
+    if isinstance(array, np.ndarray) or (sharding := jax.typeof(array).sharding).spec[axis] is None:
+        return array
+    spec = PartitionSpec(*sharding.spec[:axis], None, *sharding.spec[axis + 1 :])
+    return jax.sharding.reshard(array, sharding.update(spec=spec))
 
 
 def _scales(size: int) -> Float[np.ndarray, "2 components"]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
 import jax
@@ -16,6 +17,7 @@ from jaxfourier.errors import InputError, require_choice
 from jaxfourier.inference.model import Model, Training
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.models.hf.resolving import TOKEN_IDS
 from jaxfourier.models.transformer import Transformer
 from jaxfourier.models.weights import Weights, bind, weight_shapes
 from jaxfourier.tasks.encodings.base import NumberEncoding
@@ -46,6 +48,14 @@ def from_transformer(transformer: Any, tokenizer: Any, task: Any, head: Any, nam
     weights = _checked_weights(transformer)
     _require_same_computation(transformer, weights)
     encoding = _checked_encoding(config, tokenizer, settings)
+    if source := encoding.source:  # Its dropout and its rules for generation were another model's.
+        encoding.source = replace(
+            source,
+            config={key: source.config.get(key) for key in ("model_type", *TOKEN_IDS)},
+            generation={
+                key: source.generation[key] for key in TOKEN_IDS if key in source.generation
+            },
+        )
     return Model(
         str(name),
         config,

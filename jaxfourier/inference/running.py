@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from jaxtyping import Bool, Float, Int
 
-from jaxfourier.devices import to_host
+from jaxfourier.devices import outside_users_mesh, to_host
 from jaxfourier.errors import InputError
 from jaxfourier.inference.batching import batches, one_batch
 from jaxfourier.inference.forward import forward, logits_of
@@ -61,6 +61,7 @@ class Output:
         require_memory("The logits", len(self.mask) * self._model.config.vocabulary)
         return self._logits(None)
 
+    @outside_users_mesh()
     def _logits(self, tokens: np.ndarray | None) -> Any:
         weights = outer_weights(self._model.weights_on_one_device)
         logits = _logits_on_one_device(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, listed, require_count
 from jaxfourier.inference import decoding, generation, running
 from jaxfourier.inference.batching import one_batch
@@ -48,6 +49,7 @@ class Subject:
         return f"<Subject {self.name}: {self._config.layers} layers, width {self._config.width}>"
 
     @classmethod
+    @outside_users_mesh()
     def from_model(
         cls,
         model: object,
@@ -158,6 +160,7 @@ class Subject:
         return self._model.tokenizer.decode(list(map(int, ids)), with_special=True)
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def generate(self, prompts: Sequence[str], max_tokens: int = 16) -> list[str]:
         """Generate the greedy answer to each prompt.
 
@@ -188,6 +191,7 @@ class Subject:
         return [texts[index] for index in range(len(questions))]
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def run(
         self,
         prompts: Sequence[str],
@@ -227,6 +231,7 @@ class Subject:
         return running.run(self._model, self._encode_nonempty(prompts), site_keys(capture), by_site)
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def gradients(
         self,
         prompts: Sequence[str],
@@ -279,6 +284,7 @@ class Subject:
         return encode_prompts(self._model, [prompt])[0].tolist()
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def logits(self, token_ids: object) -> Float[np.ndarray, "batch length vocabulary"]:
         """Return the logits of the next token at every position.
 
@@ -302,6 +308,7 @@ class Subject:
         return np.array(unembed(model, stream))[: len(ids)]
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def number_logits(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts numbers"]:
         """Return the logits of the numbers after each prompt.
 
@@ -321,6 +328,7 @@ class Subject:
         return decoding.number_logits(self._model, encode_prompts(self._model, prompts))
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def activations(self, token_ids: object, sites: Sequence[str]) -> dict[str, np.ndarray]:
         """Return the activations at some sites, for every layer and position.
 
@@ -356,6 +364,7 @@ class Subject:
         return values
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def states(
         self, prompts: Sequence[str], site: str, layer: int = 0, position: Position = -1
     ) -> Float[np.ndarray, "prompts ..."]:
@@ -386,6 +395,7 @@ class Subject:
         ]
 
     @explaining_lack_of_memory()
+    @outside_users_mesh()
     def patched_logits(
         self,
         prompts: Sequence[str],

@@ -56,6 +56,10 @@ class Rotary:
     """The rotated dimensions are multiplied by this."""
 
 
+class _DefaultRotary(Rotary):
+    """Rotates whole attention heads. After `dataclasses.replace`, it is fitted to the new width."""
+
+
 @dataclass(frozen=True)
 class TransformerConfig:
     """The architecture of a `Transformer`. The defaults are those of GPT-2.
@@ -135,8 +139,9 @@ class TransformerConfig:
             object.__setattr__(self, "positions", "rotary" if self.rotary else "learned")
         for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), get_args(choices))
-        if self.positions == "rotary" and self.rotary is None:
-            object.__setattr__(self, "rotary", Rotary(self.head_width))
+        if self.rotary is None or isinstance(self.rotary, _DefaultRotary):
+            default = _DefaultRotary(self.head_width) if self.positions == "rotary" else None
+            object.__setattr__(self, "rotary", default)
         if self.rotary:
             self._check_rotary(self.rotary)
 

@@ -67,7 +67,8 @@ def _expressible(model: Model, dtype: str) -> tuple[TransformerConfig, Mapping[s
     """Return a model with the same logits, with the parts that transformers cannot leave out."""
     config = model.config
     weights = dict[str, Any](model.weights_on_one_device)
-    if config.positions == "none":
+    is_like_gpt2 = config.norm != "rms" and not config.gated_mlp
+    if config.positions == "none" and is_like_gpt2:
         config = replace(config, positions="learned")
         weights["positions"] = np.zeros((config.context, config.width), np.float32)
     if config.norm != "none" or config.rotary or config.gated_mlp:

@@ -258,3 +258,28 @@ def test_a_model_that_the_analyses_would_misdescribe_is_refused(model, data):
         Subject.from_model(larger, data.tokenizer)
     with pytest.raises(InputError, match=r"tokenizer has .* only 50"):
         Subject.from_model(model, data.tokenizer)
+
+
+def test_a_changed_config_still_rotates_whole_attention_heads():
+    rotary = dataclasses.replace(CONFIG, positions="rotary")
+    assert dataclasses.replace(rotary, width=64).rotary.width == 32
+    assert dataclasses.replace(rotary, positions="none").rotary is None
+
+
+def test_analyses_work_while_the_users_mesh_is_set(smoke, data):
+    expected = jaxfourier.logit_lens(subject := jaxfourier.load(smoke))
+    model, prompts = subject.model, data.prompts[:3]
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        inside = Subject.from_model(model, data.tokenizer, task=data.task)
+        np.testing.assert_array_equal(jaxfourier.logit_lens(inside).exact, expected.exact)
+        logits = inside.run(prompts, hooks={"mlp": lambda x: x}).number_logits
+    np.testing.assert_allclose(logits, subject.number_logits(prompts), atol=1e-4)
+
+
+def test_an_export_has_the_models_dropout_and_not_that_of_the_tokenizers_source(
+    tiny_gpt2, tmp_path
+):
+    model = Transformer.from_pretrained(tiny_gpt2)
+    model.set_dropout(0.3, rngs=nnx.Rngs(0))
+    jaxfourier.export(Subject.from_model(model, tiny_gpt2), tmp_path)
+    assert Transformer.from_pretrained(tmp_path).dropout == 0.3

@@ -111,3 +111,11 @@ def test_the_filter_removes_its_components_and_nothing_else():
 def test_refusals_name_the_argument(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [20, 520])
+def test_the_transformed_axis_may_be_sharded(size):
+    x, mesh = noise(size, 3), jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    np.testing.assert_allclose(fourier.dft(sharded, 0), fourier.dft(x, 0), atol=1e-5)
+    np.testing.assert_allclose(fourier.keep(sharded, [2], 0), fourier.keep(x, [2], 0), atol=1e-5)

@@ -1,6 +1,5 @@
 """Tokenizers and configs as transformers saves them."""
 
-from jaxfourier.inference import batching
 import json
 import shutil
 
@@ -10,7 +9,7 @@ import transformers
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference import generation
+from jaxfourier.inference import batching, generation
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.resolving import chat_prompts

@@ -67,6 +67,7 @@ def test_the_embedding_and_the_tokenizer_come_from_embedding_base(tiny_gpt2, tmp
         ),
         ({"embedding.base": "./nowhere"}, "embedding.base must be a Hugging Face model"),
         ({"embedding.edits": [{"array": "./nowhere.npy"}]}, "cannot read the array"),
+        ({"embedding.edits": [{"keep": [2]}, {"remove": [2]}]}, "leaves all numbers alike"),
     ],
 )
 def test_plan_refuses_what_sweep_does(tiny_gpt2, tmp_path, changes, message):

@@ -18,6 +18,12 @@ def cross_entropy(logits, targets, weights):
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
 
+def class_weighted(logits, targets, weights):
+    scales = jnp.where(targets == 61, 10.0, 1.0)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return (scales * losses).sum() / scales.sum()
+
+
 def penalised(logits, targets, weights, strength=0.1):
     """It depends on the order of the classes and of the embedding's rows."""
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets) * (1 + targets % 2)
@@ -81,6 +87,7 @@ def test_cross_entropy_gives_the_built_in_result_in_mixed_precision(tiny_gpt2, t
         (lambda logits, targets, weights: weights["nothing"], {}, "raised KeyError"),
         (lambda logits, targets, weights: logits[:, 0], {}, "must return one float"),
         (lambda logits, targets, weights: jnp.square(logits).sum(), {}, "must be a mean"),
+        (class_weighted, {}, "divides by a sum of class weights"),
     ],
 )
 def test_refusals_come_before_training(loss, changes, message):

@@ -25,6 +25,7 @@ from jaxfourier.runs.lineage.checks import check_donor, leaked_test_prompts, par
 from jaxfourier.runs.lineage.parents import SOURCE
 from jaxfourier.runs.lineage.resolving import Lineage
 from jaxfourier.tasks.modular import form_of
+from jaxfourier.tasks.tokenizer import PADDING
 from jaxfourier.training.setup.arm_checks import check_steps, config_warnings, frozen_weights
 from jaxfourier.training.setup.bases import Base
 from jaxfourier.training.setup.data_loader import DataLoader
@@ -286,11 +287,15 @@ def _custom_loss(
         return None, None
     encoding = loader.dataset.tokenizer
     classes = rows.classes if encoding.is_autoregressive else len(encoding.answer_ids)
+    uses_whole_vocabulary = encoding.uses_whole_vocabulary(arm.train.head)
+    targets = np.unique(loader.sequences.classes)
+    targets = targets[targets != PADDING]
+    if uses_whole_vocabulary:  # The user's function then gets token ids.
+        targets = rows.head[targets]
     loss_fingerprint = shared.once(
-        ("loss", config, classes),
-        lambda: checked_fingerprint(code.loss, classes, weight_shapes(config)),
+        ("loss", config, classes, targets.tobytes()),
+        lambda: checked_fingerprint(code.loss, classes, targets, weight_shapes(config)),
     )
     assert code.loss
-    uses_whole_vocabulary = encoding.uses_whole_vocabulary(arm.train.head)
     build = partial(CustomLoss, code.loss, np.asarray(rows.embedding), uses_whole_vocabulary)
     return shared.once(("loss", loader, uses_whole_vocabulary), build), loss_fingerprint

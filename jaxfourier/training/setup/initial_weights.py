@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -182,7 +183,18 @@ def check_embedding(
             f"the output layer of {arm.model.base} is for its own tokens, not for those of "
             'embedding.base. Set model.weights = "random".'
         )
-    _edit_arrays(arm, scope, config.width)
+    if arm.embedding.edits:
+        _try_edits(arm, scope, config.width)
+
+
+def _try_edits(arm: Arm, scope: EditScope, width: int) -> None:
+    """Apply the edits to random rows, which shows whether they can work together."""
+    ends = np.cumsum([len(ids) for ids in scope.tokens.values()])
+    tokens = dict(zip(scope.tokens, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+    rows = random_embedding(int(ends[-1]), width, seed=0, std=1.0)
+    arrays = _edit_arrays(arm, scope, width)
+    stand_in = {EMBEDDING: rows, HEAD: rows}
+    apply_edits(stand_in, replace(scope, tokens=tokens), arm.embedding.edits, arrays, seed=0)
 
 
 def _edit_arrays(arm: Arm, scope: EditScope, width: int) -> dict[str, np.ndarray]:

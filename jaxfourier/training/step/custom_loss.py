@@ -1,5 +1,6 @@
 """Calls a loss function that the user supplies, checks it, and computes its fingerprint."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ LossFunction = Callable[[Array, Array, Mapping[str, Array]], Array]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SIGNATURE = "your loss(logits, targets, weights)"
-_PROBE_TARGETS = 4
+_MAX_PROBE_TARGETS = 1_024
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,17 @@ class CustomLoss:
         )
 
 
-def checked_fingerprint(function: Any, classes: int, shapes: Shapes) -> list[float]:
+def checked_fingerprint(
+    function: Any, classes: int, task_targets: Int[np.ndarray, " _targets"], shapes: Shapes
+) -> list[float]:
     """Try the user's loss on made-up arrays, so that it fails here and not in the training loop.
+
+    Args:
+        function: The user's loss.
+        classes: The number of logits.
+        task_targets: The targets that occur in training. Each is tried, since the loss may treat
+            some classes differently.
+        shapes: The shapes of the weights by name.
 
     Returns:
         The value of the loss, and the norms of its gradients with respect to the logits and the
@@ -72,16 +82,14 @@ def checked_fingerprint(function: Any, classes: int, shapes: Shapes) -> list[flo
             f"loss must be a function (logits, targets, weights); got {function!r:.80}."
         )
 
+    distinct = np.unique(task_targets)
+    distinct = distinct[:: math.ceil(len(distinct) / _MAX_PROBE_TARGETS)]
+    count = max(4, len(distinct))
+
     def probe_inputs() -> tuple[Array, Array, dict[str, Array]]:
-        targets = jnp.arange(_PROBE_TARGETS) * 7 % classes
-        logits = (
-            _cosine_pattern((_PROBE_TARGETS, classes)) * jnp.arange(1, _PROBE_TARGETS + 1)[:, None]
-        )
-        return (
-            logits,
-            targets,
-            {name: _cosine_pattern(shape) / 10 for name, shape in shapes.items()},
-        )
+        logits = _cosine_pattern((count, classes)) * (1 + jnp.arange(count)[:, None] % 4)
+        weights = {name: _cosine_pattern(shape) / 10 for name, shape in shapes.items()}
+        return logits, jnp.asarray(np.resize(distinct, count)), weights
 
     with calling_user_code(_SIGNATURE):
         result = jax.eval_shape(lambda: function(*probe_inputs()))
@@ -94,7 +102,7 @@ def checked_fingerprint(function: Any, classes: int, shapes: Shapes) -> list[flo
         per_example = jax.vmap(jax.grad(function), (0, 0, None))(
             logits[:, None], targets[:, None], weights
         )
-        mismatch = optax.tree.norm(gradients[0] - per_example[:, 0] / _PROBE_TARGETS)
+        mismatch = optax.tree.norm(gradients[0] - per_example[:, 0] / count)
         return value, *map(optax.tree.norm, gradients), mismatch
 
     with calling_user_code(_SIGNATURE), jax.default_matmul_precision("highest"):
@@ -102,7 +110,8 @@ def checked_fingerprint(function: Any, classes: int, shapes: Shapes) -> list[flo
     if mismatch > 1e-3 * logit_norm:
         raise InputError(
             f"{_SIGNATURE} must be a mean over the batch, plus any term of the weights, because "
-            "batches are divided among devices. Yours is a sum, or it relates the examples."
+            "batches are divided among devices. Yours is a sum, divides by a sum of class "
+            "weights, or relates the examples in another way."
         )
     return np.nan_to_num([value, logit_norm, weight_norm], posinf=0, neginf=0).tolist()
 
