@@ -138,7 +138,17 @@ def addressable(array: Any) -> jax.Array | np.ndarray:
     """
     if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return array
-    return _replicating(array.sharding.mesh)(array)
+    return in_turn(_replicating(array.sharding.mesh)(array))
+
+
+def in_turn(results: Any) -> Any:
+    """Return a program's results. Between CPU processes, wait for them first.
+
+    There, the collectives of two programs that are under way together can deadlock.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax.block_until_ready(results)
+    return results
 
 
 @cache

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxfourier import distributed
-from jaxfourier.devices import addressable, placed
+from jaxfourier.devices import addressable, in_turn, placed
 from jaxfourier.training.parallel.placement import Placement
 from jaxfourier.training.parallel.programs import (
     BATCH_SPEC,
@@ -179,8 +179,6 @@ class Ensemble:
             for batch in inputs:
                 outputs = self._call(self._programs.evaluate, self._state.weights, batch)
                 results.append(jax.tree.map(addressable, outputs))
-                if distributed.process_count() > 1 and jax.default_backend() == "cpu":
-                    jax.block_until_ready(results[-1])  # Many queued collectives deadlock there.
             return results
 
         return Pending(self._submit(start), read)
@@ -192,4 +190,4 @@ class Ensemble:
         if program not in self._executables:
             compiled = distributed.together(lambda: program.lower(*arguments).compile())
             self._executables[program] = compiled
-        return self._executables[program](*arguments)
+        return in_turn(self._executables[program](*arguments))
