@@ -91,7 +91,10 @@ def plain_forward(tensors, mean_attention=False, activation=None, nudge=0):
     modulus = weights["W_E"].shape[1] - 1
     tokens = np.stack([*np.indices((modulus, modulus)), np.full((modulus,) * 2, modulus)], axis=-1)
     embedded = weights["W_E"].T[tokens] + weights["W_pos"] + nudge
-    q, k, v = (embedded[:, :, None] @ weights[f"W_{part}"].swapaxes(1, 2) for part in "QKV")
+    q, k, v = (
+        np.einsum("abpw,hew->abhpe", embedded, weights[f"W_{part}"], optimize=True)
+        for part in "QKV"
+    )
     pattern = np.exp(np.einsum("abhe,abhpe->abhp", q[..., -1, :], k) / np.sqrt(k.shape[-1]))
     pattern /= pattern.sum(axis=-1, keepdims=True)
     if mean_attention:

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 import jaxfourier
-from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.fourier.bands import off_peak_components, parse_band
 from jaxfourier.fourier.projection import random_directions
 from jaxfourier.inference import batching
-from jaxfourier.inference.subject import model_of
 from tests.support import NUMBER_IDS, fourier_rows, save_tiny_gpt2
 
 WIDTH, HEADS, LAYERS, SIZE = 24, 3, 3, 80
@@ -26,10 +24,10 @@ def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wider")
     reference = save_tiny_gpt2(folder, n_embd=WIDTH, n_head=HEADS, n_layer=LAYERS).double()
     subject = jaxfourier.load(folder)
-    examples = PromptRequest(**ASKED).eval_set_for(model_of(subject)).examples
-    ids = [row[row >= 0].tolist() for row in examples.prompts]
+    prompts, answers = jaxfourier.examples(subject, **ASKED)
+    ids = list(map(subject.encode, prompts))
     return SimpleNamespace(
-        reference=reference, subject=subject, ids=ids, answers=examples.answers, folder=folder
+        reference=reference, subject=subject, ids=ids, answers=answers, folder=folder
     )
 
 
@@ -260,7 +258,7 @@ def test_16_bit_weights_are_rounded_once_and_the_arithmetic_is_not(pair, tmp_pat
     rounded = save_tiny_gpt2(tmp_path, n_embd=WIDTH, n_head=HEADS, n_layer=LAYERS)
     rounded = rounded.to(getattr(torch, dtype)).double()
     subject = jaxfourier.load(pair.folder, dtype=dtype)
-    assert {weight.dtype.name for weight in model_of(subject).weights.values()} == {dtype}
+    assert {weight.dtype.name for weight in subject.weights.values()} == {dtype}
     _, expected = hooked(rounded, [subject.encode(prompt) for prompt in PROMPTS])
     np.testing.assert_allclose(subject.number_logits(PROMPTS), expected[:, NUMBER_IDS], atol=1e-5)
     assert subject.number_embedding().dtype == np.float32

@@ -1,19 +1,18 @@
 """The circuit analysis, on models with a known answer and against plain float64 NumPy."""
 
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import logsumexp
 
 import jaxfourier
-from jaxfourier.analyses.modular import algorithm, circuits
+from jaxfourier.analyses.modular import algorithm
 from jaxfourier.analyses.modular.history import gini
 from jaxfourier.analyses.modular.logits import LogitWaves
 from jaxfourier.analyses.modular.replacements import fit_polynomials
 from jaxfourier.analyses.modular.verdict import answer_questions
-from jaxfourier.inference.subject import model_of
 from tests.circuits import PHASES, plain_forward, planted, random_tensors, save, subtracting
 
 AUTHORS = Path(__file__).parents[3] / "shared/data/nanda_mod113_seed1.safetensors"
@@ -50,15 +49,23 @@ def rough(tmp_path_factory):
     tensors = planted(P, dict.fromkeys(KEY, 1), harmonic=0.2, noise=0.02)
     for part in "QK":
         tensors[f"blocks.0.attn.W_{part}"] *= 25
-    folder = tmp_path_factory.mktemp("rough")
-    run = explain(folder, tensors)
+    run = explain(tmp_path_factory.mktemp("rough"), tensors)
     assert run["key_frequencies"] == KEY
-    return tensors, plain_forward(tensors), run, folder / "w.safetensors"
+    return tensors, plain_forward(tensors), run
 
 
-@pytest.fixture(scope="module")
+def as_record(value):
+    if isinstance(value, dict):
+        return SimpleNamespace(**{key: as_record(item) for key, item in value.items()})
+    return list(map(as_record, value)) if isinstance(value, list) else value
+
+
+@pytest.fixture
 def mechanism(rough):
-    return circuits.find_circuit(model_of(jaxfourier.load(rough[3]))).mechanism
+    """A copy for the test to change."""
+    record = as_record(rough[2]["mechanism"])
+    record.ablations = vars(record.ablations)
+    return record
 
 
 @pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' weights are not ours to distribute")
@@ -145,7 +152,7 @@ def test_noise_and_nothing_have_no_circuit(tmp_path, std):
 
 
 def test_ablations_and_the_logit_fit(rough):
-    tensors, plain, run, _ = rough
+    tensors, plain, run = rough
     logits, mechanism = plain["logits"], run["mechanism"]
     mean, skip = logits.mean(axis=(0, 1)), plain["skip"]
     written = plain["neurons"] @ tensors["blocks.0.mlp.W_out"].T @ tensors["unembed.W_U"][:, :-1]
@@ -178,7 +185,7 @@ def test_ablations_and_the_logit_fit(rough):
 
 
 def test_the_products_at_each_stage(rough):
-    _, plain, run, _ = rough
+    _, plain, run = rough
     states = {"attention": "residual", "before_relu": "inputs", "after_relu": "neurons"}
     rows = [row for row in run["mechanism"]["stages"] if row["stage"] in states]
     assert len(rows) == 6
@@ -194,7 +201,7 @@ def test_the_products_at_each_stage(rough):
 
 
 def test_the_neurons_terms_add_up_to_the_logits_wave(rough):
-    _, plain, run, _ = rough
+    _, plain, run = rough
     for row in run["mechanism"]["cancellations"]:
         angle = eval(row["term"], {"a": A, "b": B, "c": C}) * 2 * np.pi * row["frequency"] / P
         wave = 2 * np.mean((plain["logits"] - plain["skip"]) * np.exp(1j * angle))
@@ -202,7 +209,7 @@ def test_the_neurons_terms_add_up_to_the_logits_wave(rough):
 
 
 def test_replacements(rough):
-    tensors, plain, run, _ = rough
+    tensors, plain, run = rough
 
     def polynomial(degree):
         def fitted(inputs):
@@ -231,7 +238,7 @@ def test_a_polynomial_fits_an_input_of_one_or_two_values():
 
 
 def test_gradient_symmetricity_against_finite_differences(rough):
-    tensors, _, run, _ = rough
+    tensors, _, run = rough
     classes = np.random.RandomState(0).choice(P, (P, P, 1))
     gradients = np.empty((2, 128, P, P))
     base = np.take_along_axis(plain_forward(tensors)["logits"], classes, -1)
@@ -260,11 +267,9 @@ def test_distance_irrelevance_and_gini_at_their_ends():
 )
 def test_the_source_follows_the_replacements(mechanism, without_attention, without_relu, verdict):
     signals = {("mean", "relu"): without_attention, ("own", "linear"): without_relu}
-    rows = [
-        replace(at, signal=signals.get((at.attention, at.activation), 1))
-        for at in mechanism.replacements
-    ]
-    answer = answer_questions(1, None, None, KEY, replace(mechanism, replacements=rows))[1]
+    for row in mechanism.replacements:
+        row.signal = signals.get((row.attention, row.activation), 1)
+    answer = answer_questions(1, None, None, KEY, mechanism)[1]
     assert answer.verdict == verdict
     assert f"constant attention leaves {without_attention:.0%}" in answer.text
 
@@ -275,11 +280,10 @@ def test_the_source_follows_the_replacements(mechanism, without_attention, witho
 )
 def test_the_identity_follows_the_terms(mechanism, in_neurons, in_logits, verdict):
     shares = {"after_relu": in_neurons, "logits": in_logits}
-    stages = [
-        replace(at, sum=shares.get(at.stage, 0), difference=1 - shares.get(at.stage, 0))
-        for at in mechanism.stages
-    ]
-    answers = answer_questions(0.7, 1, 0.6, KEY, replace(mechanism, stages=stages))
+    for row in mechanism.stages:
+        row.sum = shares.get(row.stage, 0)
+        row.difference = 1 - row.sum
+    answers = answer_questions(0.7, 1, 0.6, KEY, mechanism)
     assert (answers[0].verdict, answers[2].verdict) == ("partial", verdict)
     assert "60.0% of the test pairs" in answers[0].text
 

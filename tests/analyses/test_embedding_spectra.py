@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.analyses.spectral.embedding_spectra import embedding_spectra
+from tests.analyses.planting import save_embedding
 from tests.support import GPT2
 
 
@@ -21,13 +21,13 @@ def test_the_exact_spectra_of_gpt2():
         assert spectrum["high_band_median"] == pytest.approx(median, abs=6e-5)
 
 
-def test_outliers_come_from_the_high_band_alone():
+def test_outliers_come_from_the_high_band_alone(tmp_path):
     angles = 2 * np.pi * np.arange(521)[:, None] / np.array([13, 4, 10.4])
     rows = np.cos(angles) * [9, 2, 1]
-    spectra = embedding_spectra("planted", rows, rows[:5])
-    assert [each.period for each in spectra.bare.outliers[:2]] == [4, 10.4]
-    assert spectra.bare.outliers[0].magnitude == pytest.approx(2 * np.sqrt(260))
-    assert spectra.spaced is None
+    [found] = jaxfourier.embeddings(save_embedding(tmp_path, rows, rows[:5]))["models"]
+    assert [each["period"] for each in found["outliers"][:2]] == [4, 10.4]
+    assert found["outliers"][0]["magnitude"] == pytest.approx(2 * np.sqrt(260))
+    assert found["spaced"] is None
 
 
 def test_a_run_folder_gives_each_run(finished):

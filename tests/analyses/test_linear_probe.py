@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+import jaxfourier
 from jaxfourier.analyses.probing.digit_probes import read_digits
 from jaxfourier.analyses.probing.linear_probe import kappas
 from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, embedding_spectra
+from tests.analyses.planting import save_embedding
 
 NUMBERS = np.arange(300)
 
@@ -31,12 +33,12 @@ def test_a_probe_cannot_learn_the_numbers_by_heart():
     assert kappas(noise(0, 100)[repeated], repeated, [2])[2] < 0.3
 
 
-def test_a_spike_need_not_be_readable():
+def test_a_spike_need_not_be_readable(tmp_path):
     """Each number's offset is shared by all columns, and buries the wave in every one of them."""
     rows = (0.7 * circle(10)[:, :1] + noise(0, 1)) * np.ones(20)
-    spike = embedding_spectra("buried", rows, rows[:0]).bare.outliers[0]
-    assert (spike.period, spike.is_outlier, spike.modulus) == (10, True, 10)
-    assert spike.kappa < 0.15
+    spike = jaxfourier.embeddings(save_embedding(tmp_path, rows))["models"][0]["outliers"][0]
+    assert (spike["period"], spike["is_outlier"], spike["modulus"]) == (10, True, 10)
+    assert spike["kappa"] < 0.15
 
 
 def test_an_arm_has_the_outliers_of_most_of_its_seeds():

@@ -6,10 +6,7 @@ import pytest
 import jaxfourier
 from jaxfourier.analyses.behaviour.accuracy_plane import accuracy_plane
 from jaxfourier.analyses.neurons.fits import fit_rules, fit_waves
-from jaxfourier.inference.model import Model
-from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.weights import weight_shapes
-from jaxfourier.tasks.tokenizer import Tokenizer
+from tests.analyses.planting import blank_weights, save_tokenizer, subject_with
 
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.integers(0, 100, (2, 1_000))
@@ -42,26 +39,25 @@ def test_rounding_does_not_choose_between_rules_that_hold_on_the_same_pairs():
 
 
 @pytest.fixture(scope="module")
-def planted():
+def planted(tmp_path_factory):
     """Ten of the last layer's neurons each fire on one last digit of b, and write it. The others
     read and write noise that the head ignores."""
-    tokenizer = Tokenizer.builtin("planted")
-    tokenizer.number_ids = tokenizer.number_ids[:50]
-    config = TransformerConfig(tokenizer.size, 8, 32, 2, 1, 64, activation="relu")
-    shapes = weight_shapes(config)
-    weights = {name: np.full(shapes[name], name.endswith(".gain"), np.float32) for name in shapes}
+    folder = tmp_path_factory.mktemp("tokenizer")
+    vocabulary = save_tokenizer(folder, 50, 50)
+    config = jaxfourier.TransformerConfig(vocabulary, 8, 32, 2, 1, 64, activation="relu")
+    weights = blank_weights(config)
     axes = np.linalg.qr(np.column_stack([np.ones(32), RANDOM.normal(size=(32, 31))])).Q.T[1:]
     read, written, anchor, rest = axes[:10], axes[10:20], axes[20], axes[21:]
     weights["positions"][:] = 30 * anchor
     noise = RANDOM.normal(size=(50, 10)) @ rest
-    weights["embedding"][tokenizer.spaced_number_ids[:50]] = read[np.arange(50) % 10] + noise
-    weights["embedding"][tokenizer.number_ids[:10]] = written
+    weights["embedding"][50:100] = read[np.arange(50) % 10] + noise
+    weights["embedding"][:10] = written
     for layer in range(2):
         weights[f"blocks.{layer}.mlp_input.weight"][:] = (RANDOM.normal(size=(64, 10)) @ rest).T
         weights[f"blocks.{layer}.mlp_output.weight"][:] = 0.01 * RANDOM.normal(size=(64, 10)) @ rest
     weights["blocks.1.mlp_input.weight"][:, DIGITS] = 5 * read.T
     weights["blocks.1.mlp_output.weight"][DIGITS] = 5 * written
-    return jaxfourier.Subject(Model("planted", config, weights, lambda: tokenizer))
+    return subject_with(config, weights, folder)
 
 
 def test_planted_neurons_are_the_ones_needed(planted):

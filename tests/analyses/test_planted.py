@@ -4,18 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
 
 import jaxfourier
+from jaxfourier import Transformer, TransformerConfig
 from jaxfourier.analyses.causal.steering import PhasePlanes
 from jaxfourier.analyses.spectral.module_spectra import find_peaks, stands_out, strongest_heads
-from jaxfourier.analyses.spectral.number_clusters import cluster_numbers
 from jaxfourier.fourier.basis import basis_for
 from jaxfourier.fourier.moments import Spectra, over_layers
-from jaxfourier.inference.model import Model
-from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.hf.pretrained import Pretrained
-from jaxfourier.models.weights import random_weights, weight_shapes
-from jaxfourier.tasks.tokenizer import Tokenizer
+from tests.analyses.planting import blank_weights, save_tokenizer, subject_with
 from tests.support import GPT2
 
 TASK = {"templates": ["Total of {a} and {b}"], "max_operand": 64}
@@ -23,16 +22,13 @@ STOPPED = TASK | {"suffix": "."}  # The answer position then holds no operand of
 SIZE, K = 130, 10
 
 
-def plant(period):
+def plant(folder, period):
     """Attention sums the operands' points z on a circle. The MLP squares that sum, which
     has the phase of a + b, and the head reads the phase."""
-    tokenizer = Tokenizer.builtin("planted")
-    tokenizer.number_ids = tokenizer.number_ids[:SIZE]
-    config = TransformerConfig(tokenizer.size, 8, 32, 1, 1, 52, activation="relu")
-    weights = {name: np.zeros(shape, np.float32) for name, shape in weight_shapes(config).items()}
-    for name in weights:
-        if name.endswith(".gain"):
-            weights[name] += 1
+    config = TransformerConfig(
+        save_tokenizer(folder, SIZE, SIZE), 8, 32, 1, 1, 52, activation="relu"
+    )
+    weights = blank_weights(config)
     # Orthonormal directions of zero mean, which a norm only scales.
     random = np.random.default_rng(0)
     axes = np.linalg.qr(np.column_stack([np.ones(32), random.normal(size=(32, 31))])).Q.T[1:]
@@ -44,26 +40,26 @@ def plant(period):
     points = circle(2 * np.pi * np.arange(SIZE) / period)
     unread = np.random.default_rng(1).normal(size=(SIZE, len(rest))) @ rest * (period == 10)
     weights["positions"][:] = 30 * anchor
-    weights["embedding"][tokenizer.spaced_number_ids[:SIZE]] = points @ operand + unread
+    weights["embedding"][SIZE : 2 * SIZE] = points @ operand + unread
     noise = 0.3 * random.normal(size=(SIZE, len(rest))) @ rest
-    weights["embedding"][tokenizer.number_ids] = points @ answer + noise
+    weights["embedding"][:SIZE] = points @ answer + noise
     weights["blocks.0.attention.value.weight"][:] = 25 * operand.T @ summed
     weights["blocks.0.attention.output.weight"][:] = np.eye(32)
     directions = np.linspace(0, 2 * np.pi, 52, endpoint=False)
     weights["blocks.0.mlp_input.weight"][:] = (circle(directions) @ summed).T
     weights["blocks.0.mlp_output.weight"][:] = circle(2 * directions) @ answer
-    return jaxfourier.Subject(Model("planted", config, weights, lambda: tokenizer))
+    return subject_with(config, weights, folder)
 
 
 @pytest.fixture(scope="module")
-def planted():
-    return plant(13)
+def planted(tmp_path_factory):
+    return plant(tmp_path_factory.mktemp("tokenizer"), 13)
 
 
 @pytest.fixture(scope="module")
-def adds_digits():
+def adds_digits(tmp_path_factory):
     """Its operands also hold noise that it never reads, and that is larger than their circle."""
-    return plant(10)
+    return plant(tmp_path_factory.mktemp("tokenizer"), 10)
 
 
 def test_probes_find_the_planted_outlier_and_read_nothing_else(planted, adds_digits):
@@ -187,10 +183,11 @@ def test_the_strongest_heads_are_those_that_the_answer_explains():
 
 @pytest.mark.download
 def test_an_untrained_model_with_gpt2s_embedding_peaks_but_not_above_its_baseline():
-    base = Pretrained(GPT2)
-    config = replace(base.config, layers=4, context=16, mlp_width=768)
-    weights = random_weights(config, 0, 0.02) | {"embedding": base.embedding()}
-    subject = jaxfourier.Subject(Model("untrained", config, weights, lambda: base.tokenizer))
+    with safe_open(hf_hub_download(GPT2, "model.safetensors"), "numpy") as file:
+        embedding = file.get_tensor("wte.weight")
+    config = TransformerConfig(len(embedding), 16, 768, layers=4, heads=12, mlp_width=768)
+    body = Transformer(replace(config, vocabulary=1), rngs=nnx.Rngs(0)).weights
+    subject = subject_with(config, body | {"embedding": embedding}, GPT2)
     spectra = jaxfourier.module_spectra(subject, limit=512)
     peaks = find_peaks([spectra])
     assert max(peak.over_median.mean for peak in peaks if peak.period in (5, 10)) > 3
@@ -200,12 +197,14 @@ def test_an_untrained_model_with_gpt2s_embedding_peaks_but_not_above_its_baselin
 
 
 @pytest.mark.parametrize("by_digit", [True, False])
-def test_clusters_tell_size_from_last_digit(by_digit):
+def test_clusters_tell_size_from_last_digit(tmp_path, by_digit):
     numbers = np.arange(100)
     groups = numbers % 10 if by_digit else numbers // 10
-    found = cluster_numbers(
-        np.eye(10)[groups] + np.random.default_rng(0).normal(0, 0.05, (100, 10))
-    )
+    config = TransformerConfig(save_tokenizer(tmp_path, 100, 0), 8, 10, 1, 1, 1)
+    weights = blank_weights(config)
+    noise = np.random.default_rng(0).normal(0, 0.05, (100, 10))
+    weights["embedding"][:100] = np.eye(10)[groups] + noise
+    found = jaxfourier.number_clusters(subject_with(config, weights, tmp_path))
     agreements = found.digit_agreement, found.size_agreement
     assert agreements[not by_digit] == pytest.approx(1)
     assert agreements[by_digit] < 0.05
