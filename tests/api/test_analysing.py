@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 
 import jax
@@ -9,11 +10,9 @@ import pytest
 import jaxfourier
 from jaxfourier import InputError, storage
 from jaxfourier.analyses.causal import ablation
-from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.analyses.spectral import module_spectra
 from jaxfourier.api import loading
 from jaxfourier.inference import batching, decoding, forward
-from jaxfourier.inference.subject import model_of
 from jaxfourier.report.data.documents import claims_document
 from jaxfourier.studies.claims import addition
 from jaxfourier.studies.claims.verdicts import judge
@@ -113,27 +112,31 @@ def test_a_failed_run_is_named_and_a_diverged_one_costs_the_others_nothing(
     assert "Left out: tuned/seed-0 gives logits that are not finite" in caplog.text
 
 
-def test_other_words_keep_the_runs_split_and_other_pairs_are_checked(finished, caplog):
+def test_other_words_keep_the_runs_split_and_other_pairs_are_checked(finished, tmp_path, caplog):
     subject = jaxfourier.load(finished[1], "tuned", 0)
 
-    def pairs(task):
-        return PromptRequest(task).eval_set_for(model_of(subject)).examples.operands.tolist()
+    def pairs(task=None, split="test"):
+        prompts, _ = jaxfourier.examples(subject, task=task, split=split)
+        operands = [list(map(int, re.findall("[0-9]+", prompt))) for prompt in prompts]
+        return [
+            at[::-1] if ">" in prompt else at for prompt, at in zip(prompts, operands, strict=True)
+        ]
 
-    assert pairs("rpn") == pairs({"templates": ["{a} {b}", "{b} {a}"]}) == pairs(None)
+    assert pairs("rpn") == pairs({"templates": ["{a} {b}", "{b}>{a}"]}) == pairs()
     assert np.min(pairs({"name": "multiplication", "templates": ["{a}*{b}"]})) >= 2
     assert "was trained on" not in caplog.text
-    seen = PromptRequest(split="train").eval_set_for(model_of(subject)).examples.operands.tolist()
+    seen = pairs(split="train")
     shared = sum(pair in seen for pair in pairs({"data_seed": 1}))
     assert f"was trained on {shared} of these 10 pairs" in caplog.text
     caplog.clear()
-    quiz = PromptRequest({"data_seed": 1, "order": "either"}).quiz(model_of(subject))
-    shared = sum(sorted([question.a, question.b]) in seen for question in quiz.questions)
-    assert shared > sum([question.a, question.b] in seen for question in quiz.questions)
+    out = tmp_path / "answers.jsonl"
+    jaxfourier.ask(subject, out, task={"data_seed": 1, "order": "either"})
+    asked = [[line["a"], line["b"]] for line in map(json.loads, out.read_text().splitlines())]
+    shared = sum(sorted(pair) in seen for pair in asked)
+    assert shared > sum(pair in seen for pair in asked)
     assert f"was trained on {shared} of these 10 pairs" in caplog.text
-    assert (
-        jaxfourier.module_logits(subject).prompt
-        == PromptRequest().eval_set_for(model_of(subject)).example
-    )
+    # The task has no 15 + 93.
+    assert jaxfourier.module_logits(subject).prompt == jaxfourier.examples(subject)[0][0]
 
 
 def test_a_result_names_only_the_settings_that_it_depends_on(tiny_gpt2):
@@ -199,24 +202,26 @@ def test_a_run_folders_own_report_is_never_overwritten(finished):
 
 
 def test_logits_that_overflow_are_refused(tiny_gpt2):
-    subject = jaxfourier.load(tiny_gpt2)
-    model_of(subject).weights["final_norm.gain"] *= 3e38
+    model = jaxfourier.Transformer.from_pretrained(tiny_gpt2)
+    model.final_norm.gain[...] *= 3e38
+    subject = jaxfourier.Subject.from_model(model, tiny_gpt2)
     with pytest.raises(InputError, match="not finite"):
         jaxfourier.answer_errors(subject)
 
 
 @pytest.mark.parametrize("position", ["answer", "all"])
-def test_further_bands_and_layers_compile_nothing(tiny_gpt2, monkeypatch, position):
+def test_further_bands_and_layers_compile_nothing(tiny_gpt2, monkeypatch, caplog, position):
     monkeypatch.setattr(batching, "MAX_BATCH_PROMPTS", 20)
-    programs = forward._compiled_layer, decoding._scores
     subject = jaxfourier.load(tiny_gpt2)
     for by_layer in (False, True):
         jaxfourier.ablate(subject, bands="low", by_layer=by_layer, position=position)
-    compiled = [program._cache_size() for program in programs]
-    rows = jaxfourier.ablate(subject, position=position)["rows"]
+    with jax.log_compiles():
+        rows = jaxfourier.ablate(subject, position=position)["rows"]
+        jaxfourier.ablate(
+            subject, bands=["5"], by_layer=True, unembedding="folded", position=position
+        )
     assert len({row["rank"] for row in rows if not row["degenerate"]}) == 3
-    jaxfourier.ablate(subject, bands=["5"], by_layer=True, unembedding="folded", position=position)
-    assert [program._cache_size() for program in programs] == compiled
+    assert "Compiling" not in caplog.text
 
 
 def test_device_memory_does_not_grow_with_the_prompts(tiny_gpt2, monkeypatch):

@@ -5,17 +5,16 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.analyses.modular.history import read_curve
-from jaxfourier.cli import tables
 from jaxfourier.cli.commands import app
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics
-from tests.circuits import TINY_GROKKING, planted, prepare_grokking, save
+from tests.circuits import TINY_GROKKING, planted, save
 
 WITHOUT_CIRCUIT = ["loss", "spectra", "neurons", "attention", "logits", "progress"]
 FIGURES = [*WITHOUT_CIRCUIT, "maps", "terms", "cancellation"]
@@ -38,9 +37,8 @@ def test_grokked_seeds_have_a_circuit_and_a_memoriser_has_none(runs):
 def test_progress_ends_at_the_runs_own_scores(grokked, runs):
     run, summary = runs[0], jaxfourier.status(grokked)["runs"][0]
     first, *_, last = run["progress"]
-    assert [at["step"] for at in run["progress"]] == RunFolder(grokked).run(
-        "groks", 0
-    ).checkpoints.steps()
+    saved = [int(path.name) for path in grokked.glob("groks/seed-0/checkpoints/*") if path.is_dir()]
+    assert [at["step"] for at in run["progress"]] == sorted(saved)
     assert last["test_loss"] == pytest.approx(summary["test_loss"], rel=0.05)  # Less the = logit.
     assert last["restricted_loss"] == pytest.approx(
         run["mechanism"]["ablations"]["keep_key"]["loss"], rel=1e-3
@@ -54,7 +52,7 @@ def test_progress_ends_at_the_runs_own_scores(grokked, runs):
 
 
 def test_the_excluded_loss_and_the_norm_against_plain_numpy(grokked, runs):
-    run, train = runs[0], prepare_grokking().loader.dataset.train
+    run, train = runs[0], jaxfourier.dataset("grokking", overrides=TINY_GROKKING)
     subject = jaxfourier.load(grokked, "groks", 0, step=200)
     logits = subject.number_logits([f"{a} {b} =" for a, b in np.ndindex(29, 29)])
     spectrum = np.fft.fft2(logits.reshape(29, 29, 29), axes=(0, 1))
@@ -63,7 +61,7 @@ def test_the_excluded_loss_and_the_norm_against_plain_numpy(grokked, runs):
     rest = np.fft.ifft2(spectrum, axes=(0, 1)).real[*train.operands.T]
     losses = np.log(np.exp(rest).sum(axis=1)) - rest[np.arange(len(train)), train.answers]
     assert run["progress"][1]["excluded_loss"] == pytest.approx(losses.mean(), rel=1e-3)
-    _, weights = RunFolder(grokked).run("groks", 0).checkpoints.restore_weights(200)
+    weights = jax.device_get(dict(subject.weights))
     norm = np.linalg.norm(np.concatenate([weight.ravel() for weight in weights.values()]))
     assert run["progress"][1]["weight_norm"] == pytest.approx(norm, rel=1e-5)
 
@@ -125,7 +123,8 @@ def test_an_unfinished_seed_is_marked_and_does_not_stand_for_the_rest(grokked, t
     document = jaxfourier.circuit(out, arm="groks", progress=False)
     assert document["name"] == "groks/seed-1"
     assert all(run["curve"]["steps"] and not run["progress"] for run in document["runs"])
-    assert "(unfinished)" in tables.circuit(document).splitlines()[0]
+    printed = CliRunner().invoke(app, ["circuit", str(out / "groks/seed-0")])
+    assert "(unfinished)" in printed.stdout.splitlines()[0]
 
 
 def test_a_spike_shows_as_a_rise():

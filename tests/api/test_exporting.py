@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 import jaxfourier
 from jaxfourier import InputError, StorageError, storage
 from jaxfourier.cli.commands import app
-from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.runs import exporting
 from tests.support import snapshot
 
@@ -22,7 +21,7 @@ def test_transformers_gives_a_released_runs_logits(tmp_path, request, fixture, p
     run = min(folder.glob("*/seed-*"))
     result = CliRunner().invoke(app, ["export", str(run), "--out", str(tmp_path), "--json"])
     assert json.loads(result.stdout)["files"] == sorted(at.name for at in tmp_path.iterdir())
-    assert Pretrained(str(tmp_path)).start == "other"
+    assert json.loads((tmp_path / "config.json").read_text())["trained_by_jaxfourier"]
     subject = jaxfourier.load(run)
     encoded = AutoTokenizer.from_pretrained(tmp_path)(prompt, return_tensors="pt")
     assert encoded.input_ids.tolist() == [subject.encode(prompt)]

@@ -9,8 +9,7 @@ import torch
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.api import sweeping
-from jaxfourier.runs.sources import Selection, find_runs
-from tests.support import prepare, tiny_tokenizer, write_study
+from tests.support import tiny_tokenizer, write_study
 
 IDS = [[3, 1, 4, 1, 5]]
 
@@ -49,9 +48,9 @@ def test_a_loaded_model_has_the_test_scores_of_its_run(tiny_gpt2, tmp_path, head
     study = write_study(tmp_path / "study.toml", tiny_gpt2, **changes)
     [run] = jaxfourier.sweep(study, tmp_path / "out", report=False)["runs"]
 
-    test = prepare(tiny_gpt2, **changes).loader.dataset.test
-    logits = jaxfourier.load(tmp_path / "out").logits(np.maximum(test.prompts, 0))
-    logits = logits[np.arange(len(test)), (test.prompts >= 0).sum(axis=1) - 1]
+    test = jaxfourier.dataset(study, "test")
+    logits = jaxfourier.load(tmp_path / "out").logits(test.tokens)
+    logits = logits[np.arange(len(test)), test.lengths - 1]
     number_ids = np.array([tiny_tokenizer().token_to_id(str(n)) for n in range(81)])
     labels = number_ids[test.answers]
     if head == "numbers":
@@ -78,7 +77,8 @@ def test_a_bad_choice_lists_the_valid_ones(finished, choice, message):
 
 def test_a_hub_name_is_no_run_even_inside_a_run_folder(finished, monkeypatch):
     monkeypatch.chdir(finished[1])
-    assert find_runs("openai-community/gpt2", Selection()) is None
+    with pytest.raises(InputError, match="neither a run folder nor a weights file"):
+        jaxfourier.circuit("openai-community/gpt2")
 
 
 def test_other_bad_sources(finished, tiny_gpt2, tmp_path):

@@ -1,6 +1,9 @@
 """Few-shot analyses and greedy decoding, against PyTorch on whole prompts."""
 
 import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -9,11 +12,8 @@ import torch
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.inference import batching, decoding, generation
-from jaxfourier.inference.generation import generate
 from jaxfourier.inference.subject import model_of
-from jaxfourier.tasks.quiz import Question, shots_as_text
 from tests.support import NUMBER_IDS, fourier_rows, save_tiny, tiny_tokenizer
 
 ASKED = {"task": {"max_operand": 30, "suffix": "="}, "limit": 33, "shots": 2}
@@ -34,14 +34,55 @@ def splitting_digits():
     return with_bos(tokenizer)
 
 
-def whole_prompts(tokenizer, quiz):
+def whole_prompts(tokenizer, subject, task, texts):
+    """Each text after the first two problems of the training split."""
+
     def piece(text):
         return tokenizer.encode(text, add_special_tokens=False).ids
 
     start = [tokenizer.token_to_id("<s>")]
-    for shot in quiz.shots:
-        start += piece(shot.text) + piece(str(shot.answer)) + piece("\n")
-    return [torch.tensor([start + piece(question.text)]) for question in quiz.questions]
+    shots = jaxfourier.examples(subject, task=task, split="train", limit=ASKED["shots"])
+    for shot, answer in zip(*shots, strict=True):
+        start += piece(shot) + piece(str(answer)) + piece("\n")
+    return [torch.tensor([start + piece(text)]) for text in texts]
+
+
+def ask(model, out, **options):
+    """The reply to each prompt, and whether it was cut off."""
+    out.unlink(missing_ok=True)
+    jaxfourier.ask(model, out, **options)
+    lines = map(json.loads, out.read_text().splitlines())
+    return {line["prompt"]: (line["answer"], line["truncated"]) for line in lines}
+
+
+class Endpoint(BaseHTTPRequestHandler):
+    """Records each prompt, and replies with 1."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.prompts.append(request["prompt"])
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'{"choices": [{"text": "1", "finish_reason": "stop"}]}')
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def sent(tmp_path):
+    """Asks a server on loopback. Returns the questions, and the texts that the server was sent."""
+    with HTTPServer(("127.0.0.1", 0), Endpoint) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+
+        def ask_server(**options):
+            server.prompts = []
+            options |= {"endpoint": url, "completions": True, "concurrency": 1}
+            return list(ask("model", tmp_path / "answers.jsonl", **options)), server.prompts
+
+        yield ask_server
+        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -54,9 +95,9 @@ def test_few_shot_analyses_match_pytorch(tmp_path, monkeypatch, family, config, 
     tokenizer = with_bos(tiny_tokenizer())
     model = save_tiny(tmp_path, family, tokenizer, **config).requires_grad_(False)
     subject = jaxfourier.load(tmp_path)
-    quiz = PromptRequest(**ASKED).quiz(None)
-    prompts = whole_prompts(tokenizer, quiz)
-    truths = torch.tensor([question.answer for question in quiz.questions])
+    texts, answers = jaxfourier.examples(subject, task=ASKED["task"], limit=ASKED["limit"])
+    prompts = whole_prompts(tokenizer, subject, ASKED["task"], texts)
+    truths = torch.from_numpy(answers)
 
     def number_logits():
         return torch.stack([model(prompt).logits[0, -1, NUMBER_IDS] for prompt in prompts])
@@ -107,15 +148,17 @@ def test_the_folded_head_of_an_rms_norm_is_not_centred(tmp_path, family, offset)
     np.testing.assert_allclose(folded, expected, atol=1e-6)
 
 
-def test_examples_come_from_the_training_split_and_are_never_asked():
-    task = {"max_operand": 20}
-    train = PromptRequest(task, "train").quiz(None).questions
+def test_examples_come_from_the_training_split_and_are_never_asked(sent):
+    task = {"max_operand": 8}
+    train, _ = sent(task=task, split="train", limit=3)
+    assert all(text.endswith(" Answer: ") for text in train)
+    shots = "".join(f"{text}{sum(map(int, re.findall('[0-9]+', text)))}\n" for text in train)
     for split in ("train", "test"):
-        quiz = PromptRequest(task, split, shots=3).quiz(None)
-        assert quiz.shots == train[:3]
-        assert not set(quiz.shots) & set(quiz.questions)
-    assert PromptRequest("smoke", shots=1).quiz(None).task.suffix == " Answer: "
-    assert shots_as_text(train[:1]).endswith(f" Answer: {train[0].a + train[0].b}\n")
+        questions, texts = sent(task=task, split=split, shots=3)
+        assert texts == [shots + question for question in questions] != []
+        assert not set(train) & set(questions)
+    [question], _ = sent(task="smoke", shots=1, limit=1)
+    assert question.endswith(". Answer: ")
 
 
 @pytest.mark.parametrize(
@@ -129,8 +172,9 @@ def test_refuses_shots_that_cannot_work(tiny_gpt2, shots, message):
 def test_suppressed_tokens_and_an_exported_runs_answer_length(tmp_path):
     tokenizer = tiny_tokenizer()
     model = save_tiny(tmp_path, "gpt2", tokenizer)
-    questions = [Question(a, 3, f"{a}+3=", 0) for a in range(4)]
-    prompts = torch.tensor([tokenizer.encode(question.text).ids for question in questions])
+    asked = {"task": {"templates": ["{a}+{b}"], "suffix": "=", "max_operand": 9}, "limit": 4}
+    texts, _ = jaxfourier.examples(jaxfourier.load(tmp_path), **asked)
+    prompts = torch.tensor([tokenizer.encode(text).ids for text in texts])
     likeliest = model(prompts).logits[:, -1].argmax(dim=-1).tolist()
     allowed = set(NUMBER_IDS) - set(likeliest)
     suppressed = sorted(set(range(tokenizer.get_vocab_size())) - allowed)
@@ -139,9 +183,8 @@ def test_suppressed_tokens_and_an_exported_runs_answer_length(tmp_path):
     expected = tokenizer.decode_batch(model.generate(prompts)[:, -2:].tolist())
 
     def replies(max_tokens):
-        batches = generate(model_of(jaxfourier.load(tmp_path)), [], questions, max_tokens)
-        found = sorted((each.index, each.text, each.truncated) for it in batches for each in it)
-        return [reply[1:] for reply in found]
+        found = ask(tmp_path, tmp_path / "answers.jsonl", max_tokens=max_tokens, **asked)
+        return [found[text] for text in texts]
 
     assert replies(2) == [(text, True) for text in expected]
     config = json.loads((tmp_path / "config.json").read_text()) | {"trained_by_jaxfourier": True}
@@ -166,13 +209,12 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkey
         model.get_output_embeddings().weight[[end, newline]] *= 2
     model.save_pretrained(tmp_path)
     task = {"max_operand": 30, "templates": ["{a}+{b}", "Sum {b},{a}"], "suffix": "="}
-    quiz = PromptRequest(**ASKED | {"task": task}).quiz(None)
-    loaded = model_of(jaxfourier.load(tmp_path))
-    batches = generate(loaded, quiz.shots, quiz.questions, 6)
-    found = {each.index: (each.text, each.truncated) for batch in batches for each in batch}
+    subject, out = jaxfourier.load(tmp_path), tmp_path / "answers.jsonl"
+    found = ask(subject, out, max_tokens=6, **ASKED | {"task": task})
+    assert len(found) == ASKED["limit"]
 
     expected, endings = {}, set()
-    for index, prompt in enumerate(whole_prompts(tokenizer, quiz)):
+    for question, prompt in zip(found, whole_prompts(tokenizer, subject, task, found), strict=True):
         written = []
         while len(written) < 6:
             with torch.no_grad():
@@ -181,7 +223,7 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkey
             text = tokenizer.decode(written)
             if has_ended := written[-1] == end or "\n" in text:
                 break
-        expected[index] = text.split("\n")[0].strip(), not has_ended
+        expected[question] = text.split("\n")[0].strip(), not has_ended
         endings.add(written[-1] if has_ended else None)
     assert found == expected
     assert endings == {end, newline, None}
@@ -189,8 +231,7 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkey
     # Without examples, a line break before any text does not end the answer.
     script = iter([newline, tokenizer.token_to_id("7"), newline])
     monkeypatch.setattr(generation, "_next_tokens", lambda _, last, *__: (last, [next(script)] * 2))
-    [[only]] = generate(loaded, [], quiz.questions[:1], 6)
-    assert (only.text, only.truncated) == ("7", False)
+    assert list(ask(subject, out, task=task, limit=1, max_tokens=6).values()) == [("7", False)]
 
     with pytest.raises(InputError, match="Lower --shots or --max-tokens"):
-        next(generate(loaded, quiz.shots, quiz.questions, 120))
+        ask(subject, out, max_tokens=120, **ASKED | {"task": task})
