@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.models.hf.families.table import FAMILIES, family_of, transformer_config
-from jaxfourier.models.hf.pretrained import Pretrained
+from jaxfourier.models.hf.families.table import family_of, transformer_config
 from jaxfourier.models.hf.resolving import resolved_content
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks import packing
@@ -40,7 +39,7 @@ def layers_in_pytorch(model, ids):
 
         module.register_forward_hook(hook)
 
-    for block in getattr(model.base_model, FAMILIES[model.config.model_type].layers):
+    for block in getattr(model.base_model, "h", None) or model.base_model.layers:
         [attention] = (each for each in block.children() if "Attention" in type(each).__name__)
         is_post_norm = model.config.model_type == "olmo2"
         record(block.post_attention_layernorm if is_post_norm else attention, "attn_out")
@@ -126,9 +125,8 @@ def test_every_layer_matches_pytorch_and_so_does_the_export(tmp_path, caplog, fa
     np.testing.assert_allclose(layers_in_pytorch(again, IDS)[0], logits, atol=1e-5, rtol=0)
 
     # As transformers 4 wrote it: the keys that were given, and no rope_parameters.
-    modern = Pretrained(str(folder)).config
     change_config(folder, ["rope_parameters"], **config)
-    assert Pretrained(str(folder)).config == modern
+    assert jaxfourier.load(folder).model.config == subject.model.config
 
 
 @pytest.mark.parametrize(
@@ -206,7 +204,7 @@ def test_scores_beyond_float16_stay_exact(tmp_path):
         IDS,
     )
     subject = jaxfourier.load(tmp_path, dtype="float16")
-    assert {str(weight.dtype) for weight in subject._model.weights.values()} == {"float16"}
+    assert {str(weight.dtype) for weight in subject.weights.values()} == {"float16"}
     np.testing.assert_allclose(subject.logits(IDS), expected, atol=1e-5, rtol=0)
 
 
@@ -227,13 +225,13 @@ def test_a_16_bit_model_is_widened_one_matrix_at_a_time():
 
 def test_reads_the_older_and_the_newer_keys_of_neox(tmp_path):
     save_tiny(tmp_path, "gpt_neox")
-    expected = dict(Pretrained(str(tmp_path)).stream())
+    expected = jax.device_get(dict(jaxfourier.load(tmp_path).weights))
     tensors = load_file(tmp_path / "model.safetensors")
     tensors["lm_head.weight"] = tensors.pop("embed_out.weight")
     for buffer in ("bias", "masked_bias", "rotary_emb.inv_freq"):
         tensors[f"gpt_neox.layers.1.attention.{buffer}"] = torch.ones(2, dtype=torch.bool)
     save_file(tensors, tmp_path / "model.safetensors")
-    np.testing.assert_equal(dict(Pretrained(str(tmp_path)).stream()), expected)
+    np.testing.assert_equal(jax.device_get(dict(jaxfourier.load(tmp_path).weights)), expected)
 
 
 @pytest.mark.download

@@ -56,12 +56,13 @@ def test_tables_ask_for_the_highest_precision():
     assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
-def test_the_attention_rate_mixes_in_ones_and_stays_causal():
+def test_the_attention_rate_mixes_in_ones_and_stays_causal(tmp_path):
+    file = save(tmp_path / "w.safetensors", random_tensors(MODULUS))
+    prompts = [[a, b, MODULUS] for a, b in np.ndindex(MODULUS, MODULUS)]
+
     def pattern(rate):
-        config, _, weights, prompts = tiny("{a} {b} =", rate)
-        rows = packing.joined(packing.pad(np.array(prompts)[None]))
-        run = jax.jit(lambda own: plain_transformer(config, own, rows, False, ["attn_pattern"]))
-        return np.array(*run(weights)[2].values())
+        subject = jaxfourier.load(file, attention_rate=rate)
+        return subject.activations(prompts, ["attn_pattern"])["attn_pattern"]
 
     expected = 0.25 * pattern(1.0) + 0.75 * np.tril(np.ones((3, 3)))
     np.testing.assert_allclose(pattern(0.25), expected, atol=1e-6)

@@ -4,6 +4,7 @@ import sys
 from http.server import BaseHTTPRequestHandler
 
 import huggingface_hub.constants
+import jax
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,6 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.models.hf import repository
 from jaxfourier.models.hf.families.table import transformer_config
-from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import resolved_content
 from jaxfourier.models.weights import count_parameters
@@ -227,12 +227,16 @@ def test_refuses_a_truncated_file(folder, kept):
 )
 def test_reads_pytorchs_own_files(folder, monkeypatch, name, wrapped):
     dtype = "bfloat16" if name == "last.pth" else "float32"
-    expected = dict(Pretrained(str(folder)).stream(dtype))
+
+    def read():
+        return jax.device_get(dict(jaxfourier.load(folder, dtype=dtype).weights))
+
+    expected = read()
     weights = load_file(folder / "model.safetensors")
     torch.save(wrapped(weights), folder / name, _use_new_zipfile_serialization=name != "ckpt.pt")
     torch.save({}, folder / "optimizer.pt")
     (folder / "model.safetensors").unlink()
-    np.testing.assert_equal(dict(Pretrained(str(folder)).stream(dtype)), expected)
+    np.testing.assert_equal(read(), expected)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(InputError, match=r"needs PyTorch.*\[torch\]"):
         jaxfourier.load(folder / name)

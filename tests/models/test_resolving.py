@@ -11,10 +11,8 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.inference import batching, generation
 from jaxfourier.inference.subject import model_of
-from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.hf.resolving import chat_prompts
 from jaxfourier.runs import exporting
-from jaxfourier.tasks.encodings.base import NumberEncoding
 from jaxfourier.tasks.quiz import Question, as_chat, encode_shots
 from jaxfourier.tasks.tokenizer import Tokenizer
 from tests.support import save_tiny
@@ -57,11 +55,11 @@ def script(monkeypatch, tokens):
 
 def test_a_prefix_space_is_before_the_prompt_alone(tmp_path):
     saved(tmp_path, theirs := like_gpt2(add_prefix_space=True))
-    ours = Pretrained(str(tmp_path)).tokenizer
+    ours = jaxfourier.load(tmp_path).tokenizer
     assert ours.number_ids.tolist() == theirs.convert_tokens_to_ids(list(map(str, range(30))))
     assert len(ours.spaced_number_ids) == 20
     assert ours.encode(["12+3"], 9).tolist() == [theirs.encode("12+3")]
-    assert ours.decode(encode_shots(NumberEncoding(ours), SHOTS, 99)) == " 1+2: 3\n4+8: 12\n"
+    assert ours.decode(encode_shots(ours, SHOTS, 99)) == " 1+2: 3\n4+8: 12\n"
 
     # An arm that was begun before format 5 keeps the tokens that it was trained on.
     kept = Tokenizer.from_json("", ours.to_json().encode())
@@ -72,8 +70,8 @@ def test_a_prefix_space_is_before_the_prompt_alone(tmp_path):
 @pytest.mark.parametrize("legacy", [True, False])
 def test_sentencepiece_gets_no_spaces_between_pieces_and_no_end_token(tmp_path, legacy):
     saved(tmp_path, theirs := like_llama(add_eos_token=True, legacy=legacy), "llama")
-    ours = Pretrained(str(tmp_path)).tokenizer
-    preamble = encode_shots(NumberEncoding(ours), SHOTS, 64)
+    ours = jaxfourier.load(tmp_path).tokenizer
+    preamble = encode_shots(ours, SHOTS, 64)
     [question] = ours.encode(["5+6: "], 64, len(preamble)).tolist()
     assert [*preamble, *question, 2] == theirs.encode("1+2: 3\n4+8: 12\n5+6: ")
     assert preamble[0] == 1
@@ -98,11 +96,11 @@ def test_a_reply_ends_at_any_token_that_the_model_names(tmp_path, monkeypatch, c
 
 def test_a_pad_token_without_a_row_is_harmless(tmp_path):
     saved(tmp_path, theirs := like_gpt2())
-    before = Pretrained(str(tmp_path)).tokenizer
+    before = jaxfourier.load(tmp_path).tokenizer
     theirs.add_special_tokens({"pad_token": "[PAD]"})
     theirs("1", padding="max_length", max_length=9)  # The file then pads too.
     theirs.save_pretrained(tmp_path)
-    after = Pretrained(str(tmp_path)).tokenizer
+    after = jaxfourier.load(tmp_path).tokenizer
     assert after.size == before.size and "pad_token" not in after.source.tokenizer
     assert after.encode_piece("1[PAD]") == before.encode_piece("1[PAD]")
 
@@ -162,7 +160,7 @@ def test_a_template_gets_every_token_that_transformers_gives_it(tmp_path):
     options = {"tokenize": False, "add_generation_prompt": True}
     expected = theirs.apply_chat_template(chat, **options)
     assert expected.startswith("<sep>|<cls>|<mask>|<image>|<turn>||")
-    ours = Pretrained(str(tmp_path)).tokenizer
+    ours = jaxfourier.load(tmp_path).tokenizer
     assert chat_prompts(ours, [chat]) == [expected]
 
     (exported := tmp_path / "exported").mkdir()  # The tokenizer of a run that is exported.
@@ -174,13 +172,13 @@ def test_a_template_gets_every_token_that_transformers_gives_it(tmp_path):
     theirs.add_special_tokens({"pad_token": "[PAD]"})
     theirs.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"pad_token '\[PAD\]', which the model has no embedding"):
-        chat_prompts(Pretrained(str(tmp_path)).tokenizer, [chat])
+        jaxfourier.ask(tmp_path, tmp_path / "answers.jsonl", chat=True)
 
 
 def test_named_templates_need_a_default(tmp_path):
     saved(tmp_path, like_gpt2(chat_template={"rag": TEMPLATE, "tool_use": TEMPLATE}))
     with pytest.raises(InputError, match='none is named "default"'):
-        chat_prompts(Pretrained(str(tmp_path)).tokenizer, [as_chat([], SHOTS[0])])
+        jaxfourier.ask(tmp_path, tmp_path / "answers.jsonl", chat=True)
 
 
 THINKING_TEMPLATE = TEMPLATE + (

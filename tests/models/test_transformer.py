@@ -6,11 +6,9 @@ import torch
 from jax.tree_util import Partial
 
 import jaxfourier
-from jaxfourier.inference import forward
 from jaxfourier.models.context import SITES
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.hf.families import gpt2
-from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import random_weights
 from jaxfourier.tasks import packing
 from tests.support import plain_transformer, save_tiny_gpt2
@@ -19,8 +17,8 @@ IDS = np.random.default_rng(0).integers(0, 300, (3, 7))
 
 
 def read(folder, dtype=np.float32):
-    model = Pretrained(str(folder))
-    weights = model.body() | {"embedding": model.embedding()}
+    model = jaxfourier.Transformer.from_pretrained(folder)
+    weights = jax.device_get(model.weights)
     return model.config, {name: jnp.asarray(value, dtype) for name, value in weights.items()}
 
 
@@ -132,20 +130,19 @@ def test_a_row_depends_on_its_ancestors_alone(tiny_gpt2):
     assert rows.tokens[np.abs(gradient).sum(-1) > 0].tolist() == [1, 4]
 
 
-def test_a_hook_reaches_later_layers_and_a_new_one_compiles_nothing(tmp_path):
+def test_a_hook_reaches_later_layers_and_a_new_one_compiles_nothing(tmp_path, caplog):
     model = save_tiny_gpt2(tmp_path)
-    subject, programs = jaxfourier.load(tmp_path), []
+    subject = jaxfourier.load(tmp_path)
     prompts = ["Total of 3 and 4", "Total of 5 and 7", "Total of 1 and 1"]
     ids, mlp = torch.tensor(list(map(subject.encode, prompts))), model.transformer.h[0].mlp
-    for matrix in torch.randn(2, 16, 16) / 4:
+    for is_second, matrix in zip((False, True), torch.randn(2, 16, 16) / 4, strict=True):
         with torch.no_grad(), mlp.register_forward_hook(lambda _, __, out, m=matrix: out @ m):
             expected = model(ids).logits[:, -1]
         hooks = {("mlp_out", 0): lambda state, matrix=matrix: state @ matrix.numpy()}
-        np.testing.assert_allclose(
-            subject.run(prompts, hooks=hooks).logits, expected, atol=1e-5, rtol=0
-        )
-        programs.append(forward._compiled_layer._cache_size())
-    assert programs[0] == programs[1]
+        with jax.log_compiles(is_second):
+            logits = subject.run(prompts, hooks=hooks).logits
+        np.testing.assert_allclose(logits, expected, atol=1e-5, rtol=0)
+    assert "Compiling" not in caplog.text
 
 
 def test_dropout_keeps_the_mean_and_draws_a_new_mask_each_time():
@@ -157,7 +154,7 @@ def test_dropout_keeps_the_mean_and_draws_a_new_mask_each_time():
 
 
 def test_random_weights_follow_gpt2s_scheme(tiny_gpt2):
-    weights = random_weights(Pretrained(str(tiny_gpt2)).config, seed=3, std=0.1)
+    weights = random_weights(read(tiny_gpt2)[0], seed=3, std=0.1)
     assert weights["blocks.0.mlp_input.weight"].std() == pytest.approx(0.1, rel=0.1)
     for name in ("blocks.1.mlp_output.weight", "blocks.0.attention.output.weight"):
         assert weights[name].std() == pytest.approx(0.05, rel=0.15)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,6 @@ from jaxfourier import InputError
 from jaxfourier.analyses.modular.passes import pair_logits
 from jaxfourier.cli.commands import app
 from jaxfourier.inference.subject import model_of
-from jaxfourier.models.grokking.weights_file import read_weights_file
 from tests.circuits import planted, random_tensors, save
 
 PIZZA = Path(__file__).parents[3] / "shared/data/pizza"
@@ -76,9 +76,11 @@ def test_a_square_matrix_is_turned_the_way_that_answers(tmp_path):
         4, 32, 128
     )
     tensors[ATTENTION + "W_O"] = tensors[ATTENTION + "W_O"] @ mixing.T
-    expected = read_weights_file(save(tmp_path / "w.safetensors", tensors))
+    expected = jaxfourier.load(save(tmp_path / "w.safetensors", tensors))
     tensors[ATTENTION + "W_O"] = tensors[ATTENTION + "W_O"].T
-    np.testing.assert_equal(read_weights_file(torch_file(tmp_path / "w.pt", tensors)), expected)
+    found = jaxfourier.load(torch_file(tmp_path / "w.pt", tensors))
+    assert found.model.config == expected.model.config
+    np.testing.assert_equal(*jax.device_get([dict(found.weights), dict(expected.weights)]))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_a_run_takes_no_attention_rate(tiny_gpt2):
 
 @pytest.mark.skipif(not PIZZA.exists(), reason="The authors' weights are not ours to distribute.")
 def test_the_clock_and_the_pizza_of_zhong_et_al(caplog):
-    read_weights_file(PIZZA / "model_p99zdpze5l.pt")
+    jaxfourier.load(PIZZA / "model_p99zdpze5l.pt")
     assert "give --attention-rate 0" in caplog.text
     [pizza] = jaxfourier.circuit(PIZZA / "model_p99zdpze5l.pt", attention_rate=0)["runs"]
     assert (pizza["modulus"], pizza["accuracy"]) == (59, 1)
