@@ -12,6 +12,7 @@ from hypothesis import settings
 
 import jaxfourier
 from jaxfourier.report.html import page
+from tests.answers.stand_in_endpoint import StandInEndpoint
 from tests.circuits import TINY_GROKKING
 from tests.storage_emulator import client_environment
 from tests.support import save_tiny_gpt2, write_study
@@ -171,6 +172,15 @@ def grokked(tmp_path_factory):
         "grokked",
         lambda out: jaxfourier.sweep("grokking", out, overrides=changes),
     )
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """An endpoint on loopback for `ask`, which gets no key of the user's."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with StandInEndpoint() as server:
+        yield server
 
 
 @pytest.fixture

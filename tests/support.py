@@ -1,17 +1,23 @@
-"""Tiny Hugging Face models built offline, and small studies on them."""
+"""Tiny Hugging Face models built offline, small studies on them, and readers of their runs."""
 
 import copy
+import json
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
 import huggingface_hub
 import numpy as np
+import orbax.checkpoint as ocp
 import tokenizers
 import tomli_w
 import torch
 import transformers
+from typer.testing import CliRunner
 
+import jaxfourier
+from jaxfourier.cli.commands import app
 from jaxfourier.config.study import parse_study
 from jaxfourier.models.context import BlockContext, Hooks, Site
 from jaxfourier.models.hf import repository
@@ -21,6 +27,7 @@ from jaxfourier.training.step.batches import training_batches
 
 GPT2 = "openai-community/gpt2"
 NUMBERS = 81
+SPLITS = ("train", "validation", "test")
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 _GPT_SHAPE = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 24}
 _ROPE_SHAPE = {
@@ -110,6 +117,22 @@ def write_study(path, base, **changes):
     return path
 
 
+def task_data(task, split="train", **model):
+    """One split of a task, for the built-in model unless `model` names another base."""
+    defaults = {"templates": None, "max_operand": None}  # In place of the preset's own.
+    overrides = {"task": defaults | task, "model": {"context": 64} | model, "arms": {"main": {}}}
+    return jaxfourier.dataset("smoke", split, overrides=overrides)
+
+
+def task_splits(task, **model):
+    return [task_data(task, split, **model) for split in SPLITS]
+
+
+def invoke(*arguments):
+    """Run the command line in this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
 def prepare(base, **changes):
     [arm] = arm_specs(parse_study(study_table(base, **changes)).arms)
     return arm
@@ -189,6 +212,35 @@ def serving_as_hub(handler, folder, monkeypatch):
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.shutdown()
+
+
+def read_json(path):
+    return json.loads(path.read_text("utf-8"))
+
+
+def read_log(run, name="metrics"):
+    """The lines of a log in a run's ARM/seed-N folder."""
+    return list(map(json.loads, (run / f"{name}.jsonl").read_text("utf-8").splitlines()))
+
+
+def saved_steps(run):
+    names = {path.name for path in (run / "checkpoints").glob("*")}
+    return sorted(int(at) for at in names if at.isdecimal() and f"{at}.incomplete" not in names)
+
+
+def read_checkpoint(run, step):
+    """Its weights, optimizer and position, read by Orbax alone."""
+    options = ocp.CheckpointManagerOptions(read_only=True)
+    with ocp.CheckpointManager(run / "checkpoints", options=options) as manager:
+        return dict(manager.restore(step).items())
+
+
+def rewind(run, step):
+    """Leave a finished run as if it had been killed after its checkpoint of this step."""
+    (run / "outcome.json").unlink()
+    for later in saved_steps(run):
+        if later > step:
+            shutil.rmtree(run / f"checkpoints/{later}")
 
 
 def snapshot(folder):

@@ -13,25 +13,16 @@ import time
 import numpy as np
 import pytest
 import safetensors.numpy
-from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.answers import dispatch
 from jaxfourier.answers.journal import open_journal
 from jaxfourier.api import asking
-from jaxfourier.cli.commands import app
 from jaxfourier.inference.generation import Generation
-from tests.answers.stand_in_endpoint import StandInEndpoint, completion, refusal, text_completion
+from tests.answers.stand_in_endpoint import completion, refusal, text_completion
+from tests.support import invoke
 
 KEY = "sk-made-up-for-this-test"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with StandInEndpoint() as server:
-        yield server
 
 
 @pytest.fixture
@@ -45,9 +36,7 @@ def ask(server, out, tmp_path):
 
     def run(*options, model="adder"):
         usual = ["--out", out, "--endpoint", server.url, "--task", study, "--limit", 8, "--json"]
-        result = CliRunner().invoke(app, ["ask", model, *map(str, [*usual, *options])])
-        assert isinstance(result.exception, SystemExit | None), result.exception
-        return result
+        return invoke("ask", model, *usual, *options)
 
     return run
 

@@ -5,12 +5,10 @@ import sys
 
 import pytest
 from scipy.stats import binomtest
-from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.analyses.behaviour.file_errors import wilson_share
 from jaxfourier.answers import reading
-from jaxfourier.cli.commands import app
+from tests.support import invoke
 
 ROWS = [(15, 93, "108"), (20, 31, "61"), (7, 8, "16"), (100, 200, "280"), (1, 2, "no idea")]
 CSV = "a,b,answer\n" + "".join(f"{a},{b},{answer}\n" for a, b, answer in ROWS)
@@ -30,7 +28,7 @@ def saved(tmp_path):
 
 
 def errors(*arguments):
-    return CliRunner().invoke(app, ["errors", *map(str, arguments)])
+    return invoke("errors", *arguments)
 
 
 SAVED_AS = {
@@ -181,9 +179,10 @@ def test_multiplication(saved):
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 7), (7, 7), (2, 3), (93, 1000)])
-def test_the_interval_is_wilsons(count, total):
-    share = wilson_share(count, total)
-    assert (share.low, share.high) == pytest.approx(
+def test_the_interval_is_wilsons(saved, count, total):
+    path = saved("a,b,answer\n" + "1,2,13\n" * count + "1,2,4\n" * (total - count))
+    share = jaxfourier.file_errors(path)["multiple_of_10_share"]
+    assert (share["low"], share["high"]) == pytest.approx(
         binomtest(count, total).proportion_ci(0.95, "wilson")
     )
 

@@ -10,23 +10,17 @@ import time
 import tomllib
 
 import pytest
-from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.cli.commands import app
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
 from jaxfourier.devices import usable_cores
 from tests.processes import Command
-from tests.support import hub_settings
+from tests.support import hub_settings, invoke
 
 COMMAND = [sys.executable, "-m", "jaxfourier"]
 RUN_KEYS = {"arm", "seed", "status", "step", "val_accuracy", "test_accuracy", "test_loss"}
 ROW_KEYS = {"arm", "seed", "step", "site", "band", "rank", "degenerate", "loss", "accuracy"}
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def test_smoke_runs_offline_without_torch_and_survives_signals(tmp_path):

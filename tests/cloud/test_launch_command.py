@@ -2,18 +2,17 @@ import json
 import shlex
 
 import pytest
-from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.api import launching
-from jaxfourier.cli.commands import app
 from jaxfourier.runs.folder import RunFolder
+from tests.support import invoke
 
 PLACE = ["--out", "gs://bucket/my runs", "--devices", "v6e-8", "--zone", "us-east5-b"]
 
 
 def launch(*flags):
-    return CliRunner().invoke(app, ["launch", "smoke", *PLACE, *flags], catch_exceptions=False)
+    return invoke("launch", "smoke", *PLACE, *flags)
 
 
 def test_a_dry_run_needs_no_gcloud_and_prints_what_a_launch_runs(cloud, tmp_path, monkeypatch):
