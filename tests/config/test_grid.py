@@ -3,6 +3,7 @@ import json
 import tomllib
 
 import pytest
+import tomli_w
 
 import jaxfourier
 from jaxfourier import InputError
@@ -15,7 +16,7 @@ from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.contrasts import GridRow
 from jaxfourier.studies.study_results import study_results
-from tests.support import prepare, snapshot, write_study
+from tests.support import snapshot, task_data, write_study
 
 STUDY = """
 train.epochs = 3
@@ -68,24 +69,25 @@ def test_any_value_gives_a_folders_name():
         ({f"train.{key}": [*range(1, 999)] for key in ("lr", "eps", "epochs")}, "limit is 1,000"),
     ],
 )
-def test_a_bad_grid_is_explained(grid, message):
+def test_a_bad_grid_is_explained(tmp_path, grid, message):
+    (tmp_path / "study.toml").write_text(tomli_w.dumps({"grid": grid}))
     with pytest.raises(InputError, match=message):
-        parse_study({"grid": grid})
+        jaxfourier.plan(tmp_path / "study.toml")
 
 
 def test_a_grid_hides_no_misplaced_value():
     with pytest.raises(InputError, match="train: should be a table"):
-        parse_study({"train": 3, "grid": {"train.lr": [1e30]}})
+        jaxfourier.plan("smoke", overrides={"train": 3, "grid.train.lr": [1e30]})
 
 
-def test_a_fraction_of_the_data_is_a_subset_and_keeps_the_other_splits(tiny_gpt2):
-    whole, half = (
-        prepare(tiny_gpt2, task={"split": {"train_fraction": share}}).loader.dataset
-        for share in (1, 0.5)
-    )
-    assert half.train.operands.tolist() == whole.train.operands[:36].tolist()
-    assert half.validation.operands.tolist() == whole.validation.operands.tolist()
-    assert half.test.operands.tolist() == whole.test.operands.tolist()
+def test_a_fraction_of_the_data_is_a_subset_and_keeps_the_other_splits():
+    def pairs(split, share):
+        task = {"max_operand": 12, "split": {"train_fraction": share}}
+        return task_data(task, split).operands.tolist()
+
+    assert pairs("train", 0.5) == pairs("train", 1)[:36]
+    assert pairs("validation", 0.5) == pairs("validation", 1)
+    assert pairs("test", 0.5) == pairs("test", 1)
 
 
 def test_a_wider_grid_trains_only_its_new_points_and_is_compared(tiny_gpt2, tmp_path):

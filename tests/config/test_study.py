@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tomli_w
 
+import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import parse_assignment, preset_names, preset_text, read_study
@@ -50,7 +51,7 @@ from jaxfourier.config.study_file import parse_assignment, preset_names, preset_
 )
 def test_a_bad_study_is_explained(assignment, message):
     with pytest.raises(InputError) as error:
-        read_study("smoke", dict([parse_assignment(assignment)]))
+        jaxfourier.plan("smoke", overrides=dict([parse_assignment(assignment)]))
     assert message in str(error.value)
 
 
@@ -68,7 +69,7 @@ def test_a_table_changes_its_own_keys_alone():
 
 def test_all_problems_are_reported_once():
     with pytest.raises(InputError) as error:
-        read_study("smoke", {"train.lr": 0, "model.widht": 3})
+        jaxfourier.plan("smoke", overrides={"train.lr": 0, "model.widht": 3})
     assert len(str(error.value).splitlines()) == 3
 
 
@@ -88,9 +89,9 @@ def test_a_study_saved_on_windows_is_the_same(tmp_path, encoding):
 
 def test_unreadable_studies(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'desk'"):
-        read_study("dsek")
+        jaxfourier.plan("dsek")
     with pytest.raises(InputError, match="neither a study file nor a preset"):
-        read_study("~nobody-here/study.toml")
+        jaxfourier.plan("~nobody-here/study.toml")
     for content, message in (
         (b"\nseeds = [1,,]", "line 2"),
         (b"# caf\xe9", "not UTF-8"),
@@ -98,7 +99,7 @@ def test_unreadable_studies(tmp_path):
     ):
         (tmp_path / "study.toml").write_bytes(content)
         with pytest.raises(InputError, match=message):
-            read_study(tmp_path / "study.toml")
+            jaxfourier.plan(tmp_path / "study.toml")
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -143,7 +144,7 @@ def test_desk_is_two_cells_of_the_tuning_grid_on_other_seeds():
 
 
 def test_a_table_that_an_arm_overrides_is_told_too(caplog):
-    read_study("smoke", {"embedding": {"frozen": False}})
+    jaxfourier.plan("smoke", overrides={"embedding": {"frozen": False}})
     assert "Arm frozen keeps its own embedding.frozen" in caplog.text
 
 

@@ -1,31 +1,37 @@
 import numpy as np
 import pytest
+from flax import nnx
 
+import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.config.settings import TaskSettings
-from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.tasks import packing
-from jaxfourier.tasks.dataset import build_dataset, example_prompt
-from jaxfourier.tasks.tokenizer import Tokenizer
-from tests.support import GPT2, tiny_tokenizer
+from tests.support import GPT2, SPLITS, task_data, task_splits, tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
 
 
-def build(**settings):
-    settings = TaskSettings.model_validate({"max_operand": 40} | settings)
-    return build_dataset(settings, Tokenizer("tiny", tiny_tokenizer()), 32)
+@pytest.fixture
+def build(tiny_gpt2):
+    def build(part="test", **task):
+        return task_data({"max_operand": 40} | task, part, base=tiny_gpt2, context=32)
+
+    return build
 
 
-def texts(examples):
-    return tiny_tokenizer().decode_batch([row[row >= 0].tolist() for row in examples.prompts])
+def texts(data):
+    """The prompts as the model reads them."""
+    rows = zip(data.tokens, data.mask, strict=True)
+    return TOKENIZER.decode_batch([tokens[mask].tolist() for tokens, mask in rows])
 
 
 @pytest.mark.parametrize("by", ["random", "operands", "range"])
-def test_every_pair_stands_once_with_its_sum(by):
-    task = build(min_operand=3, split={"by": by})
-    pairs = sorted(tuple(sorted(pair)) for split in task.splits for pair in split.operands.tolist())
+def test_every_pair_stands_once_with_its_sum(build, by):
+    splits = [build(part, min_operand=3, split={"by": by}) for part in SPLITS]
+    pairs = sorted(tuple(sorted(pair)) for split in splits for pair in split.operands.tolist())
     assert pairs == [(a, b) for a in range(3, 41) for b in range(a, 41)]
-    for split in task.splits:
-        for (a, b), text, answer in zip(split.operands, texts(split), split.answers, strict=True):
+    for split in splits:
+        assert split.prompts == texts(split)
+        for (a, b), text, answer in zip(split.operands, split.prompts, split.answers, strict=True):
             assert [int(word) for word in text[:-1].split() if word.isdigit()] == [a, b]
             assert answer == a + b
 
@@ -39,27 +45,33 @@ def test_every_pair_stands_once_with_its_sum(by):
         ({"by": "operands"}, None),
     ],
 )
-def test_held_out_operands_reach_the_test_split_alone(split, expected):
-    task = build(split=split)
-    seen = {*task.train.operands.flat, *task.validation.operands.flat}
+def test_held_out_operands_reach_the_test_split_alone(build, split, expected):
+    train, validation, test = (build(part, split=split) for part in SPLITS)
+    seen = {*train.operands.flat, *validation.operands.flat}
     unseen = set(range(41)) - seen
     assert unseen == expected if expected else len(unseen) == 4
-    assert all(unseen & set(pair) for pair in task.test.operands.tolist())
+    assert all(unseen & set(pair) for pair in test.operands.tolist())
 
 
 def test_the_data_seed_alone_sets_the_split():
-    assert build().digest() == build().digest() != build(data_seed=1).digest()
+    for part in SPLITS:
+        first, again, other = (
+            task_data({"max_operand": 20, "data_seed": seed}, part).prompts for seed in (0, 0, 1)
+        )
+        assert first == again != other
+    with pytest.raises(InputError, match="The arms have different data"):
+        jaxfourier.dataset("smoke", overrides={"arms.frozen.task.data_seed": 1})
 
 
 @pytest.mark.parametrize(
     ("settings", "form"),
     [
         ({"name": "rpn"}, "{0},{1}+"),
-        ({"templates": ["{x.y} {b}/{a}"], "suffix": "= "}, "{{x.y}} {1}/{0}= "),
+        ({"templates": ["{x.y} {b}|{a}"], "suffix": "= "}, "{{x.y}} {1}|{0}= "),
     ],
 )
-def test_templates_are_plain_text(settings, form):
-    examples = build(**settings).test
+def test_templates_are_plain_text(build, settings, form):
+    examples = build(**settings)
     assert texts(examples) == [form.format(*pair) for pair in examples.operands]
 
 
@@ -71,19 +83,20 @@ def test_templates_are_plain_text(settings, form):
         ({"suffix": "x" * 40}, "context takes 1 to 32"),
     ],
 )
-def test_refuses(settings, message):
+def test_refuses(build, settings, message):
     with pytest.raises(InputError, match=message):
         build(**settings)
 
 
 @pytest.mark.download
 def test_the_papers_task_on_gpt2():
-    tokenizer = Pretrained(GPT2).tokenizer
+    splits = task_splits({}, base=GPT2)
+    tokenizer = splits[0].tokenizer
     assert (len(tokenizer.number_ids), len(tokenizer.spaced_number_ids)) == (521, 362)
-    task = build_dataset(TaskSettings(), tokenizer, 1024)
-    assert [len(split) for split in task.splits] == [27_352, 3_419, 3_420]
-    assert len(np.union1d(task.token_ids, tokenizer.number_ids)) == 798
-    assert packing.worst_case_rows(task.train.prompts, 16) == 78
+    assert list(map(len, splits)) == [27_352, 3_419, 3_420]
+    read = np.concatenate([split.tokens[split.mask] for split in splits])
+    assert len(np.union1d(read, tokenizer.number_ids)) == 798
+    assert packing.worst_case_rows(np.where(splits[0].mask, splits[0].tokens, -1), 16) == 78
 
     # As one string, the suffix's space would join the answer and make it the spaced token.
     [prompt] = tokenizer.encode(["Put together 15 and 93. Answer: "], 1024)
@@ -93,26 +106,29 @@ def test_the_papers_task_on_gpt2():
     assert prompt[2] == tokenizer.spaced_number_ids[15]
 
 
-def test_multiplication_keeps_exactly_the_products_of_one_token():
-    settings = TaskSettings(name="multiplication", min_operand=2)
-    tokenizer = Tokenizer.builtin("builtin")
-    task = build_dataset(settings, tokenizer, 64)
+def test_multiplication_keeps_exactly_the_products_of_one_token(build):
+    splits = task_splits({"name": "multiplication", "min_operand": 2})
     found = {
         (min(a, b), max(a, b)): answer
-        for split in task.splits
+        for split in splits
         for (a, b), answer in zip(split.operands.tolist(), split.answers.tolist(), strict=True)
     }
     assert found == {(a, b): a * b for a in range(2, 261) for b in range(a, 261) if a * b <= 999}
-    prompt = task.test.prompts[0]
-    [example] = tokenizer.encode([example_prompt(settings, task.test)], 64)
-    assert example.tolist() == prompt[prompt >= 0].tolist()
     with pytest.raises(InputError, match="no product in the number space"):
         build(name="multiplication", min_operand=9)
 
 
-def test_the_example_is_the_papers_where_the_task_has_it():
-    examples = build().test
-    paper = TaskSettings(suffix=" Answer: ")
-    assert example_prompt(paper, examples) == "Put together 15 and 93. Answer: "
-    assert example_prompt(TaskSettings(name="rpn"), examples) == "15,93+"
-    assert example_prompt(TaskSettings(max_operand=40), examples) == texts(examples)[0]
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ({"suffix": " Answer: "}, "Put together 15 and 93. Answer: "),
+        ({"name": "rpn"}, "15,93+"),
+        ({"max_operand": 40}, None),
+        ({"name": "multiplication", "min_operand": 2}, None),
+    ],
+)
+def test_the_example_is_the_papers_where_the_task_has_it_and_otherwise_the_first(task, expected):
+    data = task_data({"min_operand": 15, "max_operand": 93} | task, "test", layers=1)
+    model = jaxfourier.Transformer(data.config, rngs=nnx.Rngs(0))
+    subject = jaxfourier.Subject.from_model(model, data.tokenizer, task=data.task)
+    assert jaxfourier.module_logits(subject).prompt == (expected or data.prompts[0])

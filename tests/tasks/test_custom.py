@@ -5,12 +5,8 @@ import pytest
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.api import asking
-from jaxfourier.config.settings import TaskSettings
-from jaxfourier.config.study_file import read_study
-from jaxfourier.inference.generation import Generation
-from jaxfourier.tasks.dataset import draw_problems
-from tests.support import prepare
+from tests.answers.stand_in_endpoint import completion
+from tests.support import task_data, task_splits
 
 WORDS = ["Total of {a} + {b}"]
 
@@ -19,9 +15,9 @@ def difference(a, b):
     return a - b if a >= b else None
 
 
-def test_every_ordered_pair_gets_the_functions_answer(tiny_gpt2):
+def test_every_ordered_pair_gets_the_functions_answer():
     task = jaxfourier.custom_task(difference, WORDS, min_operand=2, max_operand=20)
-    splits = prepare(tiny_gpt2, task=task).loader.dataset.splits
+    splits = task_splits(task)
     pairs = np.concatenate([split.operands for split in splits])
     assert sorted(pairs.tolist()) == [[a, b] for a in range(2, 21) for b in range(2, a + 1)]
     answers = np.concatenate([split.answers for split in splits])
@@ -30,32 +26,29 @@ def test_every_ordered_pair_gets_the_functions_answer(tiny_gpt2):
 
 @pytest.mark.parametrize("function", [operator.add, lambda a, b: a + b if a > 2 else None])
 def test_mirror_images_of_a_symmetric_function_share_a_split(function):
-    task = TaskSettings(**jaxfourier.custom_task(function, WORDS, max_operand=30))
-    problems = draw_problems(task, None)
-    rows = np.concatenate(list(problems.splits.values()))
-    assert sorted(rows) == list(range(len(problems.answers)))
-    train, validation, test = (
-        set(map(frozenset, problems.operands[rows].tolist())) for rows in problems.splits.values()
-    )
+    splits = task_splits(jaxfourier.custom_task(function, WORDS, max_operand=30))
+    pairs = sorted(pair for split in splits for pair in split.operands.tolist())
+    assert pairs == [[a, b] for a in range(31) for b in range(31) if function(a, b) is not None]
+    train, validation, test = (set(map(frozenset, split.operands.tolist())) for split in splits)
     assert not (train & test or train & validation or validation & test)
-    assert len(problems.splits["test"]) == pytest.approx(len(rows) / 10, rel=0.1)
+    assert len(splits[2]) == pytest.approx(len(pairs) / 10, rel=0.1)
     assert not jaxfourier.custom_task(lambda a, b: (a - b) % 7, WORDS, max_operand=30)["symmetric"]
 
 
 def test_a_custom_task_replaces_the_order_of_a_preset():
     task = jaxfourier.custom_task(difference, WORDS, max_operand=9)
-    assert read_study("rpn", {"task": task}).arms["frozen"].task.order is None
+    overrides = {"task": task, "model.base": "builtin", "arms.frozen": None}
+    assert jaxfourier.dataset("rpn", overrides=overrides).task.order is None
 
 
-def test_ask_scores_it_by_the_functions_answers(tiny_gpt2, tmp_path, monkeypatch):
-    def replies(_model, _shots, questions, *_):
-        yield [
-            Generation(n, str(it.a - it.b + 10 * (n == 0)), False) for n, it in enumerate(questions)
-        ]
+def test_ask_scores_it_by_the_functions_answers(server, tmp_path):
+    def respond(request):
+        a, b = request.pair
+        return completion(str(a - b + 10 * (request.number == 0)))
 
-    monkeypatch.setattr(asking, "generate", replies)
+    server.respond = respond
     task, out = jaxfourier.custom_task(difference, WORDS, max_operand=20), tmp_path / "a.jsonl"
-    found = jaxfourier.ask(tiny_gpt2, out, task=task, limit=5)
+    found = jaxfourier.ask("model", out, task=task, limit=5, endpoint=server.url)
     assert (found["task"], found["wrong"], found["multiple_of_10"]) == ("custom", 1, 1)
     with pytest.raises(InputError, match="their task is custom"):
         jaxfourier.file_errors(out, task="addition")
@@ -77,4 +70,4 @@ def test_ask_scores_it_by_the_functions_answers(tiny_gpt2, tmp_path, monkeypatch
 )
 def test_refuses_what_cannot_be_a_task(tiny_gpt2, function, changes, message):
     with pytest.raises(InputError, match=message):
-        prepare(tiny_gpt2, task=jaxfourier.custom_task(function, WORDS, max_operand=12) | changes)
+        task_data(jaxfourier.custom_task(function, WORDS, max_operand=12) | changes, base=tiny_gpt2)

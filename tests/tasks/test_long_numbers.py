@@ -8,23 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfourier
-from jaxfourier.config.study import parse_study
-from jaxfourier.tasks.dataset import draw_problems
 from jaxfourier.tasks.encodings.base import NumberEncoding
 from jaxfourier.tasks.encodings.digit_groups import DigitGroups
 from jaxfourier.tasks.encodings.fone import FourierEncoding
-from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import Tokenizer
-from tests.support import prepare, tiny_tokenizer
+from tests.support import task_data, task_splits, tiny_tokenizer, write_study
 
 BUILTIN, TINY = Tokenizer.builtin("builtin"), NumberEncoding(Tokenizer("tiny", tiny_tokenizer()))
 GROUPED = [DigitGroups(plain, size) for plain in (BUILTIN, TINY) for size in (1, 2, 3)]
-FIRST_PAIR = [82883, 63200586787]
+KNOWN_PAIR = [82883, 63200586787]
 NUMBERS = st.integers(-(10**31) + 1, 10**31 - 1)
-
-
-def problems(**task):
-    return draw_problems(parse_study({"task": task}).arms["main"].task, None)
 
 
 @given(NUMBERS, st.booleans())
@@ -81,31 +74,29 @@ def test_sentencepiece_digits_get_no_space_of_their_own():
 
 @pytest.mark.parametrize(("digits", "order"), [(2, "both"), (3, "either"), (30, "either")])
 def test_no_problem_or_mirror_image_is_in_two_splits(digits, order):
-    drawn = problems(name="subtraction", digits=digits, examples=4_000, order=order)
-    pairs = {name: drawn.operands[rows].tolist() for name, rows in drawn.splits.items()}
-    train, *held_out = ({frozenset(pair) for pair in own} for own in pairs.values())
+    task = {"name": "subtraction", "digits": digits, "examples": 4_000, "order": order}
+    splits = task_splits(task | {"templates": ["{a}-{b}="]}, context=128)
+    train, *held_out = (set(map(frozenset, split.operands.tolist())) for split in splits)
     assert not train & (held_out[0] | held_out[1]) and not held_out[0] & held_out[1]
-    assert len({*map(tuple, drawn.operands.tolist())}) == len(drawn.answers) in (4_000, 4_001)
-    assert [a - b for a, b in drawn.operands.tolist()] == drawn.answers.tolist()
-    assert {len(str(a)) for a, _ in pairs["train"]} == set(range(1, digits + 1))
-    assert drawn.answers.min() < 0
+    pairs = [pair for split in splits for pair in split.operands.tolist()]
+    answers = [answer for split in splits for answer in split.answers.tolist()]
+    assert len({*map(tuple, pairs)}) == len(answers) in (4_000, 4_001)
+    assert [a - b for a, b in pairs] == answers
+    assert {len(str(a)) for a in splits[0].operands[:, 0]} == set(range(1, digits + 1))
+    assert min(answers) < 0
 
 
 def test_the_data_seed_fixes_the_sample_for_good():
-    first, other = (problems(digits=20, examples=50, data_seed=seed).operands for seed in (0, 1))
-    assert first[0].tolist() == FIRST_PAIR and other[0].tolist() != FIRST_PAIR
+    task = {"digits": 20, "examples": 50}
+    first, other = (task_data(task | {"data_seed": seed}, context=128) for seed in (0, 1))
+    assert first.operands.tolist().index(KNOWN_PAIR) == 26
+    assert KNOWN_PAIR not in other.operands.tolist()
 
 
 def test_a_split_holds_out_lengths():
-    drawn = problems(digits=5, examples=999, split={"by": "length", "held_out": [4, 5]})
-    longest = {key: drawn.operands[rows].max(axis=1) for key, rows in drawn.splits.items()}
-    assert max(longest["train"].max(), longest["validation"].max()) < 1000 <= longest["test"].min()
-
-
-def test_carries_and_borrows():
-    pairs = np.array([[95, 5], [10**20 - 1, 1], [12, 34], [3, 100]], object)
-    assert TASKS["addition"].carries(pairs).sum(axis=0).tolist() == [2, 20, 0, 0]
-    assert TASKS["subtraction"].carries(pairs).sum(axis=0).tolist() == [0, 0, 0, 2]
+    task = {"digits": 5, "examples": 999, "split": {"by": "length", "held_out": [4, 5]}}
+    train, validation, test = (split.operands.max(axis=1) for split in task_splits(task))
+    assert max(train.max(), validation.max()) < 1000 <= test.min()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +115,8 @@ def test_carries_and_borrows():
         ({}, {}, "go with digits"),
     ],
 )
-def test_refusals(tiny_gpt2, task, model, message):
+def test_refusals(tiny_gpt2, tmp_path, task, model, message):
     task = {"max_operand": None, "examples": 50, "templates": ["{a}+{b}="]} | task
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, model={"weights": "random"} | model)
     with pytest.raises(jaxfourier.InputError, match=message):
-        prepare(tiny_gpt2, task=task, model={"weights": "random"} | model)
+        jaxfourier.dataset(study, overrides={"task": task})

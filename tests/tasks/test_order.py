@@ -1,26 +1,26 @@
+import hashlib
+import json
+import re
+
 import numpy as np
 import pytest
 import tomli_w
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.config.settings import TaskSettings
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import preset_names, read_study, study_to_resume
 from jaxfourier.runs.differences import differences, way_out
-from jaxfourier.tasks.dataset import draw_problems, prompt_text
+from tests.support import task_splits
 
 
 def splits(order, **task):
-    settings = TaskSettings.model_validate({"order": order, "max_operand": 30} | task)
-    problems = draw_problems(settings, None)
-    assert problems.answers.tolist() == problems.operands.sum(axis=1).tolist()
-    worded = zip(problems.templates.tolist(), problems.operands.tolist(), strict=True)
-    assert problems.texts(slice(None)) == [
-        prompt_text(settings, form, *pair) for form, pair in worded
-    ]
-    return [list(map(tuple, problems.operands[rows].tolist())) for rows in problems.splits.values()]
+    found = task_splits({"order": order, "max_operand": 30} | task)
+    for data in found:
+        assert data.answers.tolist() == data.operands.sum(axis=1).tolist()
+        asked = [list(map(int, re.findall(r"\d+", prompt))) for prompt in data.prompts]
+        assert asked == data.operands.tolist()
+    return [list(map(tuple, data.operands.tolist())) for data in found]
 
 
 @pytest.mark.parametrize("split", [{}, {"by": "operands"}, {"train_fraction": 0.5}], ids=str)
@@ -34,12 +34,16 @@ def test_a_pair_and_its_mirror_image_keep_the_split_of_the_ascending_task(split)
 
 
 @pytest.mark.parametrize(
-    "task", [{"modulus": 7}, jaxfourier.custom_task(max, "{a} {b}", max_operand=9)]
+    ("preset", "task"),
+    [
+        ("grokking", {"modulus": 7}),
+        ("smoke", jaxfourier.custom_task(max, "{a} {b}", max_operand=9)),
+    ],
 )
-def test_an_order_is_refused_where_every_ordered_pair_is_asked(task):
-    assert TaskSettings.model_validate(task).order is None
-    with pytest.raises(ValueError, match="order does not apply"):
-        TaskSettings.model_validate(task | {"order": "ascending"})
+def test_an_order_is_refused_where_every_ordered_pair_is_asked(preset, task):
+    assert jaxfourier.dataset(preset, overrides={"task": task}).task.order is None
+    with pytest.raises(InputError, match="order does not apply"):
+        jaxfourier.dataset(preset, overrides={"task": task | {"order": "ascending"}})
 
 
 def test_swapped_accuracy_is_that_of_the_swapped_prompts(smoke):
@@ -99,16 +103,20 @@ def test_an_older_folder_refuses_a_file_without_an_order_and_takes_its_preset(tm
     assert resumed == held
 
 
-def test_a_model_without_a_task_gets_the_questions_that_answers_files_hold():
-    quiz = PromptRequest().quiz(None)
-    assert quiz.identity == '{"suffix":" Answer: "}'
-    assert all(question.a <= question.b for question in quiz.questions)
+def test_a_model_without_a_task_gets_the_questions_that_answers_files_hold(server, tmp_path):
+    jaxfourier.ask("model", out := tmp_path / "answers.jsonl", limit=30, endpoint=server.url)
+    lines = list(map(json.loads, out.read_text().splitlines()))
+    digest = hashlib.sha256(b'{"suffix":" Answer: "}').hexdigest()[:12]
+    assert [line["questions"] for line in lines] == [digest] * 30
+    assert all(line["a"] <= line["b"] for line in lines)
 
 
 @pytest.mark.parametrize(("task", "ending"), [({}, "= Answer: "), ({"suffix": ""}, "=")])
-def test_an_empty_suffix_that_is_given_stands_with_shots(tmp_path, task, ending):
-    study = tmp_path / "study.toml"
-    study.write_text(tomli_w.dumps({"task": task | {"templates": ["{a}+{b}="]}}))
-    for choice in (study, task | {"templates": ["{a}+{b}="]}):
-        quiz = PromptRequest(choice, limit=1, shots=2).quiz(None)
-        assert all(each.text.endswith(ending) for each in (*quiz.shots, *quiz.questions))
+def test_an_empty_suffix_that_is_given_stands_with_shots(server, tmp_path, task, ending):
+    task, study = task | {"templates": ["{a}+{b}="]}, tmp_path / "study.toml"
+    study.write_text(tomli_w.dumps({"task": task}))
+    for number, choice in enumerate((study, task)):
+        out = tmp_path / f"{number}.jsonl"
+        jaxfourier.ask("model", out, task=choice, limit=1, shots=2, endpoint=server.url)
+        questions = server.requests[number].body["messages"][::2]
+        assert [turn["content"].endswith(ending) for turn in questions] == [True] * 3

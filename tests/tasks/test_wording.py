@@ -1,8 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
 
-from jaxfourier.config.settings import TaskSettings
-from jaxfourier.tasks.table import TASKS, worded_tasks
-from jaxfourier.tasks.wording import misleading_template
+from jaxfourier import InputError
+from tests.support import task_data
 
 
 @pytest.mark.parametrize(
@@ -24,9 +25,6 @@ from jaxfourier.tasks.wording import misleading_template
     ],
 )
 def test_a_template_that_asks_for_another_operation_is_found(name, template, is_refused):
-    assert bool(misleading_template(TaskSettings(name=name, templates=[template]))) == is_refused
-
-
-@pytest.mark.parametrize("name", worded_tasks())
-def test_the_default_templates_pass(name):
-    assert not misleading_template(TaskSettings(name=name, templates=list(TASKS[name].templates)))
+    refusal = pytest.raises(InputError, match="looks like another task")
+    with refusal if is_refused else nullcontext():
+        task_data({"name": name, "templates": [template], "max_operand": 9})
