@@ -10,11 +10,9 @@ import pytest
 import jaxfourier
 from jaxfourier import distributed, memory
 from jaxfourier.inference import model
-from jaxfourier.models.weights import count_parameters
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.training.planning.hardware import announce, named_hardware, present_hardware
 from tests.processes import Command
-from tests.support import snapshot, write_study
+from tests.support import read_json, snapshot, write_study
 
 # No such backend exists, so JAX fails as it does on a TPU that is in use, and probes no hardware.
 NO_BACKEND = "import jax; jax.config.update('jax_platforms', 'absent')"
@@ -36,7 +34,7 @@ def test_planning_for_other_devices_needs_no_backend(tmp_path):
 
 
 def test_a_model_that_does_not_fit_is_refused_with_what_would(finished, tiny_gpt2, monkeypatch):
-    parameters = count_parameters(RunFolder(finished[1]).arm_record("tuned").decoder)
+    parameters = sum(weight.size for weight in jaxfourier.load(tiny_gpt2).weights.values())
     monkeypatch.setattr(memory, "host_memory_bytes", lambda: 3 * parameters)
     with pytest.raises(jaxfourier.InputError, match=r"in float32.*would fit with --dtype bfloat16"):
         jaxfourier.load(tiny_gpt2)
@@ -91,7 +89,7 @@ def test_a_sweep_names_its_devices_and_can_ask_for_deterministic_kernels(
     jaxfourier.sweep(study, tmp_path / "out", report=False, deterministic=True)
     assert "Devices: 2 x cpu. Precision: float32." in caplog.text
     assert options["train"] == options["evaluate"] == {"xla_gpu_deterministic_ops": True}
-    assert RunFolder(tmp_path / "out").manifest()["sweeps"][0]["deterministic"]
+    assert read_json(tmp_path / "out/manifest.json")["sweeps"][0]["deterministic"]
 
 
 @pytest.mark.parametrize(

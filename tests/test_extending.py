@@ -10,17 +10,14 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.analyses.core.table import ANALYSES
-from jaxfourier.cli.commands import app
 from jaxfourier.models.embedding.edits import EDITS
 from jaxfourier.report.views import VIEWS
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.training.step.optimizers import OPTIMIZERS
-from tests.support import prepare, write_study
+from tests.support import invoke, prepare, read_checkpoint, rewind, write_study
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")
 
@@ -41,8 +38,9 @@ def extended():
 
 @pytest.mark.renders
 def test_an_analysis_gets_its_option_its_files_its_means_and_its_figure(finished, tmp_path):
-    arguments = ["analyze", finished[1], "--arm=tuned", "--only=norms", "--out", tmp_path]
-    printed = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+    printed = invoke(
+        "analyze", finished[1], "--arm=tuned", "--only=norms", "--out", tmp_path
+    ).stdout
     assert 'norms: "norm": [' in printed
 
     expected = []
@@ -88,16 +86,15 @@ def test_an_optimiser_is_planned_sharded_saved_and_resumed(tiny_gpt2, tmp_path):
     assert group["checkpoint_bytes"] == pytest.approx(8 * group["parameters"], abs=16)
 
     summary = jaxfourier.sweep(study, tmp_path / "whole", report=False)
-    run = RunFolder(shutil.copytree(tmp_path / "whole", tmp_path / "cut")).run("main", 0)
-    before, after = (run.checkpoints.restore_weights(step)[1]["positions"] for step in (0, 5))
+    run = shutil.copytree(tmp_path / "whole", tmp_path / "cut") / "main/seed-0"
+    before, after = (read_checkpoint(run, step)["weights"]["positions"] for step in (0, 5))
     steps = np.abs(after - before).max() / 1e-3
     assert steps == pytest.approx(1 + 0.9 + 0.8 + 0.7 + 0.6, rel=0.01)  # A sign times each rate.
 
-    expected = run.checkpoints.restore(10)
-    (run.path / "outcome.json").unlink()
-    run.checkpoints.keep_only({0, 5})
+    expected = read_checkpoint(run, 10)
+    rewind(run, 5)
     assert jaxfourier.sweep(study, tmp_path / "cut", report=False) == summary
-    np.testing.assert_equal(run.checkpoints.restore(10), expected)
+    np.testing.assert_equal(read_checkpoint(run, 10), expected)
 
 
 def test_the_fused_adamw_is_optaxs_even_for_a_run_that_stands_still(tiny_gpt2, tmp_path):

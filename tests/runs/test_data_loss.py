@@ -16,9 +16,8 @@ import pytest
 import jaxfourier
 from jaxfourier import storage
 from jaxfourier.runs.checkpoints import Checkpoints, RunState, orbax_items
-from jaxfourier.runs.folder import RunFolder
 from tests.processes import Command
-from tests.support import snapshot, write_study
+from tests.support import saved_steps, snapshot, write_study
 
 sweep = partial(jaxfourier.sweep, report=False)
 ODD_NAME = r"lr[3e-4] a\b $_$ 100%25 *?#{x}'é"
@@ -64,7 +63,7 @@ def test_a_checkpoint_that_orbax_leaves_incomplete_does_not_count(tmp_path, monk
 
 
 def test_orbax_alone_reads_a_checkpoint(finished):
-    checkpoints = RunFolder(finished[1]).run("scratch", 0).checkpoints
+    checkpoints = Checkpoints(finished[1] / "scratch/seed-0/checkpoints")
     with ocp.CheckpointManager(
         checkpoints.path, options=ocp.CheckpointManagerOptions(read_only=True)
     ) as manager:
@@ -87,7 +86,7 @@ def test_a_run_is_finished_only_once_its_last_checkpoint_is_read_back(study, tmp
         with pytest.raises(jaxfourier.StorageError, match="cannot be read back"):
             sweep(study, out, overrides=often)
     assert jaxfourier.status(out)["runs"][0]["status"] == "unfinished"
-    assert RunFolder(out).run("main", 0).checkpoints.steps() == [0, 5, 10]
+    assert saved_steps(out / "main/seed-0") == [0, 5, 10]
     assert sweep(study, out)["runs"][0]["status"] == "finished"
 
 
@@ -170,7 +169,7 @@ def test_more_epochs_keep_the_former_end_and_remove_its_report(finished, tiny_gp
 
     for epochs in (3, 5):
         sweep(study, out, overrides={"train.epochs": epochs, "checkpoints.every_minutes": 0})
-    assert RunFolder(out).run("main", 0).checkpoints.steps() == [0, 10, 15, 25]
+    assert saved_steps(out / "main/seed-0") == [0, 10, 15, 25]
     assert [*out.glob("figures/*"), *out.glob("results/*")] == [out / "figures/mine.png"]
     assert not (out / "report.html").exists()
 

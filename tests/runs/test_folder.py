@@ -8,7 +8,7 @@ import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.locks import locked
-from tests.support import snapshot, write_study
+from tests.support import read_json, rewind, snapshot, write_study
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_a_damaged_manifest_is_named(copied):
 def test_a_new_description_is_saved_and_outdates_the_report(copied):
     study, out = copied
     jaxfourier.sweep(study, out, overrides={"description": "Second thoughts."}, report=False)
-    assert RunFolder(out).study().description == "Second thoughts."
+    assert read_json(out / "manifest.json")["study"]["description"] == "Second thoughts."
     assert "Second thoughts." in (out / "study.toml").read_text()
     assert not (out / "report.html").exists()
 
@@ -124,7 +124,9 @@ def test_a_damaged_file_of_an_arm_is_named_for_each_run_that_is_left_out(copied,
         jaxfourier.analyze(copied[1], arm="tuned")
 
 
-def test_the_folder_outlives_its_base_model_but_does_not_resume_on_another(tiny_gpt2, tmp_path):
+def test_the_folder_outlives_its_base_model_but_does_not_resume_on_another(
+    tiny_gpt2, tmp_path, caplog
+):
     base = shutil.copytree(tiny_gpt2, tmp_path / "base")
     study, out = write_study(tmp_path / "study.toml", base, seeds=[0, 1]), tmp_path / "out"
     summary = jaxfourier.sweep(study, out, report=False)
@@ -132,11 +134,12 @@ def test_the_folder_outlives_its_base_model_but_does_not_resume_on_another(tiny_
     tensors = load_file(base / "model.safetensors")
     tensors["transformer.h.1.mlp.c_fc.bias"] *= 2
     save_file(tensors, base / "model.safetensors")
-    with pytest.raises(InputError, match="another tokenizer, config or weights"):
-        jaxfourier.sweep(study, out, overrides={"seeds": [0, 1, 2]})
+    for seeds in ([0, 1], [0, 1, 2]):  # With nothing left to train, and with a new seed.
+        with pytest.raises(InputError, match="another tokenizer, config or weights"):
+            jaxfourier.sweep(study, out, overrides={"seeds": seeds})
 
     shutil.rmtree(base)
-    assert jaxfourier.sweep(study, out) == summary
+    assert jaxfourier.sweep(study, out) == summary and "is not checked" in caplog.text
     assert (out / "report.html").exists()
 
 
@@ -151,9 +154,7 @@ def test_a_folder_of_an_earlier_preset_resumes_from_its_own_study_file(tiny_gpt2
         )
 
     finished = sweep(literal)
-    run = RunFolder(tmp_path).run("scratch", 0)
-    (run.path / "outcome.json").unlink()
-    run.checkpoints.keep_only({0})
+    rewind(tmp_path / "scratch/seed-0", 0)
     with pytest.raises(InputError, match=r"train.precision: .* in the folder(.|\n)*study\.toml"):
         sweep({})
     assert jaxfourier.sweep(tmp_path / "study.toml", tmp_path, report=False) == finished

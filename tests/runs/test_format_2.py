@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.checkpoints import Checkpoints
+from tests.support import read_json
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "format-2-expected.json").read_text())
@@ -24,11 +25,11 @@ def test_it_loads_and_resumes(folder):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
     [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
     assert run["test_loss"] == pytest.approx(EXPECTED["resumed_test_loss"], rel=1e-3)
-    assert RunFolder(folder).manifest()["format"] == 7
+    assert read_json(folder / "manifest.json")["format"] == 7
 
 
 def test_a_missing_file_or_a_changed_bit_in_any_is_noticed(folder):
-    checkpoints = RunFolder(folder).run("main", 0).checkpoints
+    checkpoints = Checkpoints(folder / "main/seed-0/checkpoints")
     paths = sorted((checkpoints.path / "6").iterdir())
     assert len(paths) == 7
     for path in paths:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.runs.folder import RunFolder
+from tests.support import saved_steps
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "format-6-expected.json").read_text())
@@ -20,4 +20,4 @@ def test_it_loads_resumes_and_keeps_its_former_last_step(tmp_path):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
     [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
     assert run["test_loss"] == pytest.approx(EXPECTED["test_loss"], rel=1e-3)
-    assert RunFolder(folder).run("main", 0).checkpoints.steps() == [0, 3, 18]
+    assert saved_steps(folder / "main/seed-0") == [0, 3, 18]

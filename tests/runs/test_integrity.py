@@ -5,14 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.cli.commands import app
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.integrity import Validations
 from jaxfourier.studies.study_results import study_results
+from tests.support import invoke, read_log
 
 RUN = "tuned/seed-0"
 
@@ -69,11 +68,10 @@ def test_a_damaged_run_is_named_and_its_repair_works(finished, out, name, spoil)
     (out / RUN / "outcome.json").unlink()
     jaxfourier.sweep(finished[0], out, report=False)
     assert damage_of(out) == {}
-    repaired, kept = (RunFolder(folder).run("tuned", 0) for folder in (out, finished[1]))
-    assert [line.step for line in repaired.dynamics()] == [0, 5, 10]
+    assert [line["step"] for line in read_log(out / RUN, "dynamics")] == [0, 5, 10]
     # Alone, the run has another layout, and so another rounding.
-    for line, expected in zip(repaired.metrics(), kept.metrics(), strict=True):
-        assert vars(line) == pytest.approx(vars(expected))
+    for line, expected in zip(read_log(out / RUN), read_log(finished[1] / RUN), strict=True):
+        assert line == pytest.approx(expected)
 
 
 def test_cut_dynamics_cost_their_own_figure_alone(out, caplog):
@@ -91,7 +89,7 @@ def test_a_cut_file_is_found_in_an_arm_without_checksums(out):
 
 def test_sweep_and_compare_do_not_pass_over_damage(finished, out, caplog):
     cut(out / RUN / "metrics.jsonl")
-    result = CliRunner().invoke(app, ["sweep", str(finished[0]), "--out", str(out), "--no-report"])
+    result = invoke("sweep", finished[0], "--out", out, "--no-report")
     assert result.exit_code == 1 and "1 of 4 runs are damaged" in result.stderr
     caplog.clear()
     assert jaxfourier.compare(out)["arms"][0]["finished"] == 1 and "Left out" in caplog.text

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.models.hf.pretrained import Pretrained
 from tests.support import prepare
 
 RANDOM = {"weights": "random"}
@@ -12,8 +12,8 @@ RANDOM = {"weights": "random"}
 @pytest.mark.parametrize("source", ["random", "pretrained", None])
 def test_weights_and_embedding_are_chosen_apart(tiny_gpt2, weights, source):
     arm = prepare(tiny_gpt2, model={"weights": weights}, embedding={"source": source})
-    base = Pretrained(str(tiny_gpt2))
-    stored = base.body() | {"embedding": base.embedding()[arm.loader.trained_tokens]}
+    stored = dict(jaxfourier.load(tiny_gpt2).weights)
+    stored["embedding"] = np.asarray(stored["embedding"])[arm.loader.trained_tokens]
     one, other = arm.initial.of_seed(0), arm.initial.of_seed(1)
     for name, origin in (("positions", weights), ("embedding", source or weights)):
         assert np.array_equal(one[name], stored[name]) == (origin == "pretrained")

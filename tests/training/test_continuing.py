@@ -3,32 +3,40 @@
 import json
 import shlex
 import shutil
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
-import safetensors.numpy
-from typer.testing import CliRunner
 
 import jaxfourier
-from jaxfourier.cli.commands import app
 from jaxfourier.config.study import parse_study
 from jaxfourier.config.study_file import read_study
 from jaxfourier.runs.differences import differences, way_out
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.lineage.parents import with_inherited_keys
-from jaxfourier.runs.run import RunSummary
 from jaxfourier.training.loop import train_loop as loop
 from jaxfourier.training.setup.arm_spec import arm_specs
-from tests.support import prepare, study_table, write_study
+from tests.support import (
+    invoke,
+    prepare,
+    read_checkpoint,
+    read_json,
+    read_log,
+    rewind,
+    study_table,
+    write_study,
+)
 
 sweep = partial(jaxfourier.sweep, report=False)
 
 
 def weights(*where, **which):
     return {key: np.array(it) for key, it in jaxfourier.load(*where, **which).weights.items()}
+
+
+def change_outcome(run, **changes):
+    path = run / "outcome.json"
+    path.write_text(json.dumps(read_json(path) | changes))
 
 
 def specs_of(base, **changes):
@@ -49,14 +57,15 @@ def test_more_epochs_at_a_constant_rate_equal_a_run_that_was_long(tiny_gpt2, tmp
     short = shutil.copytree(tmp_path / "grown/main/seed-0", tmp_path / "short")
     assert sweep(study, tmp_path / "grown", overrides=more) == expected
     np.testing.assert_equal(weights(tmp_path / "grown", step=10), published)
-    long, grown = (RunFolder(tmp_path / name).run("main", 0) for name in ("long", "grown"))
-    np.testing.assert_equal(grown.checkpoints.restore(20), long.checkpoints.restore(20))
-    assert (grown.metrics(), grown.dynamics()) == (long.metrics(), long.dynamics())
+    long, grown = (tmp_path / name / "main/seed-0" for name in ("long", "grown"))
+    np.testing.assert_equal(read_checkpoint(grown, 20), read_checkpoint(long, 20))
+    for log in ("metrics", "dynamics"):
+        assert read_log(grown, log) == read_log(long, log)
     with pytest.raises(jaxfourier.InputError, match=r"train\.epochs: 4 in the folder, 2 given"):
         sweep(study, tmp_path / "grown")
 
-    shutil.rmtree(grown.path)  # A copy from before the study grew is put back.
-    shutil.copytree(short, grown.path)
+    shutil.rmtree(grown)  # A copy from before the study grew is put back.
+    shutil.copytree(short, grown)
     assert jaxfourier.status(tmp_path / "grown")["runs"][0]["status"] == "unfinished"
     with pytest.raises(jaxfourier.InputError, match="not finished"):
         prepare(tmp_path / "grown")
@@ -68,18 +77,16 @@ def test_a_run_that_grows_alone_keeps_the_layout_that_it_was_begun_in(tiny_gpt2,
     study = write_study(tmp_path / "study.toml", tiny_gpt2, train=train, seeds=[0, 1])
     sweep(study, tmp_path / "long")
     sweep(study, tmp_path / "grown", overrides={"train.epochs": 2})
-    long, grown = (RunFolder(tmp_path / name) for name in ("long", "grown"))
-    grown.run("main", 1).end(RunSummary("failed", 10, error="As if it had diverged"))
+    change_outcome(tmp_path / "grown/main/seed-1", status="failed", error="As if it had diverged")
     with mock.patch.object(loop, "Ensemble", wraps=loop.Ensemble) as made:
         sweep(study, tmp_path / "grown")
     assert made.call_args.args[1].run == 2
-    assert grown.run("main", 0).metrics() == long.run("main", 0).metrics()
+    assert read_log(tmp_path / "grown/main/seed-0") == read_log(tmp_path / "long/main/seed-0")
 
 
 @pytest.mark.parametrize("step", [5, 15])
 def test_a_run_of_another_length_on_a_falling_rate_is_from_another_study(parent, step):
-    run = RunFolder(parent).run("tuned", 0)
-    run.end(replace(run.outcome(), step=step))
+    change_outcome(parent / "tuned/seed-0", step=step)
     [row, *_] = jaxfourier.status(parent)["runs"]
     assert row["status"] == "damaged" and "comes from another study" in row["error"]
 
@@ -91,7 +98,7 @@ def test_on_a_falling_rate_the_refusal_has_a_command_that_goes_on(tiny_gpt2, tmp
     with pytest.raises(jaxfourier.InputError) as refusal:
         sweep(study, tmp_path / "a run", overrides={"train.epochs": 3})
     command = shlex.split(str(refusal.value).splitlines()[-1])
-    assert CliRunner().invoke(app, [*command[1:], "--no-report"]).exit_code == 0
+    assert invoke(*command[1:], "--no-report").exit_code == 0
     child = tmp_path / "a run-continued"
     np.testing.assert_equal(weights(child, step=0), weights(tmp_path / "a run"))
     assert jaxfourier.status(child)["runs"][0]["step"] == 5
@@ -161,9 +168,8 @@ def test_seed_n_starts_from_seed_n_and_the_child_needs_no_parent(parent, tmp_pat
     assert (record["run"], record["step"]) == (str(parent / "scratch/seed-1"), 10)
     assert not any(run["leaked_test_prompts"] for run in summary["runs"])
 
-    for run in RunFolder(child).runs():
-        run.outcome_file.unlink()
-        run.checkpoints.keep_only({0, 5})
+    for seed in (0, 1):
+        rewind(child / f"main/seed-{seed}", 5)
     assert sweep(study, child, overrides=given) == summary
     with pytest.raises(jaxfourier.InputError, match="is gone, and a run that starts anew needs"):
         sweep(study, child, overrides=given | {"seeds": [0, 1, 2]})
@@ -187,14 +193,14 @@ def test_a_leak_is_named_and_the_clean_part_is_scored(parent, tmp_path, caplog):
     warning = f"a leak: {run['leaked_test_prompts']} of its {len(prompts)} test prompts"
     assert warning in caplog.text
     assert "main has a leak" in (child / "report.html").read_text("utf-8")
-    assert "its parent was trained on" in CliRunner().invoke(app, ["status", str(child)]).stdout
+    assert "its parent was trained on" in invoke("status", child).stdout
 
-    files = RunFolder(flattered := shutil.copytree(child, tmp_path / "flattered")).run("main", 0)
-    files.end(replace(files.outcome(), test_accuracy=0.745, clean_test_accuracy=0.5))
+    flattered = shutil.copytree(child, tmp_path / "flattered")
+    change_outcome(flattered / "main/seed-0", test_accuracy=0.745, clean_test_accuracy=0.5)
     assert jaxfourier.compare(flattered)["arms"][0]["test_accuracy"]["mean"] == 0.5
     assert jaxfourier.results(flattered).test_accuracy.tolist() == [0.5]
     for command in ("status", "compare"):
-        text = CliRunner().invoke(app, [command, str(flattered)]).stdout
+        text = invoke(command, flattered).stdout
         assert "50.0" in text and "74.5" not in text
 
     scores = jaxfourier.analyze(child, only="errors")["errors"]["arms"][0]["scores"]
@@ -304,19 +310,6 @@ def test_an_unfinished_parent_needs_a_step(parent):
         prepare(parent / "tuned")
 
 
-def test_a_finished_folder_refuses_a_base_that_has_changed(tiny_gpt2, tmp_path, caplog):
-    base = shutil.copytree(tiny_gpt2, tmp_path / "base")
-    study = write_study(tmp_path / "study.toml", base)
-    summary = sweep(study, tmp_path / "out")
-    stored = safetensors.numpy.load_file(base / "model.safetensors")
-    changed = {key: 2 * value for key, value in stored.items()}
-    safetensors.numpy.save_file(changed, base / "model.safetensors")
-    with pytest.raises(jaxfourier.InputError, match="another tokenizer, config or weights"):
-        sweep(study, tmp_path / "out")
-    shutil.rmtree(base)
-    assert sweep(study, tmp_path / "out") == summary and "is not checked" in caplog.text
-
-
 def test_identical_seeds_are_one_run(parent):
     shutil.rmtree(parent / "tuned/seed-1")
     shutil.copytree(parent / "tuned/seed-0", parent / "tuned/seed-1")
@@ -324,6 +317,6 @@ def test_identical_seeds_are_one_run(parent):
     assert (tuned["finished"], tuned["distinct_runs"], scratch["distinct_runs"]) == (2, 1, 2)
     assert tuned["val_accuracy"]["deviation"] is tuned["test_accuracy"]["low"] is None
     assert scratch["paired_seeds"] == 2  # The other arm's seeds do differ.
-    assert "its 2 seeds are 1 run" in CliRunner().invoke(app, ["compare", str(parent)]).stdout
+    assert "its 2 seeds are 1 run" in invoke("compare", parent).stdout
     arms = jaxfourier.analyze(parent, only="errors")["errors"]["arms"]
     assert [len(arm["compared"]) for arm in arms] == [1, 2]

@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference.subject import model_of
 from jaxfourier.models.config import Rotary
 from jaxfourier.models.hf.families.table import FAMILIES
 from jaxfourier.training.step.schedule import decay_factor
@@ -80,8 +79,8 @@ def test_a_resized_model_from_scratch_gets_its_untrained_rows_back(tmp_path):
     jaxfourier.sweep(
         write_study(tmp_path / "s.toml", base, **changes), tmp_path / "run", report=False
     )
-    start, end = (model_of(jaxfourier.load(tmp_path / "run", step=at)) for at in (0, None))
-    assert (end.config.heads_per_key, end.config.rotary) == (2, Rotary(6))
+    start, end = (jaxfourier.load(tmp_path / "run", step=at) for at in (0, None))
+    assert (end.model.config.heads_per_key, end.model.config.rotary) == (2, Rotary(6))
     heads = np.asarray(start.weights["head"]), np.asarray(end.weights["head"])
     np.testing.assert_array_equal(heads[0][arm.loader.head_tokens], arm.initial.of_seed(0)["head"])
     others = np.setdiff1d(np.arange(len(heads[0])), arm.loader.head_tokens)

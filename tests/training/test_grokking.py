@@ -10,7 +10,6 @@ import jaxfourier
 from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.analyses.core.seed_statistics import mean_curve
 from jaxfourier.inference.subject import model_of
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.run import Metrics, Run
 from jaxfourier.studies.pooling import by_arm
 from jaxfourier.training.loop.run import TrainingRun
@@ -21,7 +20,7 @@ from jaxfourier.training.step.state import fresh_state
 from jaxfourier.training.step.train_step import train_chunk
 from scripts.benchmarks import torch_training, training
 from tests.circuits import prepare_grokking
-from tests.support import batches_on_host
+from tests.support import batches_on_host, read_log, rewind, saved_steps
 
 STEPS = 30
 
@@ -106,22 +105,18 @@ def test_seeds_grok_and_stop_after_the_wait(grokked):
         assert summary["test_accuracy"] > 0.95
         assert summary["step"] < summary["total_steps"]
         assert model_of(jaxfourier.load(grokked, "groks", summary["seed"])).training.stopped_early
-        run = RunFolder(grokked).run("groks", summary["seed"])
-        assert [line.val_accuracy == 1 for line in run.metrics()[-6:]] == [False] + [True] * 5
-        assert run.checkpoints.steps() == [*range(0, summary["step"], 200), summary["step"]]
+        run = grokked / f"groks/seed-{summary['seed']}"
+        assert [line["val_accuracy"] == 1 for line in read_log(run)[-6:]] == [False] + [True] * 5
+        assert saved_steps(run) == [*range(0, summary["step"], 200), summary["step"]]
     assert memorises["step"] == memorises["total_steps"]
 
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_resume_in_the_wait_or_at_its_end_stops_at_the_same_step(grokked, tmp_path, lost):
-    folder = RunFolder(shutil.copytree(grokked, tmp_path / "out"))
-    before = jaxfourier.status(grokked)
-    for seed in (0, 1):
-        run = folder.run("groks", seed)
-        (run.path / "outcome.json").unlink()
-        run.checkpoints.keep_only(set(run.checkpoints.steps()[: -lost or None]))
-    assert jaxfourier.sweep(folder.path / "study.toml", folder.path, report=False) == before
-    for seed in (0, 1):
-        assert (
-            folder.run("groks", seed).metrics() == RunFolder(grokked).run("groks", seed).metrics()
-        )
+    out, before = shutil.copytree(grokked, tmp_path / "out"), jaxfourier.status(grokked)
+    runs = ["groks/seed-0", "groks/seed-1"]
+    for run in runs:
+        rewind(out / run, saved_steps(out / run)[-1 - lost])
+    assert jaxfourier.sweep(out / "study.toml", out, report=False) == before
+    for run in runs:
+        assert read_log(out / run) == read_log(grokked / run)

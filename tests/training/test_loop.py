@@ -11,9 +11,7 @@ import numpy as np
 import pytest
 
 import jaxfourier
-from jaxfourier.models.weights import weight_shapes
 from jaxfourier.runs.checkpoints import Checkpoints
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.training.loop import background
 from jaxfourier.training.loop import train_loop as loop
 from jaxfourier.training.loop.progress import ProgressDisplay
@@ -22,7 +20,15 @@ from jaxfourier.training.parallel import programs
 from jaxfourier.training.parallel.ensemble import Ensemble
 from jaxfourier.training.parallel.sharding import ShardingSpec
 from jaxfourier.training.planning import layout
-from tests.support import prepare, snapshot, write_study
+from tests.support import (
+    prepare,
+    read_checkpoint,
+    read_json,
+    read_log,
+    saved_steps,
+    snapshot,
+    write_study,
+)
 
 SEEDS = [0, 1, 2, 3, 4]
 TRAIN = {"epochs": 3, "dropout": 0.1}
@@ -56,11 +62,11 @@ def sweep(study, out, **overrides):
 
 def assert_identical(out, reference, seeds=SEEDS, arm="main"):
     for seed in seeds:
-        one, other = RunFolder(out).run(arm, seed), RunFolder(reference).run("main", seed)
-        assert one.metrics() == other.metrics()
-        assert one.dynamics() == other.dynamics() != []
-        assert one.outcome() == other.outcome()
-        states = [run.checkpoints.restore(STEPS)[1:] for run in (one, other)]
+        one, other = out / f"{arm}/seed-{seed}", reference / f"main/seed-{seed}"
+        assert read_log(one) == read_log(other)
+        assert read_log(one, "dynamics") == read_log(other, "dynamics") != []
+        assert read_json(one / "outcome.json") == read_json(other / "outcome.json")
+        states = [Checkpoints(run / "checkpoints").restore(STEPS)[1:] for run in (one, other)]
         jax.tree.map(np.testing.assert_array_equal, *states)
 
 
@@ -74,13 +80,12 @@ def crash():
 
 
 def test_metrics_and_checkpoints(unbroken):
-    run = RunFolder(unbroken).run("main", 3)
-    metrics = run.metrics()
-    assert [(line.step, line.epoch) for line in metrics] == [(0, 0), (5, 1), (10, 2), (15, 3)]
-    assert metrics[0].train_loss is None
-    assert metrics[3].train_loss < metrics[1].train_loss - 0.3
-    assert run.checkpoints.steps() == [0, STEPS]
-    assert len({each.outcome().test_loss for each in RunFolder(unbroken).runs()}) == 5
+    metrics = read_log(run := unbroken / "main/seed-3")
+    assert [(at["step"], at["epoch"]) for at in metrics] == [(0, 0), (5, 1), (10, 2), (15, 3)]
+    assert metrics[0]["train_loss"] is None
+    assert metrics[3]["train_loss"] < metrics[1]["train_loss"] - 0.3
+    assert saved_steps(run) == [0, STEPS]
+    assert jaxfourier.results(unbroken).test_loss.nunique() == 5
 
 
 @pytest.mark.parametrize(("devices", "runs_per_device", "wave"), [(1, 1, 1), (2, 3, 6)])
@@ -90,10 +95,10 @@ def test_a_run_does_not_depend_on_the_layout(
     chosen = layout.Layout(devices, ShardingSpec(), runs_per_device, wave, 4)
     monkeypatch.setattr(loop, "choose_layout", lambda *_: chosen)
     sweep(study, tmp_path)
-    for one, other in zip(RunFolder(tmp_path).runs(), RunFolder(unbroken).runs(), strict=True):
-        for ours, expected in zip(one.metrics()[1:], other.metrics()[1:], strict=True):
-            assert ours.train_loss == pytest.approx(expected.train_loss, rel=1e-5)
-            assert ours.val_loss == pytest.approx(expected.val_loss, rel=1e-5)
+    ours, expected = (jaxfourier.metrics(out).query("step > 0") for out in (tmp_path, unbroken))
+    for loss in ("train_loss", "val_loss"):
+        assert ours[loss].tolist() == pytest.approx(expected[loss].tolist(), rel=1e-5)
+    assert len(ours) == 3 * len(SEEDS)
 
 
 @pytest.mark.parametrize(("number", "calls"), [(signal.SIGINT, 1), (signal.SIGTERM, 11)])
@@ -106,7 +111,7 @@ def test_a_signal_saves_and_the_resume_is_bit_identical(
         sweep(study, tmp_path)
     assert signal.getsignal(number) == handler
     assert json.loads((tmp_path / "summary.json").read_text()) == jaxfourier.status(tmp_path)
-    saved = [run.checkpoints.steps()[-1] for run in RunFolder(tmp_path).runs()]
+    saved = [saved_steps(tmp_path / f"main/seed-{seed}")[-1] for seed in SEEDS]
     assert len(set(saved)) > 1
     assert any(step % 5 for step in saved)
     sweep(study, tmp_path)
@@ -117,29 +122,29 @@ def test_a_crash_doubles_no_metrics_and_leaves_no_litter(study, unbroken, tmp_pa
     after_calls(monkeypatch, 17, crash)
     with pytest.raises(RuntimeError, match="crash"):
         sweep(study, tmp_path, checkpoints__keep_every_steps=7)
-    run = RunFolder(tmp_path).run("main", 0)
-    assert run.metrics()[-1].step > run.checkpoints.steps()[-1] == 7
-    with (run.path / "metrics.jsonl").open("a") as file:
+    run = tmp_path / "main/seed-0"
+    assert read_log(run)[-1]["step"] > saved_steps(run)[-1] == 7
+    with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 1')
-    (run.checkpoints.path / "14.orbax-checkpoint-tmp").mkdir()
+    (run / "checkpoints/14.orbax-checkpoint-tmp").mkdir()
     assert jaxfourier.status(tmp_path)["runs"][0]["status"] == "unfinished"
 
     sweep(study, tmp_path, checkpoints__keep_every_steps=7)
     assert_identical(tmp_path, unbroken)
-    assert sorted(path.name for path in run.checkpoints.path.iterdir()) == ["0", "14", "15", "7"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["0", "14", "15", "7"]
 
 
 def test_resumes_from_behind_a_damaged_checkpoint(study, unbroken, tmp_path, monkeypatch):
     after_calls(monkeypatch, 4, crash)
     with pytest.raises(RuntimeError, match="crash"):
         sweep(study, tmp_path, seeds=[0, 1], checkpoints__every_minutes=0)
-    checkpoints = RunFolder(tmp_path).run("main", 0).checkpoints
-    assert checkpoints.steps() == [0, 5, 7]
-    shutil.rmtree(checkpoints.path / "7" / "optimizer")
-    (checkpoints.path / "5.tar.gz").write_text("the user's own copy")
+    checkpoints = tmp_path / "main/seed-0/checkpoints"
+    assert saved_steps(checkpoints.parent) == [0, 5, 7]
+    shutil.rmtree(checkpoints / "7" / "optimizer")
+    (checkpoints / "5.tar.gz").write_text("the user's own copy")
     sweep(study, tmp_path, seeds=[0, 1])
     assert_identical(tmp_path, unbroken, [0, 1])
-    names = sorted(path.name.partition("-")[0] for path in checkpoints.path.iterdir())
+    names = sorted(path.name.partition("-")[0] for path in checkpoints.iterdir())
     assert names == ["0", "15", "5.tar.gz", "7.unreadable"]
 
 
@@ -168,7 +173,7 @@ def test_a_failed_save_is_an_error_and_the_run_resumes(study, unbroken, tmp_path
     blocker = tmp_path / "main/seed-1/checkpoints"
 
     def block():
-        while not Checkpoints(blocker).steps():  # The first is written in the background.
+        while not saved_steps(blocker.parent):  # The first is written in the background.
             time.sleep(0.01)
         blocker.rename(tmp_path / "aside")
         blocker.touch()
@@ -222,14 +227,11 @@ def test_a_diverging_seed_fails_alone(study, unbroken, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_weights_that_are_not_finite_are_never_saved(study, tmp_path, monkeypatch):
-    saved = []
-    save = Checkpoints.save
-    monkeypatch.setattr(Checkpoints, "save", lambda *a: saved.append(a[1].step) or save(*a))
+def test_weights_that_are_not_finite_are_never_saved(study, tmp_path):
     runs = sweep(study, tmp_path, seeds=[0, 1], train__lr=1e300, checkpoints__keep_every_steps=1)
     assert [run["status"] for run in runs] == ["failed", "failed"]
     assert "weights" in runs[0]["error"]
-    assert saved == [0, 0]
+    assert [saved_steps(tmp_path / f"main/seed-{seed}") for seed in (0, 1)] == [[0], [0]]
 
 
 def test_arms_of_one_shape_share_a_program_but_not_their_settings(study, unbroken, tmp_path):
@@ -257,7 +259,7 @@ def test_the_large_model_options_change_nothing_and_are_optional(
     monkeypatch.setattr(loop, "choose_layout", lambda *_: layout.Layout(1, ShardingSpec(), 1, 1, 3))
     assert programs.cpu_options(step_config)
     [run] = sweep(study, tmp_path, seeds=[0])
-    expected = RunFolder(unbroken).run("main", 0).outcome().test_loss
+    expected = jaxfourier.status(unbroken)["runs"][0]["test_loss"]
     assert run["test_loss"] == pytest.approx(expected, rel=1e-5)
 
     monkeypatch.setattr(programs, "_LARGE_MODEL_CPU_OPTIONS", {"xla_cpu_withdrawn": "yes"})
@@ -311,11 +313,9 @@ def test_training_goes_on_while_a_checkpoint_is_written(study, unbroken, tmp_pat
     sweep(study, tmp_path, seeds=[0, 1])
     assert_identical(tmp_path, unbroken, [0, 1])
     # What was written late is still the state of its own step.
-    first = [
-        RunFolder(at).run("main", 0).checkpoints.restore_weights(0) for at in (tmp_path, unbroken)
-    ]
+    first = [read_checkpoint(at / "main/seed-0", 0) for at in (tmp_path, unbroken)]
     np.testing.assert_equal(*first)
-    assert not np.any(first[0][1]["blocks.0.mlp_input.bias"])
+    assert not np.any(first[0]["weights"]["blocks.0.mlp_input.bias"])
 
 
 def test_the_checkpoints_of_different_runs_are_written_at_the_same_time(
@@ -356,7 +356,9 @@ def test_states_that_wait_for_the_disk_do_not_fill_the_memory(study, tmp_path, m
     assert events == ["fetched", "written"] * 4
 
 
-def test_a_mixed_run_resumes_bit_for_bit_beside_runs_that_are_ahead(study, tmp_path, monkeypatch):
+def test_a_mixed_run_resumes_bit_for_bit_beside_runs_that_are_ahead(
+    study, tiny_gpt2, tmp_path, monkeypatch
+):
     chosen = layout.Layout(1, ShardingSpec(), 2, 2, 2)
     monkeypatch.setattr(loop, "choose_layout", lambda *_: chosen)
     mixed = {"train__precision": "mixed", "train__head": "vocabulary"}
@@ -367,7 +369,7 @@ def test_a_mixed_run_resumes_bit_for_bit_beside_runs_that_are_ahead(study, tmp_p
     sweep(study, tmp_path / "out", seeds=[0, 1], **mixed)
     assert_identical(tmp_path / "out", tmp_path / "unbroken", [0, 1])
 
-    _, weights = RunFolder(tmp_path / "out").run("main", 0).checkpoints.restore_weights(STEPS)
-    config = RunFolder(tmp_path / "out").arm_record("main").decoder
-    assert {name: at.shape for name, at in weights.items()} == weight_shapes(config)
+    weights = read_checkpoint(tmp_path / "out/main/seed-0", STEPS)["weights"]
+    whole = jaxfourier.load(tiny_gpt2).weights
+    assert jax.tree.map(np.shape, weights) == jax.tree.map(np.shape, dict(whole))
     assert {at.dtype for at in weights.values()} == {np.dtype(np.float32)}

@@ -13,12 +13,18 @@ import torch
 import jaxfourier
 from jaxfourier.config.study import parse_study
 from jaxfourier.models.loss import stablemax_cross_entropy
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.training.parallel.sharding import ArraySpec, ShardingSpec, WeightLocation
 from jaxfourier.training.step.optimizers import optimizer_of
 from jaxfourier.training.step.train_step import train_chunk
 from jaxfourier.training.step.update import apply_gradients, initial_state
-from tests.support import dot_products, prepare, save_tiny_gpt2, write_study
+from tests.support import (
+    dot_products,
+    prepare,
+    read_checkpoint,
+    rewind,
+    save_tiny_gpt2,
+    write_study,
+)
 from tests.training.test_sharding import outcome
 from tests.training.test_step import inputs
 
@@ -208,12 +214,12 @@ def test_your_own_optimiser_resumes_sharded_and_mixed_and_must_be_given_again(ti
     study = write_study(tmp_path / "study.toml", tiny_gpt2, train=train, **changes)
     sweep = partial(jaxfourier.sweep, report=False)
     summary = sweep(study, tmp_path / "whole", optimizer=own)
-    run = RunFolder(cut := shutil.copytree(tmp_path / "whole", tmp_path / "cut")).run("main", 0)
-    start, expected = run.checkpoints.restore(0).weights, run.checkpoints.restore(10)
-    still = {name for name in start if np.array_equal(start[name], expected.weights[name])}
+    cut = shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    run = cut / "main/seed-0"
+    start, expected = read_checkpoint(run, 0)["weights"], read_checkpoint(run, 10)
+    still = {name for name in start if np.array_equal(start[name], expected["weights"][name])}
     assert still == {"blocks.1.attention.query.weight", "blocks.1.attention.query.bias"}
-    run.outcome_file.unlink()
-    run.checkpoints.keep_only({0, 5})
+    rewind(run, 5)
 
     for source, optimizer, message in [
         (study, None, "begun with your own optimiser"),
@@ -227,7 +233,7 @@ def test_your_own_optimiser_resumes_sharded_and_mixed_and_must_be_given_again(ti
         with pytest.raises(jaxfourier.InputError, match=message):
             sweep(source, tmp_path / "whole", optimizer=optimizer)
     assert sweep(study, cut, optimizer=own) == summary
-    np.testing.assert_equal(run.checkpoints.restore(10), expected)
+    np.testing.assert_equal(read_checkpoint(run, 10), expected)
 
 
 @pytest.mark.parametrize(

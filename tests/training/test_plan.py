@@ -9,18 +9,16 @@ from types import SimpleNamespace
 import jax
 import pytest
 from jax._src import compiler
-from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier import InputError, memory
-from jaxfourier.cli.commands import app
 from jaxfourier.training.parallel.ensemble import Ensemble
 from jaxfourier.training.parallel.sharding import ShardingSpec, make_mesh
 from jaxfourier.training.planning import costs, hardware
 from jaxfourier.training.planning.hardware import named_hardware
 from jaxfourier.training.planning.layout import Layout, choose_layout
 from scripts.compile_ahead import trace_programs
-from tests.support import prepare
+from tests.support import invoke, prepare
 
 XL = {"model.width": 1600, "model.layers": 48, "model.heads": 25}
 
@@ -47,9 +45,9 @@ def group(devices, **overrides):
     ],
 )
 def test_device_names(name, platform, count, hosts, gigabytes):
-    found = named_hardware(name)
-    assert (found.platform, found.count, found.processes) == (platform, count, hosts)
-    assert found.memory_bytes == pytest.approx(gigabytes * 1e9)
+    found = jaxfourier.plan("smoke", devices=name, arms="scratch")["devices"]
+    assert (found["platform"], found["count"], found["processes"]) == (platform, count, hosts)
+    assert found["memory_bytes"] == pytest.approx(gigabytes * 1e9)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +55,7 @@ def test_device_names(name, platform, count, hosts, gigabytes):
 )
 def test_other_names_are_refused(name):
     with pytest.raises(InputError, match=r"v5e-8|device count"):
-        named_hardware(name)
+        jaxfourier.plan("smoke", devices=name)
 
 
 @pytest.mark.parametrize(
@@ -153,14 +151,14 @@ def test_the_command_makes_no_array(monkeypatch):
     jax.clear_caches()
     tracemalloc.start()
     try:
-        result = CliRunner().invoke(app, arguments)
+        result = invoke(*arguments)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert "DOES NOT FIT" in result.stdout
     assert not compiled
     assert peak < 4 * 1_600 * 6_400  # One of the MLPs' matrices.
-    document = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    document = json.loads(invoke(*arguments, "--json").stdout)
     assert document == jaxfourier.plan("smoke", devices="v5e-1", overrides=XL)
 
 
@@ -181,7 +179,7 @@ def test_the_least_time_is_that_of_the_bytes_or_of_the_products():
         assert large["bound_by"] == "arithmetic"
         assert large["least_seconds"] == pytest.approx(large["flops"] / rate)
     assert jaxfourier.plan("smoke", devices="4x24GB")["least_seconds"] is None
-    text = CliRunner().invoke(app, ["plan", "smoke", "--devices", "h100"]).stdout
+    text = invoke("plan", "smoke", "--devices", "h100").stdout
     assert re.search(r"least time +[\d.]+ seconds, bound by memory bandwidth", text)
 
 

@@ -8,9 +8,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import jaxfourier
-from jaxfourier.runs.folder import RunFolder
 from jaxfourier.training.loop import trackers
-from tests.support import write_study
+from tests.support import read_log, write_study
 
 
 @pytest.fixture
@@ -47,13 +46,14 @@ def test_both_trackers_get_each_runs_metrics(sweep, tmp_path, monkeypatch):
         return SimpleNamespace(log=log, finish=lambda exit_code: ended.append(exit_code))
 
     stand_in_for_wandb(monkeypatch, init)
-    sweep("tensorboard", "wandb")
+    runs = sweep("tensorboard", "wandb")["runs"]
     assert ended == [0, 0]
-    for run in RunFolder(tmp_path / "out").runs():
-        expected = {(line.step, "val_loss"): line.val_loss for line in run.metrics()}
-        expected[10, "test_loss"] = run.outcome().test_loss
-        assert logged[run.name].items() >= expected.items()
-        assert dict(scalars(run.path / "tensorboard")) == pytest.approx(logged[run.name])
+    for seed in (0, 1):
+        run = tmp_path / "out" / (name := f"main/seed-{seed}")
+        expected = {(line["step"], "val_loss"): line["val_loss"] for line in read_log(run)}
+        expected[10, "test_loss"] = runs[seed]["test_loss"]
+        assert logged[name].items() >= expected.items()
+        assert dict(scalars(run / "tensorboard")) == pytest.approx(logged[name])
 
 
 @pytest.mark.parametrize("fault", ["fails", "exits", "hangs"])
@@ -67,7 +67,6 @@ def test_a_broken_tracker_never_stops_training(sweep, monkeypatch, caplog, fault
 
     stand_in_for_wandb(monkeypatch, init)
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.5)
-    monkeypatch.setattr(trackers.logger, "handlers", [caplog.handler])
     assert [run["status"] for run in sweep("wandb")["runs"]] == ["finished"] * 2
     assert ("does not answer" if fault == "hangs" else "Training goes on") in caplog.text
     released.set()
