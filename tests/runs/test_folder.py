@@ -67,11 +67,13 @@ def test_added_seeds_train_alone_and_outdate_the_report(copied):
     assert not (out / "report.html").exists()
 
 
-def test_arms_can_be_trained_one_at_a_time(finished, tmp_path):
+def test_arms_can_be_trained_one_at_a_time(finished, tmp_path, caplog):
     study, out = finished
     summary = jaxfourier.sweep(study, tmp_path, arms=["scratch"], report=False)
     assert {run["arm"] for run in summary["runs"]} == {"scratch"}
+    caplog.set_level("INFO", "jaxfourier")
     both = jaxfourier.sweep(study, tmp_path, arms=["tuned"], report=False)
+    assert "A problem: 'Put together 3 and 4.' has the answer 7." in caplog.text
     assert both == jaxfourier.status(out)  # In the study's order: the first arm is the reference.
 
 

@@ -5,7 +5,7 @@ from flax import nnx
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.tasks import packing
-from tests.support import GPT2, SPLITS, task_data, task_splits, tiny_tokenizer
+from tests.support import GPT2, SPLITS, prepare, task_data, task_splits, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 
@@ -90,13 +90,13 @@ def test_refuses(build, settings, message):
 
 @pytest.mark.download
 def test_the_papers_task_on_gpt2():
-    splits = task_splits({}, base=GPT2)
-    tokenizer = splits[0].tokenizer
+    # `dataset` would encode all 34,191 prompts again for each split.
+    task = prepare(GPT2, task={"max_operand": 260, "order": "either"}).loader.dataset
+    tokenizer = task.tokenizer
     assert (len(tokenizer.number_ids), len(tokenizer.spaced_number_ids)) == (521, 362)
-    assert list(map(len, splits)) == [27_352, 3_419, 3_420]
-    read = np.concatenate([split.tokens[split.mask] for split in splits])
-    assert len(np.union1d(read, tokenizer.number_ids)) == 798
-    assert packing.worst_case_rows(np.where(splits[0].mask, splits[0].tokens, -1), 16) == 78
+    assert [len(split) for split in task.splits] == [27_352, 3_419, 3_420]
+    assert len(np.union1d(task.token_ids, tokenizer.number_ids)) == 798
+    assert packing.worst_case_rows(task.train.prompts, 16) == 78
 
     # As one string, the suffix's space would join the answer and make it the spaced token.
     [prompt] = tokenizer.encode(["Put together 15 and 93. Answer: "], 1024)

@@ -39,12 +39,6 @@ def test_a_doubtful_setting_gets_a_warning(caplog):
     assert "model.revision has no effect" in caplog.text
 
 
-def test_a_sweep_starts_with_one_problem_and_its_answer(finished, tmp_path, caplog):
-    caplog.set_level("INFO", "jaxfourier")
-    jaxfourier.sweep(finished[0], tmp_path, arms=["tuned"], report=False)
-    assert "A problem: 'Put together 3 and 4.' has the answer 7." in caplog.text
-
-
 def test_prompts_that_are_too_long_are_refused_after_a_few():
     class Counting(list):
         taken = 0
