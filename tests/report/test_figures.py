@@ -1,8 +1,8 @@
 import base64
 import io
 import re
+import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +14,12 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 import jaxfourier
-from jaxfourier.analyses.behaviour.file_errors import score_rows
-from jaxfourier.analyses.causal.filters import FilterSettings
-from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.seed_statistics import Spread
-from jaxfourier.analyses.core.table import ABLATION, ANALYSES, CIRCUIT, Request
-from jaxfourier.answers.reading import read_rows
-from jaxfourier.inference.subject import model_of
 from jaxfourier.report.figures import module_figures, style
 from jaxfourier.report.figures import selection as figures
-from jaxfourier.report.figures.errors_figure import draw_file_errors
 from jaxfourier.report.html import page
-from jaxfourier.report.revisions import draw_revisions
 from jaxfourier.runs.folder import RunFolder
-from jaxfourier.studies.analysing import history_of
 from jaxfourier.studies.contrasts import GridRow
-from jaxfourier.studies.pooling import by_arm
-from jaxfourier.studies.revisions import Revision, over_revisions
 from jaxfourier.studies.study_results import study_results
 
 TEMPLATES = Path(page.__file__).with_name("templates")
@@ -56,44 +44,41 @@ def unlabelled(figure):
     return faults
 
 
-def test_every_figure_has_labelled_axes_and_colour_bars(finished, grokked, tmp_path):
-    model = model_of(jaxfourier.load(finished[1], "tuned", 0))
-    study = study_results(RunFolder(finished[1]))
-    findings = by_arm(
-        [
-            analyse_model(
-                model, Request(ANALYSES.keys() - {CIRCUIT}, PromptRequest(split="train", limit=16))
-            )
-        ]
+def test_every_figure_has_labelled_axes_and_colour_bars(
+    finished, grokked, tiny_gpt2, tmp_path, monkeypatch
+):
+    drawn = []
+    monkeypatch.setattr(page, "_saved", lambda figure, _, name, *__: drawn.append((name, figure)))
+    subject, out = jaxfourier.load(finished[1], "tuned", 0), tmp_path / "out"
+    few = {"split": "train", "limit": 16}
+    jaxfourier.analyze(subject, out, **few)
+    jaxfourier.analyze(subject, out, only="patching", **few)
+    jaxfourier.analyze(subject, out, only="places", task={"number_tokens": "tokenizer"})
+    jaxfourier.ablate(subject, out, **few)
+    jaxfourier.ablate(subject, out, bands="10,5", by_layer=True, controls=1, **few)
+    jaxfourier.circuit(grokked / "groks/seed-0", out)
+
+    for name in ("early", "late"):
+        shutil.copytree(tiny_gpt2, tmp_path / name)
+    over = jaxfourier.analyze(
+        tmp_path, revision="early,late", only="embeddings,errors,spectra", task=finished[0], **few
     )
-    by_layer = Request([ABLATION], filters=FilterSettings(["10,5"], by_layer=True, controls=1))
-    grokker = model_of(jaxfourier.load(grokked, "groks", 0))
-    circuit = Request([CIRCUIT], history=partial(history_of, RunFolder(grokked), True))
-    point = GridRow("point", "tuned", {"train.lr": 0.1}, 1, 1, *[Spread(0.5, None)] * 4)
+    drawn.append(("revisions", jaxfourier.plot(over["revisions"])))
     (tmp_path / "answers.csv").write_text("a,b,answer\n1,2,13\n")
-    spelt = Request(["places"], PromptRequest({"number_tokens": "tokenizer"}))
-    over = over_revisions([Revision.of(name, findings[0].first) for name in ("early", "late")])
-    drawn = [
-        ("revisions", 0, draw_revisions(over)),
-        *figures.draw_all(by_arm([analyse_model(model, spelt)]), None),
-        *figures.draw_all(findings, study),
-        *figures.draw_all(by_arm([analyse_model(grokker, circuit)]), None),
-        *figures.draw_all(by_arm([analyse_model(model, by_layer)]), None),
-        *figures.draw_all([], replace(study, grid=[point], dynamics=[])),
-        (
-            "file",
-            0,
-            draw_file_errors("file", score_rows(read_rows(tmp_path / "answers.csv"), None)),
-        ),
-    ]
+    drawn.append(("file", jaxfourier.plot(jaxfourier.file_errors(tmp_path / "answers.csv"))))
+    study = study_results(RunFolder(finished[1]))
+    point = GridRow("point", "tuned", {"train.lr": 0.1}, 1, 1, *[Spread(0.5, None)] * 4)
+    for results in (study, replace(study, grid=[point], dynamics=[])):
+        drawn += [(name, figure) for name, _, figure in figures.draw_all([], results)]
+
     # A new figure cannot go unchecked, since the page shows it by its name.
     templates = "".join(path.read_text("utf-8") for path in TEMPLATES.rglob("*.jinja"))
-    assert {name for name, *_ in drawn} == {*re.findall(r'call figure\("(.+?)"', templates), "file"}
-    assert [(name, fault) for name, _, figure in drawn for fault in unlabelled(figure)] == []
+    assert {name for name, _ in drawn} == {*re.findall(r'call figure\("(.+?)"', templates), "file"}
+    assert [(name, fault) for name, figure in drawn for fault in unlabelled(figure)] == []
 
     # The model's one arm has the first colour, and nothing else may have an arm's.
     others = {to_hex(style.colour(index)) for index in range(1, 7)}
-    for name, _, figure in drawn:
+    for name, figure in drawn:
         colours = {to_hex(line.get_color()) for line in figure.findobj(Line2D)}
         assert name in ("accuracy", "contrasts", "dynamics") or not colours & others, name
 

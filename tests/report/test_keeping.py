@@ -40,11 +40,11 @@ def analyse(out):
     return run_analyses.analyse_runs(folder, study_results(folder).arms, False, {})
 
 
-def test_an_unchanged_report_is_left_as_it_is(out, analysed):
+def test_an_unchanged_report_is_left_as_it_is(out):
     before = snapshot(out)
     jaxfourier.rebuild_report(out)
     changed = {path.name for path, file in snapshot(out).items() if before[path] != file}
-    assert not analysed and changed == {"summary.json"}
+    assert changed == {"summary.json"}  # An analysis would write its analyses.npz again.
 
 
 def test_only_a_run_whose_inputs_changed_is_analysed_again(out, analysed, monkeypatch):
@@ -87,7 +87,7 @@ def test_stale_files_go_and_a_users_own_stay(out, monkeypatch):
     monkeypatch.setattr(sweeping, "write_report", lambda *_: ({}, ["report.html"]))
     jaxfourier.rebuild_report(out)
     assert [path.name for path in (*out.glob("figures/*"), *out.glob("results/*"))] == ["mine.png"]
-    assert RunFolder(out).exists
+    assert (out / "manifest.json").exists() and (out / "study.toml").exists()
 
 
 def test_a_kept_file_makes_only_our_own_dataclasses(out):
@@ -100,7 +100,7 @@ def test_a_kept_file_makes_only_our_own_dataclasses(out):
 
 
 def test_a_sweep_records_what_made_it(finished):
-    [sweep] = RunFolder(finished[1]).manifest()["sweeps"]
+    [sweep] = json.loads((finished[1] / "manifest.json").read_text())["sweeps"]
     assert sweep["command"] and sweep["date"] and sweep["version"] == jaxfourier.__version__
     assert sweep["arms"]["tuned"]["templates"][2] == "Calculate {a} + {b}."
 

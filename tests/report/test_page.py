@@ -11,18 +11,16 @@ import jaxfourier
 from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.seed_statistics import Spread
 from jaxfourier.analyses.core.table import Request
-from jaxfourier.analyses.spectral.embedding_spectra import embedding_spectra
 from jaxfourier.inference.subject import model_of
 from jaxfourier.report.figures import selection as figures
 from jaxfourier.report.figures.ablation_figures import is_informative
-from jaxfourier.report.figures.embeddings_figure import draw_spectra
-from jaxfourier.report.figures.training_figures import draw_accuracy
 from jaxfourier.report.html import page
 from jaxfourier.report.views import VIEWS
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.pooling import by_arm
 from jaxfourier.studies.study_results import study_results
+from tests.analyses.planting import save_embedding
 
 FIGURES = [
     *("accuracy", "embeddings", "clusters", "errors", "lens", "spectra", "spectra-layers"),
@@ -118,9 +116,11 @@ def test_unfinished_and_pending_seeds_stay_out_of_the_means(finished, tmp_path):
 
 
 def test_curves_show_each_seed_and_the_mean(finished):
-    arm = study_results(RunFolder(finished[1])).arms[0]
-    *seeds, mean = (line.get_ydata() for line in draw_accuracy([arm]).axes[0].lines)
-    assert list(seeds[1]) == [metrics.val_accuracy for metrics in arm.seeds[1].metrics]
+    lines = jaxfourier.plot(jaxfourier.compare(finished[1])).axes[0].lines
+    assert len(lines) == 2 * 3
+    *seeds, mean = (line.get_ydata() for line in lines[:3])
+    curve = jaxfourier.metrics(finished[1]).query("arm == 'tuned' and seed == 1")
+    assert list(seeds[1]) == curve.val_accuracy.tolist()
     np.testing.assert_allclose(mean, np.mean(seeds, axis=0))
 
 
@@ -142,9 +142,10 @@ def test_many_arms_go_on_to_further_figures(finished, tmp_path, monkeypatch):
     assert (tmp_path / "report.html").read_text().count("<img") == 4
 
 
-def test_outliers_are_labelled_by_period_and_noise_is_not():
+def test_outliers_are_labelled_by_period_and_noise_is_not(tmp_path):
     noise = np.random.default_rng(0).normal(size=(521, 64))
     planted = noise + np.cos(2 * np.pi * np.arange(521) * 0.3)[:, None]
-    bare, spaced = draw_spectra([embedding_spectra("model", planted, noise)], ["k"]).axes
+    found = jaxfourier.embeddings(save_embedding(tmp_path, planted, noise))
+    bare, spaced = jaxfourier.plot(found).axes
     assert [text.get_text() for text in bare.texts] == ["3.33"]
     assert not spaced.texts

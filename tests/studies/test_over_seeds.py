@@ -12,14 +12,11 @@ import jaxfourier
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
 from jaxfourier.analyses.causal.ablation import Ablation, AblationRow
 from jaxfourier.analyses.core import runner as examining
-from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import RunAnalysis, analyse_model
+from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.analyses.core.seed_statistics import spread
-from jaxfourier.analyses.core.table import Request
 from jaxfourier.analyses.core.task_scores import TaskScores
 from jaxfourier.analyses.probing.probes import Probes
 from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
-from jaxfourier.inference.subject import model_of
 from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
 from jaxfourier.studies.arm_results import SeedResults
 from jaxfourier.studies.claims.addition import addition_claims
@@ -112,10 +109,14 @@ def test_a_run_that_a_claim_is_not_about_does_not_test_it(other):
     assert verdicts(other) == {}
 
 
-def test_only_a_runs_last_step_and_own_task_are_a_fair_test(finished, monkeypatch):
+def test_only_a_runs_last_step_and_own_task_are_a_fair_test(finished, tmp_path, monkeypatch):
     def is_fair(step=None, **asked):
-        model = model_of(jaxfourier.load(finished[1], "tuned", 0, step))
-        return analyse_model(model, Request(["errors"], PromptRequest(**asked))).is_fair_test
+        jaxfourier.analyze(
+            finished[1] / "tuned/seed-0", tmp_path, only="errors", step=step, **asked
+        )
+        claims = json.loads((tmp_path / "results/claims.json").read_text())["claims"]
+        [verdict] = (claim["verdict"] for claim in claims if claim["key"] == "fine-tuned")
+        return verdict != "not tested"
 
     assert not is_fair()  # Its test split has ten prompts.
     monkeypatch.setattr(examining, "FEW_PROMPTS", 5)

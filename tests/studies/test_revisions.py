@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import jaxfourier
 from jaxfourier.cli.commands import app
-from jaxfourier.studies.revisions import revisions_in
+from tests.analyses.planting import save_embedding
 from tests.support import NUMBER_IDS, save_tiny_gpt2
 
 # Period 2 comes and goes before it stays.
@@ -67,5 +67,8 @@ def test_a_mistyped_revision_is_refused_first(checkpoints):
         (["step9", "step1", "main"], ["step9", "step1", "main"]),
     ],
 )
-def test_revisions_are_ordered_only_by_steps_that_compare(given, expected):
-    assert revisions_in(given) == (expected or given[::-1])
+def test_revisions_are_ordered_only_by_steps_that_compare(tmp_path, given, expected):
+    expected = expected or given[::-1]
+    for name in expected:
+        save_embedding(tmp_path / name, np.eye(10))
+    assert jaxfourier.embeddings(tmp_path, revision=given)["revisions"]["revisions"] == expected
