@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.monitoring import status
     from jaxfourier.api.planning import plan
     from jaxfourier.api.plotting import plot
+    from jaxfourier.api.problem_sets import examples, problems
     from jaxfourier.api.spectra import embeddings
     from jaxfourier.api.sweeping import rebuild_report, sweep
     from jaxfourier.api.tables import metrics, results
@@ -32,15 +33,17 @@ if TYPE_CHECKING:
     from jaxfourier.models.config import TransformerConfig
     from jaxfourier.models.transformer import Transformer
     from jaxfourier.tasks.custom import custom_task
+    from jaxfourier.tasks.problems import Problems
 
 __all__ = [  # noqa: RUF022
     "InputError", "Interrupted", "LaunchError", "StorageError", "Subject", "__version__", "fourier",
-    "Transformer", "TransformerConfig", "dataset",
+    "Transformer", "TransformerConfig", "dataset", "problems", "Problems",
     "sweep", "plan", "launch", "status", "rebuild_report", "custom_task", "load", "export",
     "analyze", "ablate", "circuit", "embeddings", "ask", "file_errors", "examples",
     "logit_lens", "module_spectra", "head_spectra", "answer_errors", "probes", "patching", "helix",
     "steering", "module_logits", "reconstruct_logits", "number_clusters", "filtered_logits",
     "neurons", "answer_helix", "accuracy_plane", "operand_grid", "digit_probes", "place_accuracy",
+    "group_accuracy",
     "metrics", "results", "compare", "plot",
 ]  # fmt: skip
 
@@ -48,9 +51,9 @@ __all__ = [  # noqa: RUF022
 _HOMES = {
     "api.analysing": "ablate analyze circuit",
     "api.answer_files": "file_errors",
-    "api.arrays": "answer_errors examples filtered_logits head_spectra helix logit_lens patching "
+    "api.arrays": "answer_errors filtered_logits head_spectra helix logit_lens patching "
     "module_logits module_spectra number_clusters probes reconstruct_logits steering neurons "
-    "answer_helix accuracy_plane operand_grid digit_probes place_accuracy",
+    "answer_helix accuracy_plane operand_grid digit_probes place_accuracy group_accuracy",
     "api.asking": "ask",
     "api.comparing": "compare",
     "api.datasets": "dataset",
@@ -60,6 +63,7 @@ _HOMES = {
     "api.monitoring": "status",
     "api.planning": "plan",
     "api.plotting": "plot",
+    "api.problem_sets": "examples problems",
     "api.tables": "metrics results",
     "api.spectra": "embeddings",
     "api.sweeping": "rebuild_report sweep",
@@ -67,6 +71,7 @@ _HOMES = {
     "models.config": "TransformerConfig",
     "models.transformer": "Transformer",
     "tasks.custom": "custom_task",
+    "tasks.problems": "Problems",
 }
 
 

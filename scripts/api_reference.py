@@ -191,7 +191,8 @@ def _with_parts(kind: Any) -> Iterator[type]:
     if _is_ours(kind):
         yield kind
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    if kind in (Dataset, jaxfourier.TransformerConfig):  # Their docstrings say all.
+    # These describe their fields in their docstrings.
+    if kind in (Dataset, jaxfourier.Problems, jaxfourier.TransformerConfig):
         return
     for part in (*get_args(kind), *(field.type for field in fields)):
         yield from _with_parts(part)

@@ -1,15 +1,19 @@
 """The scripts that users copy."""
 
+import calendar
 import re
 import runpy
 import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+from flax import nnx
 
 import jaxfourier
-from tests.support import write_study
+from tests.analyses.planting import subject_with
+from tests.support import GPT2, write_study
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted([*ROOT.glob("train/*.py"), *ROOT.glob("analysis/*.py")])
@@ -109,3 +113,28 @@ def test_own_filter_gives_the_accuracies_of_ablate(run, smoke):
     *_, last = run("analysis/own_filter.py", smoke)
     _, row = jaxfourier.ablate(smoke, bands="modular", sites="mlp_out", limit=256)["rows"]
     assert last.split() == ["modular", "out", "of", "mlp_out", f"{row['accuracy']:.1%}"]
+
+
+@pytest.mark.download
+def test_calendar_circles_finds_a_planted_week_and_no_year(run, tmp_path):
+    config = jaxfourier.TransformerConfig(50_257, 32, 16, layers=1, heads=2, mlp_width=16)
+    weights = jaxfourier.Transformer(config, rngs=nnx.Rngs(0)).weights
+    days = subject_with(config, weights, GPT2).encode(f" {' '.join(calendar.day_name)}")
+    embedding, angles = np.array(weights["embedding"]), 2 * np.pi * np.arange(7) / 7
+    embedding[days, :2] += np.column_stack([np.cos(angles), np.sin(angles)])
+    planted = subject_with(config, weights | {"embedding": embedding}, GPT2)
+    jaxfourier.export(planted, tmp_path / "model")
+    week, _, _, year, _, sums = run("analysis/calendar_circles.py", tmp_path / "model")
+    # Of the 720 orders, six go round the same circle: in steps of 1, 2 or 3, and either way.
+    assert re.fullmatch(rf"days: period 7 has (99|100)% of the variance, p = {6 / 720:.4f}", week)
+    assert float(year.rpartition(" ")[2]) > 0.05 and sums.startswith("  sums: accuracy")
+
+
+def test_digit_features(run, tiny_gpt2, tmp_path):
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, task={"number_tokens": 1})
+    jaxfourier.sweep(study, tmp_path / "out")
+    _, *lines = run("analysis/digit_features.py", tmp_path / "out/main/seed-0")
+    digits = jaxfourier.load(tmp_path / "out").number_embedding()[:10]
+    power = np.square(np.abs(np.fft.fft(digits, axis=0))).sum(axis=1)
+    shares = np.array([2 * power[1], 2 * power[2], power[5]]) / power[1:].sum()
+    assert [line.split()[2] for line in lines] == [f"{share:.0%}" for share in shares]

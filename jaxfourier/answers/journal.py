@@ -17,8 +17,21 @@ from jaxfourier.answers.migrations import current_setup
 from jaxfourier.errors import InputError
 
 FORMAT = 1
+FORMAT_WITH_ROWS = 2
+"""The format for problems that a and b do not identify. Each line has its problem's `row`."""
 
 _RECORD_START = b'{"a": '
+_KEYS_WITH_ROWS = {
+    "a",
+    "b",
+    "answer",
+    "truncated",
+    "prompt",
+    "expected",
+    "model",
+    "task",
+    "questions",
+}
 _DIGEST_MISMATCHES = {
     "questions": "other questions or examples",
     "fingerprint": "other weights, or another config or tokenizer",
@@ -55,11 +68,12 @@ class Journal:
                     )
 
     def append(
-        self, a: int, b: int, answer: str, truncated: bool, details: Mapping[str, Any]
+        self, a: int | None, b: int | None, answer: str, truncated: bool, details: Mapping[str, Any]
     ) -> None:
         """Append one answer to the file. It is safe to call this from any thread."""
         record = {"a": a, "b": b, "answer": answer, "truncated": truncated, **details}
-        line = json.dumps(record | {"format": FORMAT}).encode() + b"\n"
+        version = FORMAT_WITH_ROWS if "row" in record else FORMAT
+        line = json.dumps(record | {"format": version}).encode() + b"\n"
         with self._lock, storage.writing(self.path):
             if self._is_closed:  # The reply came too late, and the file's lock has been released.
                 return
@@ -113,6 +127,11 @@ def open_journal(path: Path) -> Iterator[Journal]:
         yield journal
 
 
+def records_in(path: Path) -> list[dict[str, Any]]:
+    """Return the whole lines of a file that `ask` has written."""
+    return _read(path)[0]
+
+
 def _read(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
     """Return the records, the bytes that they take, and whether a final newline is missing."""
     content = storage.read_bytes(path) if path.exists() else b""
@@ -146,8 +165,8 @@ def _decoded(line: bytes) -> Any:
 
 
 def _is_record(record: Any) -> bool:
-    return (
-        isinstance(record, dict)
-        and record.get("format") == FORMAT
-        and all(isinstance(record.get(operand), int) for operand in "ab")
-    )
+    if not isinstance(record, dict):
+        return False
+    if record.get("format") == FORMAT_WITH_ROWS:
+        return isinstance(record.get("row"), int) and record.keys() >= _KEYS_WITH_ROWS
+    return record.get("format") == FORMAT and all(isinstance(record.get(key), int) for key in "ab")

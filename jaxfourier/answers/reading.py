@@ -7,9 +7,7 @@ import json
 import logging
 import re
 import shlex
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +33,6 @@ _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:# |```).*)*+")
 # A comma without a space comes last, since it may stand inside a number.
 _OPERAND_SEPARATORS = tuple(map(re.compile, (r"\s*[;|]\s*|,\s+", r"\s+", ",")))
 _LIST_START = re.compile(r"""\s*\[+\s*['"\d-]""")
-_FIELD_LIMIT_LOCK = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +72,7 @@ def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
     # A stray byte of another encoding is never a digit, so replacing it changes no number.
     text = storage.decoded(_content(path), errors="replace")
     lines = io.StringIO(text, newline=None).readlines()
-    with _large_csv_cells():
+    with storage.large_csv_cells():
         records = list(_records(path, lines, columns))
     file_columns = list(dict.fromkeys(key for record in records for key in record.fields))
     if reply_column := columns.rival_answer_column(file_columns):
@@ -99,17 +96,6 @@ def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
             "Each row needs whole numbers under a and b, or two under operands."
         )
     return rows
-
-
-@contextmanager
-def _large_csv_cells() -> Iterator[None]:
-    """Raise the csv module's limit on a cell's size. The whole process shares that limit."""
-    with _FIELD_LIMIT_LOCK:
-        previous_limit = csv.field_size_limit(max(MAX_FILE_BYTES, csv.field_size_limit()))
-        try:
-            yield
-        finally:
-            csv.field_size_limit(previous_limit)
 
 
 def _content(path: Path) -> bytes:

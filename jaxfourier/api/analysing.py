@@ -1,19 +1,19 @@
 """The functions that analyse, ablate or explain every model at a source, and write a report."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jaxfourier.analyses.causal.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
-from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
+from jaxfourier.analyses.core.task_choice import TaskChoice
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
 from jaxfourier.devices import outside_users_mesh
 from jaxfourier.errors import InputError, listed, require_choice
-from jaxfourier.fourier.bands import NAMED_BANDS
 from jaxfourier.inference.subject import Subject
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.grokking.weights_file import is_weights_file
@@ -27,8 +27,9 @@ from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, locate
 from jaxfourier.studies.analysing import Analyses, Loader, analyse_each, history_of
 from jaxfourier.studies.extras import Extras, checked_extras, with_extras
-from jaxfourier.studies.pooling import by_arm
+from jaxfourier.studies.pooling import by_arm, notes_of
 from jaxfourier.studies.revisions import Revision, RevisionChoice, over_revisions, revisions_in
+from jaxfourier.tasks.files.sources import ProblemSource
 
 
 @explaining_lack_of_memory()
@@ -54,6 +55,11 @@ def analyze(
     extra: Extras | None = None,
     pdf: bool = False,
     place: int = 0,
+    problems: ProblemSource = None,
+    columns: Mapping[str, str] | None = None,
+    classes: Sequence[str] | None = None,
+    variable: str | None = None,
+    by: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Run the analyses on every model at a source.
 
@@ -69,7 +75,8 @@ def analyze(
         basis: The Fourier basis: "default", which is orthonormal, or "paper".
         task: The task that the prompts come from: a task's name, a study, or a table of task keys.
             By default, the task that the model was trained on, or else addition.
-        split: The split that the prompts come from: "train", "validation" or "test".
+        split: The split that the prompts come from: "train", "validation", "test" or "all". Your
+            own problems are all used if they have no splits.
         limit: The greatest number of prompts to take from the split. By default, all.
         head: "numbers" if the model's answer is its likeliest number, or "vocabulary" if it is its
             likeliest token. By default, the one that the model was trained with, or else "numbers".
@@ -81,12 +88,17 @@ def analyze(
             DataFrame or a Figure.
         pdf: Whether to save the figures as PDF too. This needs `out`.
         place: If answers have several tokens, the one to analyse. Place 0 is the token with the
-            lowest digits.
+            lowest digits, or the first token of a text.
+        problems: Your own problems, in place of a task: anything that `problems` returns or reads.
+        columns, classes: As in `problems`.
+        variable: A variable of the problems, for the probes to read in place of the answer.
+        by: The variables to group the accuracy by, as in `group_accuracy`.
 
     Returns:
         A dictionary from each analysis's name to its results, which are a dictionary of JSON
         values. Their `to_frame()` method gives a table, and `plot` draws them. With several
-        revisions, the entry "revisions" shows at which of them the Fourier features appear.
+        revisions, the entry "revisions" shows at which of them the Fourier features appear. With
+        your own problems, the entry "notes" says what each analysis that was left out needs.
 
     Raises:
         InputError: If an argument is invalid, no model at `source` can be analysed, or `out` is a
@@ -98,11 +110,28 @@ def analyze(
     names = _split_at_commas(only) if only else analyses_of("analyze", defaults_only=True)
     for name in names:
         require_choice("analysis", name, analyses_of("analyze"))
+    for option, value, name in (("variable", variable, "probes"), ("by", by, "groups")):
+        if value and name not in names:
+            raise InputError(f"--{option} is for the analysis {name}. Add that to --only.")
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head=head, shots=shots, place=place
+        task=task,
+        split=split,
+        limit=limit,
+        head=head,
+        shots=shots,
+        place=place,
+        problems=problems,
+        columns=columns,
+        classes=classes,
     )
     request = Request(
-        names=names, prompts=prompts, prompt=prompt, unembedding=unembedding, basis=basis
+        names=names,
+        prompts=prompts,
+        prompt=prompt,
+        unembedding=unembedding,
+        basis=basis,
+        variable=variable,
+        by=_split_at_commas(by),
     )
     page = _page_path(out, "report.html", pdf)
     extra = checked_extras(extra)
@@ -120,7 +149,7 @@ def ablate(
     source: PathLike | Subject,
     out: PathLike | None = None,
     *,
-    bands: Sequence[str] = NAMED_BANDS,
+    bands: Sequence[str] | None = None,
     sites: Sequence[str] = FILTER_SITES,
     layers: Layers = None,
     by_layer: bool = False,
@@ -141,6 +170,9 @@ def ablate(
     dtype: str = "float32",
     pdf: bool = False,
     place: int = 0,
+    problems: ProblemSource = None,
+    columns: Mapping[str, str] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Filter Fourier bands out of the outputs of attention and the MLPs, and measure the effect.
 
@@ -151,7 +183,8 @@ def ablate(
         out: A folder to write ablation.html, figures/ and results/ into. By default, nothing is
             written.
         bands: The bands to remove. Each is "low", "high", "modular", or a set of periods such as
-            "10,5". "keep:BAND" removes everything except that band and the constant.
+            "10,5". "keep:BAND" removes everything except that band and the constant. By default,
+            the three names, or with classes each of their six longest periods.
         sites: The outputs to filter. Each is "attn", "mlp" or "both". "attn" and "attn_out" are
             both accepted, as are "mlp" and "mlp_out".
         layers: The layers to filter: one layer, a `range`, or the first and the last as in "0-3".
@@ -163,8 +196,10 @@ def ablate(
             less.
         controls: The number of control subspaces, of the same rank, that each filter is compared
             with. For a set of periods, they are made of other components that are not peaks, if
-            there are enough of those. Otherwise they are random.
+            there are enough of those. With classes, they are the same periods of the classes in a
+            shuffled order. Otherwise they are random.
         unembedding, basis, task, split, limit, head, shots, pdf, place: As in `analyze`.
+        problems, columns, classes: As in `analyze`.
         arm, seed, step, revision, dtype: As in `load`, but several runs may match.
 
     Returns:
@@ -181,7 +216,7 @@ def ablate(
     ['none', '10,5']
     """
     filters = FilterSettings(
-        bands=listed(bands),
+        bands=None if bands is None else listed(bands),
         sites=_split_at_commas(sites),
         layers=layers,
         by_layer=by_layer,
@@ -190,7 +225,15 @@ def ablate(
         controls=controls,
     )
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head=head, shots=shots, place=place
+        task=task,
+        split=split,
+        limit=limit,
+        head=head,
+        shots=shots,
+        place=place,
+        problems=problems,
+        columns=columns,
+        classes=classes,
     )
     request = Request(
         names=[ABLATION], prompts=prompts, unembedding=unembedding, basis=basis, filters=filters
@@ -285,8 +328,10 @@ def _run(
     revision_of = {revision_name(title, revision): revision for revision in revisions}
     by_revision = [Revision.of(revision_of[run.name], run) for run in runs if revision_of]
     comparison = over_revisions(by_revision) if len(by_revision) > 1 else None
+    notes = {"notes": {"notes": notes_of(arms)}} if notes_of(arms) else {}
     if page is not None:
-        return write_report(page, title, Analyses(arms, left_out, revisions=comparison), pdf=pdf)[0]
+        analyses = Analyses(arms, left_out, revisions=comparison)
+        return write_report(page, title, analyses, pdf=pdf)[0] | notes
     extra_documents = {name: result.document() for name, result in extras_of(arms).items()}
-    documents = documents_of(arms) | extra_documents
+    documents = documents_of(arms) | extra_documents | notes
     return documents | ({REVISIONS: revisions_document(comparison)} if comparison else {})

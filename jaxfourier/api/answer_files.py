@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from jaxfourier.analyses.behaviour.file_errors import FileErrors, score_rows
+from jaxfourier.analyses.behaviour.reply_errors import score_replies
+from jaxfourier.answers.own_problems import own_records
 from jaxfourier.answers.reading import read_rows
 from jaxfourier.errors import InputError
 from jaxfourier.report.data.document import Document
@@ -22,7 +24,8 @@ def file_errors(
     """Analyse the errors in a file of answers.
 
     Args:
-        file: A CSV, JSON Lines or JSON file with the columns a, b and answer.
+        file: A CSV, JSON Lines or JSON file with the columns a, b and answer, or any file that
+            `ask` has written.
         out: A folder to write errors.json, errors.png and errors.svg into. By default, nothing is
             written.
         task: The task's name. By default, the one that the rows name. Rows of another task are left
@@ -50,9 +53,16 @@ def file_errors(
         require_writable(locate(out))
         if locate(out) / "errors.json" == path:
             raise InputError(f"The results would overwrite {file}. Choose another --out.")
-    errors = score_rows(read_rows(path, columns), task)
+    if records := own_records(path):
+        if task or columns:
+            raise InputError(f"{file} has its own right answers. Leave out --task and --column.")
+        errors = score_replies(records)
+    else:
+        errors = score_rows(read_rows(path, columns), task)
     document = asdict(errors)
     for counts in (document, *document["by_model"].values()):
+        if records and records[0]["expected"] is None:  # The problems had no answers.
+            counts["accuracy"] = None
         counts["histogram"] = {str(offset): count for offset, count in counts["histogram"].items()}
     if out is not None:
         write_json(locate(out) / "errors.json", document)

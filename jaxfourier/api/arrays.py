@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxfourier.analyses.behaviour.accuracy_plane import AccuracyPlane
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.behaviour.group_accuracy import GroupAccuracy
 from jaxfourier.analyses.behaviour.whole_answers import PlaceAccuracy
 from jaxfourier.analyses.causal.filters import (
     FilterSettings,
@@ -19,14 +21,21 @@ from jaxfourier.analyses.causal.filters import (
 from jaxfourier.analyses.causal.helix import AnswerHelix, Helix
 from jaxfourier.analyses.causal.patching_map import PatchingMap
 from jaxfourier.analyses.causal.steering import Steering
-from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core import needs
+from jaxfourier.analyses.core.eval_set import EvalSet, PromptRequest
 from jaxfourier.analyses.core.runner import run_analyses
 from jaxfourier.analyses.core.table import Inputs, Request
+from jaxfourier.analyses.core.task_choice import TaskChoice
 from jaxfourier.analyses.core.task_scores import TaskScores, guess_accuracy
 from jaxfourier.analyses.neurons.survey import Neurons
 from jaxfourier.analyses.probing.digit_probes import DigitProbes
 from jaxfourier.analyses.probing.lens import Lens
-from jaxfourier.analyses.probing.operand_grid import grid_of, last_token_values, on_grid
+from jaxfourier.analyses.probing.operand_grid import (
+    cells_by_variables,
+    grid_of,
+    last_token_values,
+    on_grid,
+)
 from jaxfourier.analyses.probing.probes import MAX_PROMPTS, Probes
 from jaxfourier.analyses.spectral import module_logits as one_prompt
 from jaxfourier.analyses.spectral.module_logits import ModuleLogits
@@ -44,41 +53,19 @@ from jaxfourier.inference.subject import Subject, encode_prompts, model_of
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import SITES
 from jaxfourier.models.sites import site_at, state_shape
+from jaxfourier.tasks.answer_formats import OneToken, single_tokens
 from jaxfourier.tasks.dataset import possible_problems, prompt_texts, templates_of
+from jaxfourier.tasks.files.columns import checked_labels
+from jaxfourier.tasks.files.sources import ProblemSource
 
 logger = logging.getLogger(__name__)
-
-
-def examples(
-    subject: Subject, *, task: TaskChoice = None, split: str = "test", limit: int | None = None
-) -> tuple[list[str], Int[np.ndarray, " prompts"]]:
-    """Return the prompts that the analyses give to a model, and their right answers.
-
-    Args:
-        subject: The model, as `load` returns it.
-        task, split, limit: As in `analyze`.
-
-    Returns:
-        `(prompts, answers)`, a list of texts and an integer array (prompts,). The array holds
-        Python integers if an answer is too large for int64.
-
-    Raises:
-        InputError: If an argument is invalid, or the model is one for modular arithmetic.
-
-    >>> examples(subject, limit=4)[1].shape
-    (4,)
-    """
-    eval_set = PromptRequest(task=task, split=split, limit=limit).build(_checked_model(subject))
-    problems = eval_set.whole
-    dtype = np.int64 if np.abs(problems.answers).max() < 2**63 else object
-    texts = prompt_texts(eval_set.task, problems.templates, problems.operands)
-    return texts, np.array(problems.answers.tolist(), dtype)
 
 
 def logit_lens(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -88,7 +75,7 @@ def logit_lens(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, shots, place: As in `analyze`.
+        task, problems, split, limit, shots, place: As in `analyze`.
 
     Returns:
         The accuracies `exact`, `within_2` and `within_10`, each (layers + 1,). Entry 0 is for the
@@ -101,7 +88,13 @@ def logit_lens(
     (3,)
     """
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("lens", subject, prompts)
 
@@ -112,6 +105,7 @@ def module_spectra(
     unembedding: str = "raw",
     basis: str = "default",
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -121,7 +115,7 @@ def module_spectra(
 
     Args:
         subject: The model, as `load` returns it.
-        unembedding, basis, task, split, limit, shots, place: As in `analyze`.
+        unembedding, basis, task, problems, split, limit, shots, place: As in `analyze`.
 
     Returns:
         The spectra over the prompts of the split. `periods` is (components,). `magnitude`,
@@ -135,7 +129,13 @@ def module_spectra(
     (2, 2, 501)
     """
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("spectra", subject, prompts, unembedding, basis)
 
@@ -146,6 +146,7 @@ def head_spectra(
     unembedding: str = "raw",
     basis: str = "default",
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -155,7 +156,7 @@ def head_spectra(
 
     Args:
         subject: The model, as `load` returns it.
-        unembedding, basis, task, split, limit, shots, place: As in `analyze`.
+        unembedding, basis, task, problems, split, limit, shots, place: As in `analyze`.
 
     Returns:
         The spectra over the prompts of the split. `periods` is (components,). `magnitude`,
@@ -168,7 +169,13 @@ def head_spectra(
     (2, 2, 501)
     """
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("heads", subject, prompts, unembedding, basis)
 
@@ -177,6 +184,7 @@ def answer_errors(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
@@ -186,7 +194,7 @@ def answer_errors(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, head, shots: As in `analyze`.
+        task, problems, split, limit, head, shots: As in `analyze`.
 
     Returns:
         The `loss`, the `accuracy`, the accuracies modulo 2, 5 and 10, and counts of the kinds of
@@ -198,7 +206,9 @@ def answer_errors(
     >>> answer_errors(subject, limit=8).total
     8
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, head=head, shots=shots
+    )
     return _run("errors", subject, prompts)
 
 
@@ -208,22 +218,26 @@ def probes(
     unembedding: str = "raw",
     basis: str = "default",
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
     place: int = 0,
+    variable: str | None = None,
 ) -> Probes:
     """Probe each layer for the answer modulo 2, 5 and 10, and find each module's spectral outliers.
 
     Args:
         subject: The model, as `load` returns it.
-        unembedding, basis, task, split, shots, place: As in `analyze`.
+        unembedding, basis, task, problems, split, shots, place: As in `analyze`.
         limit: The greatest number of prompts to use. By default, 1,024.
+        variable: A variable of the problems, to read in place of the answer.
 
     Returns:
         The probes' scores `kappa` (3, layers, 3), and the list of `outliers`. The first axis of
         `kappa` is attention's output, the MLP's output and the residual stream. The last is the
-        moduli 2, 5 and 10.
+        moduli 2, 5 and 10. For words, and for a variable with at most 12 values, the probe reads
+        the value itself, so that axis has one entry.
 
     Raises:
         InputError: If an argument is invalid, or the model is one for modular arithmetic.
@@ -233,15 +247,22 @@ def probes(
     """
     limit = MAX_PROMPTS if limit is None else limit
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
-    return _run("probes", subject, prompts, unembedding, basis)
+    return _run("probes", subject, prompts, unembedding, basis, variable=variable)
 
 
 def digit_probes(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -251,13 +272,13 @@ def digit_probes(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, shots, place: As in `analyze`.
+        task, problems, split, shots, place: As in `analyze`.
         limit: The greatest number of prompts to use. By default, 1,024.
 
     Returns:
         The probes' `accuracy` (3, layers + 1, digits), and the `chance` level (3, 1, digits). The
-        first axis is a, b and the answer. The second is the embedding, and then the residual stream
-        after each layer. Digit 0 is the last digit.
+        first axis is its `numbers`, usually a, b and the answer. The second is the embedding, and
+        then the residual stream after each layer. Digit 0 is the last digit.
 
     Raises:
         InputError: If an argument is invalid, or the model is one for modular arithmetic.
@@ -267,7 +288,13 @@ def digit_probes(
     """
     limit = MAX_PROMPTS if limit is None else limit
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head="numbers", shots=shots, place=place
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("digits", subject, prompts)
 
@@ -276,6 +303,7 @@ def place_accuracy(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
@@ -285,7 +313,7 @@ def place_accuracy(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, head, shots: As in `analyze`.
+        task, problems, split, limit, head, shots: As in `analyze`.
 
     Returns:
         The exact-match `accuracy`, and three arrays of accuracies. `by_place` (digits,) starts at
@@ -299,7 +327,9 @@ def place_accuracy(
     >>> list(place_accuracy(subject, task={"number_tokens": "tokenizer"}).to_frame())
     ['by', 'value', 'accuracy']
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, head=head, shots=shots
+    )
     return _run("places", subject, prompts)
 
 
@@ -307,17 +337,19 @@ def patching(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
 ) -> PatchingMap:
     """Measure by activation patching where the model carries the first operand to the answer.
 
-    Each state of a clean prompt is patched into a prompt with another first operand.
+    Each state of a clean prompt is patched into a prompt with another first operand, or into the
+    problem's own corrupt prompt.
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, shots: As in `analyze`.
+        task, problems, split, limit, shots: As in `analyze`.
 
     Returns:
         The `rise` (3, layers, tokens) of the clean answer's logit under each patch. Its first axis
@@ -331,7 +363,9 @@ def patching(
     >>> patching(subject).rise.shape[:2]  # (attention, MLP or stream; layer; position)
     (3, 2)
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+    )
     return _run("patching", subject, prompts)
 
 
@@ -339,6 +373,7 @@ def helix(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -347,7 +382,7 @@ def helix(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, shots: As in `analyze`.
+        task, problems, split, limit, shots: As in `analyze`.
 
     Returns:
         Arrays of shape (layers + 1,). `explained` is the helix's share of the variance. `helix`,
@@ -362,7 +397,9 @@ def helix(
     >>> helix(subject).explained.shape  # The embedding, and each layer.
     (3,)
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+    )
     return _run("helix", subject, prompts)
 
 
@@ -370,6 +407,7 @@ def answer_helix(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -378,7 +416,7 @@ def answer_helix(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, shots: As in `analyze`.
+        task, problems, split, limit, shots: As in `analyze`.
 
     Returns:
         The arrays `explained`, `helix`, `pca` and `full`, as in `helix`, and the control
@@ -392,7 +430,9 @@ def answer_helix(
     >>> answer_helix(subject).helix.shape  # The embedding, and each layer.
     (3,)
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+    )
     return _run("answer-helix", subject, prompts)
 
 
@@ -402,6 +442,7 @@ def neurons(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
@@ -414,7 +455,7 @@ def neurons(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, head, shots, place: As in `analyze`.
+        task, problems, split, limit, head, shots, place: As in `analyze`.
 
     Returns:
         Each neuron's `effect` on the right logit, and the `variable`, `period` and `explained`
@@ -430,10 +471,10 @@ def neurons(
     ['layer', 'neuron', 'effect', 'variable', 'period', 'explained']
     """
     prompts = PromptRequest(
-        task=task, split=split, limit=limit, head=head, shots=shots, place=place
+        task=task, problems=problems, split=split, limit=limit, head=head, shots=shots, place=place
     )
     inputs = Inputs(_checked_model(subject), Request(names=["neurons"], prompts=prompts))
-    result = cast(Neurons, run_analyses(inputs)["neurons"])
+    result = cast(Neurons, run_analyses(inputs)[0]["neurons"])
     scores = TaskScores(result.accuracy[-1], guess_accuracy(inputs.eval_set.examples))
     if not scores.can_do_task:
         logger.warning(
@@ -449,6 +490,7 @@ def accuracy_plane(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     head: str | None = None,
@@ -458,7 +500,7 @@ def accuracy_plane(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, head, shots: As in `analyze`.
+        task, problems, split, limit, head, shots: As in `analyze`.
 
     Returns:
         The arrays `a`, `b`, `carries` and `right`, each (prompts,), and the accuracies `by_carries`
@@ -471,8 +513,45 @@ def accuracy_plane(
     >>> list(accuracy_plane(subject).to_frame())
     ['a', 'b', 'carries', 'right']
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head=head, shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, head=head, shots=shots
+    )
     return _run("plane", subject, prompts)
+
+
+def group_accuracy(
+    subject: Subject,
+    by: Sequence[str] | str = (),
+    *,
+    task: TaskChoice = None,
+    problems: ProblemSource = None,
+    split: str = "test",
+    limit: int | None = None,
+    head: str | None = None,
+    shots: int = 0,
+) -> GroupAccuracy:
+    """Measure the accuracy for each value of some of the problems' variables.
+
+    Args:
+        subject: The model, as `load` returns it.
+        by: One variable's name, or several. "answer" groups by the right answer. By default, your
+            own problems are grouped by each column that has 2 to 50 values.
+        task, problems, split, limit, head, shots: As in `analyze`.
+
+    Returns:
+        The lists `variable`, `value`, `count` and `accuracy`, with an entry for each group.
+
+    Raises:
+        InputError: If an argument is invalid, there is no variable to group by, or the model is one
+            for modular arithmetic.
+
+    >>> list(group_accuracy(subject, "a").to_frame())
+    ['variable', 'value', 'count', 'accuracy']
+    """
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, head=head, shots=shots
+    )
+    return _run("groups", subject, prompts, by=listed(by))
 
 
 @explaining_lack_of_memory()
@@ -484,6 +563,8 @@ def operand_grid(
     *,
     units: Sequence[int] | None = None,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
+    variables: Sequence[str] | None = None,
     template: int = -1,
     place: int = 0,
 ) -> np.ma.MaskedArray:
@@ -496,7 +577,10 @@ def operand_grid(
             as are "mlp" and "mlp_out".
         layer: The site's layer. A negative layer counts from the last.
         units: The indices of the site's units to keep. By default, all.
-        task, place: As in `analyze`.
+        task, problems, place: As in `analyze`.
+        variables: The two variables that index the grid of your own problems. By default, a and b.
+            A whole number is its own index, and texts are numbered in sorted order. All splits are
+            used, and a cell with several prompts has their mean.
         template: The index of the task's template in which all pairs are written. By default, the
             last.
 
@@ -518,22 +602,34 @@ def operand_grid(
     require_choice(
         "site with units", chosen_site.name, [name for name in SITES if name != "attn_pattern"]
     )
-    if model.modulus and task is None:
-        settings = model.training.task if model.training else TaskSettings(modulus=model.modulus)
+    if model.modulus and task is None and problems is None:
+        settings: TaskSettings | None = (
+            model.training.task if model.training else TaskSettings(modulus=model.modulus)
+        )
     else:
-        eval_set = PromptRequest(task=task, place=place).build(model.require_number_line())
-        settings = eval_set.task
+        eval_set = _grid_prompts(model.require_number_line(), task, problems, variables, place)
+        settings = None if variables else eval_set.pair_task
     [width] = state_shape(model.config, chosen_site.name, 1)
-    template_count = len(templates_of(settings))
+    template_count = len(templates_of(settings)) if settings else 1
     require_count("template", template, -template_count, template_count - 1)
     chosen_units = list(range(width)) if units is None else listed(units)
     for unit in chosen_units:
         require_count("A unit", unit, -width, width - 1)
-    size = len(model.tokenizer.number_ids) if settings.digits else settings.operands.stop
+    if settings is None:
+        assert eval_set
+        cells = cells_by_variables(eval_set, listed(variables or ("a", "b")))
+        rows, columns = (cells.max(axis=0) + 1).tolist()
+        require_memory("The grid", (3 * rows * columns + len(cells)) * len(chosen_units))
+        prompts, site_units = eval_set.examples.prompts, {chosen_site: chosen_units}
+        values = last_token_values(model, prompts, site_units, eval_set.preamble)
+        return on_grid(cells, values, (rows, columns))
+    if variables:
+        raise InputError("A model for modular arithmetic has only a and b. Leave out variables.")
+    size = len(model.tokenizer.number_ids) if settings.digits else settings.operand_range.stop
     require_memory("The grid", 3 * size**2 * len(chosen_units))
     if eval_set:
-        problems, cells, side = grid_of(model, eval_set, template=template)
-        prompts = problems.prompts
+        examples, cells, side = grid_of(model, eval_set, template=template)
+        prompts = examples.prompts
         cells = cells + settings.min_operand
         size = side + settings.min_operand
     else:
@@ -542,13 +638,25 @@ def operand_grid(
         prompts = encode_prompts(model, prompt_texts(settings, np.zeros(len(cells), int), cells))
     if not len(prompts):
         raise InputError(f"No pair of that grid has an answer with a token at place {place}.")
-    return on_grid(cells, last_token_values(model, prompts, {chosen_site: chosen_units}), size)
+    values = last_token_values(model, prompts, {chosen_site: chosen_units})
+    return on_grid(cells, values, (size, size))
+
+
+def _grid_prompts(
+    model: Model, task: TaskChoice, problems: ProblemSource, variables: object, place: int
+) -> EvalSet:
+    """Return the prompts of all splits, unless a built-in task can word every pair by itself."""
+    request = partial(PromptRequest, task=task, problems=problems, place=place)
+    own_task = None if variables or problems is not None else request().select(model).task
+    is_of_pairs = own_task and not own_task.files and own_task.operands == 2
+    return request(split="test" if is_of_pairs else "all").build(model)
 
 
 def steering(
     subject: Subject,
     *,
     task: TaskChoice = None,
+    problems: ProblemSource = None,
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
@@ -557,7 +665,7 @@ def steering(
 
     Args:
         subject: The model, as `load` returns it.
-        task, split, limit, shots: As in `analyze`.
+        task, problems, split, limit, shots: As in `analyze`.
 
     Returns:
         Two arrays (2, 2, layers + 1). `predicted` is the share of prompts whose last digit moves by
@@ -572,20 +680,28 @@ def steering(
     >>> steering(subject).predicted.shape  # (operand or answer, two periods or four, depth)
     (2, 2, 3)
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, head="numbers", shots=shots)
+    prompts = PromptRequest(
+        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+    )
     return _run("steering", subject, prompts)
 
 
 @explaining_lack_of_memory()
 @outside_users_mesh()
 def module_logits(
-    subject: Subject, prompt: str | None = None, *, unembedding: str = "raw", basis: str = "default"
+    subject: Subject,
+    prompt: str | None = None,
+    *,
+    unembedding: str = "raw",
+    basis: str = "default",
+    problems: ProblemSource = None,
 ) -> ModuleLogits:
     """Compute what attention and the MLPs add to the number logits of one prompt, with its spectra.
 
     Args:
         subject: The model, as `load` returns it.
         prompt, unembedding, basis: As in `analyze`.
+        problems: Your own problems. Their first prompt is the default, and their classes apply.
 
     Returns:
         The `logits` (2, layers, numbers), their Fourier `magnitude` (2, layers, components), and
@@ -597,15 +713,18 @@ def module_logits(
     >>> module_logits(subject, "Calculate 2 + 3.").logits.shape  # (attention or MLP, layer, number)
     (2, 2, 1000)
     """
-    model = _checked_model(subject)
-    text, completion = _prompt_and_completion(subject, prompt)
+    model, text, completion = _one_prompt(subject, prompt, problems)
     return one_prompt.module_logits(model, text, completion, unembedding, basis)
 
 
 @explaining_lack_of_memory()
 @outside_users_mesh()
 def reconstruct_logits(
-    subject: Subject, prompt: str | None = None, largest: int = LARGEST
+    subject: Subject,
+    prompt: str | None = None,
+    largest: int = LARGEST,
+    *,
+    problems: ProblemSource = None,
 ) -> Reconstruction:
     """Split the final number logits of one prompt into their largest Fourier components.
 
@@ -613,6 +732,7 @@ def reconstruct_logits(
         subject: The model, as `load` returns it.
         prompt: As in `analyze`.
         largest: The number of components to return. The constant is never among them.
+        problems: As in `module_logits`.
 
     Returns:
         The `logits` (N,) and each component's part of them, `waves` (largest, N), where N is as in
@@ -626,8 +746,8 @@ def reconstruct_logits(
     (4, 1000)
     """
     require_count("largest", largest, 1)
-    text, completion = _prompt_and_completion(subject, prompt)
-    return reconstruct(text, completion, largest)
+    model, text, completion = _one_prompt(subject, prompt, problems)
+    return reconstruct(text, completion, largest, model.classes)
 
 
 @explaining_lack_of_memory()
@@ -664,6 +784,7 @@ def filtered_logits(
     tau: int | None = None,
     unembedding: str = "raw",
     basis: str = "default",
+    classes: Sequence[str] | None = None,
 ) -> Float[np.ndarray, "prompts numbers"]:
     """Return the number logits with a Fourier band removed from attention's or the MLPs' outputs.
 
@@ -675,6 +796,7 @@ def filtered_logits(
             accepted, as are "mlp" and "mlp_out".
         layers, position, tau: As in `ablate`.
         unembedding, basis: As in `analyze`.
+        classes: Ordered tokens that take the place of the numbers, in the band and in the result.
 
     Returns:
         An array (prompts, numbers), like that of `Subject.number_logits`.
@@ -686,6 +808,10 @@ def filtered_logits(
     (1, 1000)
     """
     model = _checked_model(subject)
+    if classes is not None:
+        labels = checked_labels("classes", classes)
+        tokens = single_tokens(model.tokenizer, labels, "class")
+        model = model.answering(OneToken(model.tokenizer, tokens, "classes", labels))
     settings = FilterSettings(bands=[band], sites=[site], layers=layers, position=position, tau=tau)
     [modules] = choose_targets(model, settings)
     [subspace] = choose_subspaces(model, settings, unembedding, basis)
@@ -701,11 +827,18 @@ def _checked_model(subject: Subject) -> Model:
     return model_of(subject).require_number_line()
 
 
-def _prompt_and_completion(subject: Subject, prompt: str | None) -> tuple[str, decoding.Completion]:
+def _one_prompt(
+    subject: Subject, prompt: str | None, problems: ProblemSource
+) -> tuple[Model, str, decoding.Completion]:
+    """Return the model with its possible answers, the prompt, and the model's completion of it."""
     model = _checked_model(subject)
-    if prompt is None:
-        return Inputs(model, Request(names=[])).one_prompt
-    return prompt, one_prompt.complete_tokens(model, encode_prompts(model, [prompt]))
+    has_numbers = model.answer_format is None or model.answer_format.is_plain_number
+    if prompt is not None and problems is None and has_numbers:
+        return model, prompt, one_prompt.complete_tokens(model, encode_prompts(model, [prompt]))
+    inputs = Inputs(model, Request([], PromptRequest(problems=problems), prompt))
+    if reason := needs.ordered_answers(inputs.eval_set):
+        raise InputError(f"No spectrum of the logits of {model.name}: {reason}")
+    return inputs.model, *inputs.one_prompt
 
 
 @explaining_lack_of_memory()
@@ -716,7 +849,10 @@ def _run(
     prompts: PromptRequest,
     unembedding: str = "raw",
     basis: str = "default",
+    **options: Any,
 ) -> Any:
     model = _checked_model(subject)
-    request = Request(names=[name], prompts=prompts, unembedding=unembedding, basis=basis)
-    return run_analyses(Inputs(model, request))[name]
+    request = Request(
+        names=[name], prompts=prompts, unembedding=unembedding, basis=basis, **options
+    )
+    return run_analyses(Inputs(model, request))[0][name]

@@ -4,17 +4,19 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, is_dataclass
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfourier.analyses.core.eval_set import PromptRequest, TaskChoice
+from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.analyses.core.progress import Progress
+from jaxfourier.analyses.core.task_choice import TaskChoice
 from jaxfourier.answers.credentials import Credentials
 from jaxfourier.answers.dispatch import dispatch
 from jaxfourier.answers.endpoint import Endpoint
@@ -33,6 +35,7 @@ from jaxfourier.models.hf.resolving import chat_prompts, require_template_option
 from jaxfourier.models.weights import EMBEDDING
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, exists, locate
+from jaxfourier.tasks.files.sources import ProblemSource
 from jaxfourier.tasks.quiz import Question, Quiz, as_chat
 from jaxfourier.tasks.table import TASKS
 
@@ -67,6 +70,9 @@ def ask(
     chat: bool = False,
     reasoning_effort: str | None = None,
     enable_thinking: bool | None = None,
+    problems: ProblemSource = None,
+    columns: Mapping[str, str] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Ask a model a task's questions, save its replies in a file, and analyse their errors.
 
@@ -75,7 +81,7 @@ def ask(
     Args:
         model: A `Subject`, or anything that `load` takes. With `endpoint`, the model's name there.
         out: The JSON Lines file that the replies are appended to.
-        shots, task, split, limit: As in `analyze`.
+        shots, task, split, limit, problems, columns, classes: As in `analyze`.
         max_tokens: The greatest number of tokens in a reply. By default, 256 in a chat and 16
             otherwise.
         endpoint: The URL of an OpenAI-compatible API. By default, the model runs locally.
@@ -99,7 +105,15 @@ def ask(
     >>> ask(subject, "answers.jsonl", limit=5)["total"]
     5
     """
-    prompts = PromptRequest(task=task, split=split, limit=limit, shots=shots)
+    prompts = PromptRequest(
+        task=task,
+        split=split,
+        limit=limit,
+        shots=shots,
+        problems=problems,
+        columns=columns,
+        classes=classes,
+    )
     credentials = None if endpoint is None else Credentials(endpoint)
     route = _route(credentials, completions)
     if max_tokens is None:
@@ -221,7 +235,7 @@ def _ask_local(
     ):
         for reply in batch:
             text = opening_tag + reply.text
-            _save(journal, remaining[reply.index], text, reply.truncated, setup)
+            _save(journal, quiz, remaining[reply.index], text, reply.truncated, setup)
             tally.add(reply.truncated and bool(unclosed_tag(text)))
         progress.advance(len(batch))
         if tally.should_stop and tally.finished + tally.unfinished < len(remaining):
@@ -272,7 +286,7 @@ def _ask_endpoint(
                 "--max-tokens to make room for the reasoning."
             )
         details = setup | {"endpoint": endpoint.url, "temperature": reply.temperature}
-        _save(journal, question, reply.text, reply.truncated, details)
+        _save(journal, quiz, question, reply.text, reply.truncated, details)
         tally.add(reply.ends_in_reasoning)
         progress.advance(1)
 
@@ -292,7 +306,8 @@ def _ask_endpoint(
 def _resume_settings(name: str, via: str, quiz: Quiz, setup: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that must match for a file to be resumed. The limit may differ."""
     digest = _digest(quiz.identity.encode())
-    return {"model": name, "via": via, "task": quiz.task.name, **setup, "questions": digest}
+    task = quiz.task.name if quiz.task else "problems"
+    return {"model": name, "via": via, "task": task, **setup, "questions": digest}
 
 
 def _fingerprint(model: Model) -> str:
@@ -339,8 +354,9 @@ def _digest(content: bytes) -> str:
 
 def _unanswered(journal: Journal, quiz: Quiz, setup: Mapping[str, Any]) -> list[Question]:
     journal.require_same(setup)
-    answered = {(record["a"], record["b"]) for record in journal.records}
-    is_missing = [(question.a, question.b) not in answered for question in quiz.questions]
+    keys = ("a", "b") if quiz.is_of_pairs else ("row",)
+    answered = set(map(itemgetter(*keys), journal.records))
+    is_missing = [attrgetter(*keys)(question) not in answered for question in quiz.questions]
     # Questions that were skipped earlier go last. They may fail again, and a few failures in a row
     # would stop the others.
     resume_index = max(
@@ -355,10 +371,17 @@ def _unanswered(journal: Journal, quiz: Quiz, setup: Mapping[str, Any]) -> list[
 
 
 def _save(
-    journal: Journal, question: Question, text: str, truncated: bool, details: Mapping[str, Any]
+    journal: Journal,
+    quiz: Quiz,
+    question: Question,
+    text: str,
+    truncated: bool,
+    details: Mapping[str, Any],
 ) -> None:
     columns: dict[str, Any] = {"prompt": question.text}
-    # For a custom task, nothing else in the file gives the right answer.
-    if not TASKS[details["task"]].templates:
+    if not quiz.is_of_pairs:
+        expected = None if question.answer is None else str(question.answer)
+        columns |= {"row": question.row, "expected": expected, "classes": quiz.problems.classes}
+    elif not TASKS[details["task"]].templates:  # Nothing else in the file gives the right answer.
         columns["expected"] = question.answer
     journal.append(question.a, question.b, text, truncated, columns | dict(details))

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfourier.analyses.core.eval_set import SPLITS
 from jaxfourier.config.settings import TaskSettings
 from jaxfourier.config.study_file import read_study
 from jaxfourier.errors import InputError, require_choice
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.runs.lineage.parents import with_inherited_keys
 from jaxfourier.storage import PathLike
-from jaxfourier.tasks.dataset import prompt_texts
+from jaxfourier.tasks.problems import SPLITS
 from jaxfourier.tasks.tokenizer import PADDING
 from jaxfourier.training.setup.arm_spec import task_setups
 
@@ -24,12 +23,12 @@ class Dataset:
 
     Attributes:
         prompts: The text of each prompt.
-        answers: (prompts,): the right answers, as numbers.
-        operands: (prompts, 2): a and b.
+        answers: (prompts,): the right answers, as numbers, or as text if some are not numbers.
+        operands: (prompts, operands): a, b and any further operands.
         tokens: (prompts, length): the prompts' token ids, padded on the right with 0.
         lengths: (prompts,): the number of tokens. The answer is read at position `lengths - 1`.
         mask: (prompts, length): true at the tokens, and false at the padding.
-        targets: (prompts,): each answer's token id. With `task.number_tokens` it is
+        targets: (prompts,): each answer's token id. For answers of several tokens it is
             (prompts, tokens): the answer's tokens and its end mark, padded with -1. For FoNE it
             has the digit of each place, from the lowest.
         features: (prompts, length, features), to give to the model if its number encoding has
@@ -102,13 +101,15 @@ def dataset(
     ids = np.maximum(examples.prompts, 0)
     number_ids = data.tokenizer.number_ids
     return Dataset(
-        prompts=prompt_texts(task, examples.templates, examples.operands),
-        answers=examples.answers,
+        prompts=data.problems.texts(examples.rows),
+        answers=data.problems.right_answers[examples.rows],
         operands=examples.operands,
         tokens=ids if table is None else table.rows[ids],
         lengths=mask.sum(axis=1, dtype=np.int32),
         mask=mask,
-        targets=number_ids[examples.answers] if examples.targets is None else examples.targets,
+        targets=data.answer_format.tokens[examples.answers]
+        if examples.targets is None
+        else examples.targets,
         features=None if table is None else table.features[ids],
         number_ids=number_ids,
         tokenizer=data.tokenizer,

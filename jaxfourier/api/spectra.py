@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,12 +15,14 @@ from jaxfourier.analyses.spectral.embedding_spectra import (
     EmbeddingSpectra,
     embedding_spectra,
     model_spectra,
+    token_spectra,
 )
 from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revisions, revision_name
 from jaxfourier.devices import outside_users_mesh, prepare_jax
 from jaxfourier.errors import InputError
+from jaxfourier.inference.model import Model
 from jaxfourier.memory import explaining_lack_of_memory
-from jaxfourier.models.hf.token_embedding import number_rows
+from jaxfourier.models.hf.token_embedding import number_rows, token_rows
 from jaxfourier.report.data.document import Document
 from jaxfourier.report.figures.embeddings_figure import draw_compared
 from jaxfourier.report.figures.style import captioned, figure_folder, save_figure
@@ -29,6 +31,8 @@ from jaxfourier.runs.sources import Selection
 from jaxfourier.storage import PathLike, write_json
 from jaxfourier.studies.analysing import analyse_each
 from jaxfourier.studies.revisions import Revision, RevisionChoice, over_revisions, revisions_in
+from jaxfourier.tasks.answer_formats import single_tokens
+from jaxfourier.tasks.files.columns import checked_labels
 
 MAX_MODELS_IN_FIGURE = 100
 
@@ -43,6 +47,7 @@ def embeddings(
     revision: RevisionChoice = None,
     out: PathLike | None = None,
     pdf: bool = False,
+    tokens: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Compute the Fourier spectra of the number embeddings of one or more models.
 
@@ -53,6 +58,8 @@ def embeddings(
         out: A folder to write embeddings.json, embeddings.png and embeddings.svg into. With several
             revisions, it also gets revisions.png. By default, nothing is written.
         pdf: Whether to save the figures as PDF too. This needs `out`.
+        tokens: Any ordered tokens, such as the weekdays, to take in place of the numbers. The
+            transform covers all of them, and each period is tested against shuffled orders.
 
     Returns:
         A dictionary whose "models" have an entry for each model, with its "name" and the fields of
@@ -73,7 +80,8 @@ def embeddings(
     revisions = revisions_in(revision)
     if len(revisions) > 1 and len(sources) > 1:
         raise InputError("Several revisions are for one model. Give each model its own command.")
-    models = [spectra for source in sources for spectra in _spectra_at(source, step, revisions)]
+    labels = None if tokens is None else checked_labels("tokens", tokens)
+    models = [each for source in sources for each in _spectra_at(source, step, revisions, labels)]
     document: dict[str, Any] = {
         "models": [
             {"name": model.name, **asdict(model.bare), "spaced": asdict(model)["spaced"]}
@@ -102,23 +110,39 @@ def _table(models: list[EmbeddingSpectra]) -> pd.DataFrame:
     )
 
 
-def _spectra_at(source: PathLike, step: int | None, revisions: list[str]) -> list[EmbeddingSpectra]:
+def _spectra_at(
+    source: PathLike, step: int | None, revisions: list[str], tokens: Sequence[str] | None
+) -> list[EmbeddingSpectra]:
     revision = next(iter(revisions), None)
     if len(revisions) > 1:
         require_revisions(source, Selection(step=step), revisions)
         name = os.fspath(source)
         progress = Progress(f"Revisions of {name}", len(revisions))
         spectra = []
-        for one_revision in revisions:
-            spectra.append(
-                embedding_spectra(
-                    revision_name(name, one_revision), *number_rows(name, one_revision)
-                )
-            )
+        for each in revisions:
+            spectra.append(_stored_spectra(revision_name(name, each), name, each, tokens))
             progress.advance(1)
         return spectra
     if is_hugging_face(source, step, revision):
-        name = os.fspath(source)
-        return [embedding_spectra(name, *number_rows(name, revision))]
+        return [_stored_spectra(os.fspath(source), os.fspath(source), revision, tokens)]
     loaders = loaders_of(source, Selection(step=step, revision=revision)).values()
-    return analyse_each(loaders, lambda model: model_spectra(model.require_number_line()))[0]
+    return analyse_each(loaders, partial(_loaded_spectra, tokens))[0]
+
+
+def _stored_spectra(
+    label: str, name: str, revision: str | None, tokens: Sequence[str] | None
+) -> EmbeddingSpectra:
+    """Return the spectra of a Hugging Face model, of which only the embedding is read."""
+    if tokens is None:
+        return embedding_spectra(label, *number_rows(name, revision))
+    [rows] = token_rows(
+        name, revision, lambda tokenizer: [single_tokens(tokenizer, tokens, "text")]
+    )
+    return token_spectra(label, rows, tokens)
+
+
+def _loaded_spectra(tokens: Sequence[str] | None, model: Model) -> EmbeddingSpectra:
+    if tokens is None:
+        return model_spectra(model.require_number_line())
+    rows = model.token_embedding(single_tokens(model.tokenizer, tokens, "text"))
+    return token_spectra(model.name, rows, tokens)

@@ -14,12 +14,18 @@ def embeddings(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=options.SOURCE_HELP)],
     step: options.Step = None,
     revision: options.Revisions = None,
+    tokens: Annotated[
+        list[str] | None,
+        option("TEXT", "A token in place of the numbers. Repeat it for each, in order.", "--token"),
+    ] = None,
     out: options.Out = None,
     pdf: options.Pdf = False,
     as_json: AsJson = False,
 ) -> None:
     """Show which periods stand out in number embeddings."""
-    document = jaxfourier.embeddings(*sources, step=step, revision=revision, out=out, pdf=pdf)
+    document = jaxfourier.embeddings(
+        *sources, step=step, revision=revision, out=out, pdf=pdf, tokens=tokens
+    )
     show(document, tables.embeddings, as_json)
     if out:
         point_to_figure(out, "revisions" if "revisions" in document else "embeddings")
@@ -32,15 +38,24 @@ def analyze(
         list[str] | None,
         option(
             "NAME,...",
-            "Such as embeddings, clusters, errors, plane, places, lens, spectra, heads, probes, "
-            "digits, patching, helix, answer-helix, steering, neurons, prompt or reconstruction. "
-            "Default: all but patching.",
+            "Such as embeddings, clusters, errors, plane, groups, places, lens, spectra, heads, "
+            "probes, digits, patching, helix, answer-helix, steering, neurons, prompt or "
+            "reconstruction. Default: all but patching.",
         ),
     ] = None,
     prompt: Annotated[str | None, option("TEXT", "The one prompt to take apart.")] = None,
+    variable: Annotated[
+        str | None, option("NAME", "A column for the probes to read in place of the answer.")
+    ] = None,
+    by: Annotated[
+        list[str] | None, option("NAME,...", "Group the accuracy by these columns.")
+    ] = None,
     unembedding: options.Unembedding = "raw",
     basis: options.Basis = "default",
     task: options.Task = None,
+    problems: options.Problems = None,
+    columns: options.Columns = None,
+    classes: options.Classes = None,
     split: options.Split = "test",
     limit: options.Limit = None,
     head: options.Head = None,
@@ -67,7 +82,7 @@ def ablate(
         option(
             "BAND",
             "low, high, modular, or periods such as 10,5. keep:BAND removes all else. "
-            "Repeat it for more rows. Default: the three names.",
+            "Repeat it for more rows. Default: the three names, or the classes' periods.",
             "--band",
         ),
     ] = None,
@@ -90,6 +105,9 @@ def ablate(
     unembedding: options.Unembedding = "raw",
     basis: options.Basis = "default",
     task: options.Task = None,
+    problems: options.Problems = None,
+    columns: options.Columns = None,
+    classes: options.Classes = None,
     split: options.Split = "test",
     limit: options.Limit = None,
     head: options.Head = None,

@@ -24,6 +24,9 @@ def ask(
     out: Annotated[str, option("FILE", "The JSON Lines file to write, or to resume.")],
     shots: Annotated[int, option("N", "Solved examples from the training split.")] = 0,
     task: options.Task = None,
+    problems: options.Problems = None,
+    columns: options.Columns = None,
+    classes: options.Classes = None,
     split: options.Split = "test",
     limit: Annotated[int | None, option("N", "Ask only N questions. Default: all.")] = None,
     max_tokens: Annotated[
@@ -96,23 +99,25 @@ def errors(
     as_json: AsJson = False,
 ) -> None:
     """Show how far off the answers in a file are."""
-    pairs = [column.partition("=")[::2] for column in columns or ()]
-    if len(dict(pairs)) < len(pairs):
-        raise jaxfourier.InputError("--column gives one name twice. Keep one.")
-    show(jaxfourier.file_errors(file, out, task=task, columns=dict(pairs)), _as_text, as_json)
+    names = options.column_names(columns)
+    show(jaxfourier.file_errors(file, out, task=task, columns=names), _as_text, as_json)
     if out:
         point_to_figure(out, "errors")
 
 
 def _as_text(errors: dict[str, Any]) -> str:
     total, wrong, unparsed = errors["total"], errors["wrong"], errors["unparsed"]
+    if errors["accuracy"] is None:
+        return f"The file has {total:,} replies. Their problems have no answers to score them by."
     lines = [
         f"Of {total:,} answers to {errors['task']}: {total - wrong - unparsed:,} right "
         f"({errors['accuracy']:.1%}), {wrong:,} wrong, {unparsed:,} unparsed."
     ]
     if other_tasks := errors["other_tasks"]:
         lines.append(f"Left out, as of other tasks: {sum(other_tasks.values()):,} rows.")
-    if wrong:
+    if (last_numbers := errors["last_number_accuracy"]) is not None:
+        lines.append(f"The last number is right in {last_numbers:.1%}.")
+    if wrong and errors["multiple_of_10"] is not None:
         share = errors["multiple_of_10_share"]
         lines += [
             f"Off by a multiple of 10: {errors['multiple_of_10']:,} of {wrong:,}, or "

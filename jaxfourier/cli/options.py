@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxfourier.errors import InputError
+
 SOURCE_HELP = "A Hugging Face name, a model folder or file, a run folder, or an ARM/seed-N."
 
 
@@ -28,7 +30,22 @@ Task = Annotated[
     str | None,
     option("NAME", "A task's name, or a study. Default: the run's, or addition."),
 ]
-Split = Annotated[str, option("NAME", "train, validation or test.")]
+Problems = Annotated[
+    str | None, option("FILE", "Your own problems: CSV, JSON Lines, or lines such as 12+7=19.")
+]
+Columns = Annotated[
+    list[str] | None,
+    option(
+        "NAME=THEIRS",
+        "The file's own name for prompt, answer, corrupt_prompt, corrupt_answer or split.",
+        "--column",
+    ),
+]
+Classes = Annotated[
+    list[str] | None,
+    option("TEXT", "One of the ordered answers, with any space. Repeat it for each.", "--class"),
+]
+Split = Annotated[str, option("NAME", "train, validation, test or all.")]
 Limit = Annotated[int | None, option("N", "Use only N prompts of the split.")]
 Head = Annotated[
     str | None, option("NAME", "numbers or vocabulary. Default: the run's, or numbers.")
@@ -50,6 +67,14 @@ Revisions = Annotated[
 Dtype = Annotated[str, option("NAME", "Hold a Hugging Face model in float32, bfloat16 or float16.")]
 
 
+def column_names(flags: list[str] | None) -> dict[str, str]:
+    """Convert the values of --column to a dictionary."""
+    pairs = [flag.partition("=")[::2] for flag in flags or ()]
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("--column gives one name twice. Keep one.")
+    return dict(pairs)
+
+
 def forwarded(arguments: dict[str, Any]) -> dict[str, Any]:
     """Convert a command's `locals()` to the keyword arguments of its library function.
 
@@ -59,6 +84,8 @@ def forwarded(arguments: dict[str, Any]) -> dict[str, Any]:
     del keywords["as_json"]
     if "no_report" in keywords:
         keywords["report"] = not keywords.pop("no_report")
+    if "columns" in keywords:
+        keywords["columns"] = column_names(keywords["columns"])
     if "assignments" in keywords:
         from jaxfourier.config.study_file import parse_assignment
 

@@ -45,7 +45,8 @@ def _leak_note(scores: dict[str, Any], clean_accuracy: float | None) -> str:
         else "Its test accuracy is on the others alone."
     )
     return (
-        f"its parent was trained on {scores['leaked_test_prompts']:,} test prompts. {consequence}"
+        f"it or its parent was trained on {scores['leaked_test_prompts']:,} test prompts. "
+        f"{consequence}"
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from jaxfourier.cli.output import aligned, number, spread
 
 _PEAKS_SHOWN = 5
+_GROUPS_SHOWN = 30
 
 
 def summary(name: str, arm: dict[str, Any]) -> str:
@@ -36,6 +37,11 @@ def caveats(name: str, scores: dict[str, Any] | None) -> list[str]:
             f"{name} has a leak: it, or what it started from, was trained on {leaked:,} of the "
             "prompts."
         )
+    if scores and scores["last_number_accuracy"]["mean"] is not None:
+        whole, last = (spread(scores[key], ".1%") for key in ("accuracy", "last_number_accuracy"))
+        lines.append(
+            f"{name} has {whole} of the whole texts right, and {last} of the last numbers."
+        )
     if scores and scores["swapped_accuracy"]["mean"] is not None:
         accuracy, swapped = (spread(scores[key], ".1%") for key in ("accuracy", "swapped_accuracy"))
         lines.append(
@@ -50,6 +56,9 @@ def _rounded(value: str | float) -> float:
 
 def _errors(arm: dict[str, Any]) -> str:
     errors = arm["pooled"]
+    if errors["multiple_of_10"] is None:
+        near = "" if errors["within_2"] is None else f", {errors['within_2']:,} within 2 classes"
+        return f"Accuracy {errors['accuracy']:.2%}; {errors['wrong']:,} wrong{near}."
     modular = ", ".join(f"mod {base} {errors[f'accuracy_mod_{base}']:.2%}" for base in (2, 5, 10))
     return (
         f"Accuracy {errors['accuracy']:.2%}; {modular}. Of {errors['wrong']:,} wrong numbers, "
@@ -90,8 +99,10 @@ def _heads(arm: dict[str, Any]) -> str:
 def _probes(arm: dict[str, Any]) -> str:
     first_seed = arm["seeds"][0]
     residual_kappas = arm["mean"]["kappa"][-1]
+    variable = "the answer" if first_seed["variable"] == "answer" else ascii(first_seed["variable"])
+    residue = "" if first_seed["is_categorical"] else " mod {}"
     lines = [
-        f"Probes for the answer mod {modulus}, kappa after each layer: "
+        f"Probes for {variable}{residue.format(modulus)}, kappa after each layer: "
         f"{' '.join(number(layer[column], '.2f') for layer in residual_kappas)}."
         for column, modulus in enumerate(first_seed["moduli"])
     ]
@@ -140,6 +151,24 @@ def _plane(arm: dict[str, Any]) -> str:
     return f"Accuracy by the number of carries, from none: {shares or 'this task has none'}."
 
 
+def _groups(arm: dict[str, Any]) -> str:
+    groups = arm["seeds"][0]
+    columns = groups["variable"], groups["value"], groups["count"], arm["mean"]["accuracy"]
+    rows = [
+        [ascii(variable)[1:-1], ascii(value)[:40], f"{count:,}", f"{accuracy:.1%}"]
+        for variable, value, count, accuracy in zip(*columns, strict=True)
+    ]
+    table = aligned([["by", "value", "prompts", "accuracy"], *rows[:_GROUPS_SHOWN]], "<<>>")
+    hidden = len(rows) - _GROUPS_SHOWN
+    return table + (f"\nand {hidden:,} more groups, which --json lists." if hidden > 0 else "")
+
+
+def _prompt(arm: dict[str, Any]) -> str:
+    first = arm["seeds"][0]
+    answer = repr(first["classes"][first["answer"]]) if first["classes"] else first["answer"]
+    return f"{first['name']} answers {answer} to {first['prompt']!r}."
+
+
 def _places(arm: dict[str, Any]) -> str:
     titles = {"place": "digit, from the last", "carries": "carries, from 0", "length": "length"}
     return "\n".join(
@@ -152,13 +181,15 @@ def _places(arm: dict[str, Any]) -> str:
 def _digits(arm: dict[str, Any]) -> str:
     accuracies = arm["mean"]["accuracy"][-1][-1]
     [chance] = arm["mean"]["chance"][-1]
+    name = arm["seeds"][0]["numbers"][-1]
     shares = (
         f"{accuracy:.0%} ({guess_accuracy:.0%})"
         for accuracy, guess_accuracy in zip(accuracies, chance, strict=True)
         if accuracy is not None
     )
     return (
-        f"Digit probes of the answer, from its last digit (chance): {' '.join(shares) or 'none'}."
+        f"Digit probes of {'the answer' if name == 'answer' else ascii(name)}, from its last digit "
+        f"(chance): {' '.join(shares) or 'none'}."
     )
 
 
@@ -194,10 +225,11 @@ SUMMARIES: dict[str, Callable[[dict[str, Any]], str]] = {
     "answer-helix": _answer_helix,
     "neurons": _neurons,
     "plane": _plane,
+    "groups": _groups,
     "places": _places,
     "digits": _digits,
     "steering": _steering,
-    "prompt": lambda arm: "{name} answers {answer} to {prompt!r}.".format(**arm["seeds"][0]),
+    "prompt": _prompt,
     "reconstruction": lambda arm: (
         f"Largest periods of the final logits: {_periods(arm['seeds'][0]['periods'])}."
     ),

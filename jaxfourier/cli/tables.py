@@ -27,7 +27,8 @@ def embeddings(spectra: dict[str, Any]) -> str:
             ]
             for outlier in model["outliers"]
         ]
-        heading = f"{model['name']}: {model['count']} numbers, high-band median {median:.4f}"
+        kind = "tokens, median" if model["tokens"] else "numbers, high-band median"
+        heading = f"{model['name']}: {model['count']} {kind} {median:.4f}"
         sections.append(f"{heading}\n{aligned(rows, '>>>>>>>')}")
     return "\n\n".join(sections + _onsets(spectra))
 
@@ -107,9 +108,10 @@ def _circuit(run: dict[str, Any]) -> str:
 
 
 def _heading(arm: dict[str, Any], runs: int) -> str:
+    split = "" if arm.get("split") == "all" else "{split} "
     templates = {
         "step": "step {step}",
-        "prompts": "{prompts:,} {split} prompts of {task}",
+        "prompts": f"{{prompts:,}} {split}prompts of {{task}}",
         "shots": "{shots}-shot" if arm.get("shots") else "",
         "place": "place {place}",
         "basis": "{unembedding} W_U, {basis} basis",

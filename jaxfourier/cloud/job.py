@@ -16,6 +16,7 @@ import huggingface_hub
 import tomli_w
 
 from jaxfourier.cloud.requirements import PACKAGE, pinned_requirements
+from jaxfourier.config.problem_files import copies_of
 from jaxfourier.config.settings import BUILTIN_BASES, SIBLING, TRACKERS
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError, require_choice
@@ -38,7 +39,7 @@ class Job:
     environment: Mapping[str, str] = field(repr=False)
 
     def write_archive(self, path: Path) -> None:
-        """Write the study, the requirements, the environment and this package to one archive.
+        """Write the study and its problems, the requirements, the environment and this package.
 
         Secrets are sent in the archive, since every user of a machine can see a command line.
         """
@@ -49,6 +50,7 @@ class Job:
             "python-version": "{}.{}".format(*sys.version_info).encode(),
             "environment.sh": os.fsencode("".join(exports)),
         }
+        files |= copies_of(arm.task for arm in self.study.arms.values())
         for source in sorted(PACKAGE.rglob("*")):
             relative_path = source.relative_to(PACKAGE)
             is_hidden_or_cache = any(

@@ -19,6 +19,16 @@ MAX_MODULUS = 1_000
 MAX_CUSTOM_OPERAND = 1_000
 MAX_DIGITS = 30
 MAX_EXAMPLES = 2_000_000
+OPERAND_NAMES = "abcdefgh"
+MAX_CLASSES = 10_000
+FILES = "files"
+"""The name of a task that has `files`."""
+GENERATING_KEYS = (
+    *("modulus", "templates", "suffix", "min_operand", "max_operand", "answers", "symmetric"),
+    *("digits", "examples", "operands"),
+)
+"""The keys of a task that say how its problems are generated, which a task with files has not."""
+DEFAULT_SEPARATOR = "="
 MAX_BATCH_SIZE = 65_536
 MAX_DEVICES = 16_384
 MODULAR_TEMPLATE = "{a} {b} ="
@@ -52,6 +62,8 @@ Operand = Annotated[int, Field(ge=0, le=2_000)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=10_000)]
+FileName = Annotated[str, Field(min_length=1, max_length=10_000)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{1,64}$")]
 Order = Literal["ascending", "either", "both"]
 Head = Literal["vocabulary", "numbers"]
 Loss = Literal["cross-entropy", "stablemax", "custom"]
@@ -124,6 +136,32 @@ class SplitSettings(_Table):
         return self
 
 
+class _BySplit(_Table):
+    @property
+    def by_split(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class FileSettings(_BySplit):
+    train: FileName
+    validation: FileName | None = None
+    test: FileName | None = None
+
+
+class FileDigests(_BySplit):
+    train: Digest | None = None
+    validation: Digest | None = None
+    test: Digest | None = None
+
+
+class ColumnSettings(_Table):
+    prompt: Text | None = None
+    answer: Text | None = None
+    corrupt_prompt: Text | None = None
+    corrupt_answer: Text | None = None
+    split: Text | None = None
+
+
 class TaskSettings(_Table):
     name: Text = "addition"
     """The name of the task. Its entry in the table of tasks checks the other settings."""
@@ -147,13 +185,30 @@ class TaskSettings(_Table):
     reverse_answer: bool = False
     data_seed: Seed = 0
     split: SplitSettings = SplitSettings()
+    operands: int = Field(default=2, ge=2, le=len(OPERAND_NAMES))
+    """The number of operands. Their values are `operand_range`."""
+    files: FileSettings | None = None
+    file_digests: FileDigests | None = None
+    """The digest of each file. It is filled in when a study is read."""
+    columns: ColumnSettings | None = None
+    separator: str | None = Field(default=None, min_length=1, max_length=100)
+    classes: list[Text] | None = Field(default=None, min_length=2, max_length=MAX_CLASSES)
 
     @classmethod
     def _defaults_for(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("files"):
+            is_reversed = values.get("reverse_answer") is True
+            notation = {"number_tokens": "tokenizer"} if is_reversed else {}
+            return {"name": FILES, "order": None} | notation
         if values.get("modulus") or values.get("answers"):
             return {"order": None}
         if values.get("digits"):
             return {"number_tokens": "tokenizer"}
+        count = values.get("operands")
+        if type(count) is int and count > 2:
+            if values.get("name") == "multiplication":  # Few such products are a single token.
+                return {"number_tokens": "tokenizer"}
+            return {"max_operand": 2 * PAPER_MAX_OPERAND // count}  # The paper's largest sum.
         # A negative difference is not a single token.
         needs_ascending_order = values.get("name") == "subtraction" and not values.get(
             "number_tokens"
@@ -168,8 +223,18 @@ class TaskSettings(_Table):
             raise ValueError(f"should be a name or a number of digits; got {value!r:.80}")
         return value
 
+    @field_validator("files", mode="before")
+    @classmethod
+    def _as_table(cls, files: Any) -> Any:
+        return {"train": files} if isinstance(files, str) else files
+
     @property
-    def operands(self) -> range:
+    def is_sampled(self) -> bool:
+        """Whether the problems are a sample, because there are too many to list them all."""
+        return bool(self.digits) or self.operands > 2
+
+    @property
+    def operand_range(self) -> range:
         return (
             range(self.modulus) if self.modulus else range(self.min_operand, self.max_operand + 1)
         )
@@ -181,6 +246,8 @@ class TaskSettings(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_files()
+        self._check_operand_count()
         if self.min_operand >= self.max_operand:
             raise ValueError("min_operand must be below max_operand")
         for template in self.templates or ():
@@ -188,10 +255,10 @@ class TaskSettings(_Table):
                 raise ValueError(f"templates need both {{a}} and {{b}}, unlike {template!r}")
         self._check_digits()
         for operand in self.split.held_out or ():
-            if not self.digits and operand not in self.operands:
+            if not self.digits and operand not in self.operand_range:
                 raise ValueError(
                     f"split.held_out has {operand}, outside the operands "
-                    f"{self.operands[0]}..{self.operands[-1]}"
+                    f"{self.operand_range[0]}..{self.operand_range[-1]}"
                 )
         if self.order and (self.modulus or self.answers):
             raise ValueError(
@@ -204,11 +271,43 @@ class TaskSettings(_Table):
             self._check_modular()
         return self
 
+    def _check_files(self) -> None:
+        if not self.files:
+            if self.name == FILES:
+                raise ValueError(f'name = "{FILES}" needs files, the path of the problems')
+            if keys := self._non_default_keys("file_digests", "columns", "separator", "classes"):
+                raise ValueError(f"{keys[0]} goes with files. Set that, or leave it out")
+            return
+        conflicting = self._non_default_keys(*GENERATING_KEYS)
+        conflicting += [f"split.{key}" for key in self.split._non_default_keys("by", "train")]
+        conflicting += ["order"] * bool(self.order) + ["name"] * (self.name != FILES)
+        if conflicting:
+            raise ValueError(
+                f"{conflicting[0]} does not apply with files, whose problems are used as they are "
+                f"written. Leave it out, or unset it with --set task.{conflicting[0]}=null"
+            )
+        if self.file_digests and self.file_digests.by_split.keys() - self.files.by_split.keys():
+            raise ValueError("file_digests has a split that files lacks. Leave file_digests out")
+        if self.classes and self.reverse_answer:
+            raise ValueError("reverse_answer does not apply with classes, which are one token each")
+
+    def _check_operand_count(self) -> None:
+        if self.operands == 2:
+            return
+        if conflicting := self._non_default_keys("modulus", "answers"):
+            raise ValueError(f"with {conflicting[0]}, there are two operands. Leave operands out")
+        if self.order == "both":
+            raise ValueError('with more than two operands, order is "either" or "ascending"')
+        fields = [f"{{{name}}}" for name in OPERAND_NAMES[: self.operands]]
+        for template in self.templates or ():
+            if not all(field in template for field in fields):
+                raise ValueError(f"templates need {', '.join(fields)}, unlike {template!r}")
+
     def _check_digits(self) -> None:
         if self.reverse_answer and self.number_tokens is None:
             raise ValueError("reverse_answer is for answers of several tokens: set number_tokens")
         if not self.digits:
-            if self.examples or self.split.by == "length":
+            if (self.examples and not self.is_sampled) or self.split.by == "length":
                 raise ValueError('examples and split.by = "length" go with digits. Set that')
             return
         if conflicting := self._non_default_keys(

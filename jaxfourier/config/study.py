@@ -18,7 +18,7 @@ STUDY_FORMAT = 2
 DEFAULT_ARM = "main"
 MAX_ARMS = 1_000
 MAX_ARM_NAME = 200
-KEYS_THAT_SET_THE_ORDER = ("modulus", "answers", "digits")
+KEYS_THAT_SET_THE_ORDER = ("modulus", "answers", "digits", "files")
 """The keys of a task that bring their own default for its `order`."""
 # Each arm gets a subfolder of the run folder, which already uses these names.
 RESERVED_ARM_NAMES = (

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfourier import storage
+from jaxfourier.config.problem_files import with_file_digests
 from jaxfourier.config.settings import CUSTOM
 from jaxfourier.config.study import KEYS_THAT_SET_THE_ORDER, Study, flatten, merged, parse_study
 from jaxfourier.errors import InputError, require_choice, suggestion
@@ -59,6 +60,9 @@ def read_study(
     flat_overrides = flatten(overrides)
     if is_preset and any(flat_overrides.get(f"task.{key}") for key in KEYS_THAT_SET_THE_ORDER):
         table.get("task", {}).pop("order", None)  # It was meant for the preset's own task.
+    if is_preset and any(key.startswith("task.files") for key in flat_overrides):
+        for key in ("name", "templates", "suffix", "min_operand", "max_operand", "order"):
+            table.get("task", {}).pop(key, None)  # The files replace the preset's own problems.
     for key, value in overrides.items():
         _assign(table, key, value)
     study = parse_study(table)
@@ -72,7 +76,7 @@ def read_study(
                 f'"{CUSTOM}" in the arms that should use it.'
             )
     _warn_of_shadowed_keys(table, study, overrides)
-    return study
+    return with_file_digests(study, None if is_preset else storage.locate(source).parent)
 
 
 def _uses_custom(study: Study, key: str) -> bool:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from scipy import ndimage
 
 from jaxfourier.errors import InputError
-from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.basis import Basis
 
 NAMED_BANDS = ("low", "high", "modular")
 KEEP = "keep:"
@@ -79,9 +79,11 @@ def off_peak_components(
     return drawn
 
 
-def largest_high_components(magnitudes: Float[np.ndarray, " components"]) -> list[int]:
+def largest_high_components(
+    magnitudes: Float[np.ndarray, " components"], basis: Basis
+) -> list[int]:
     """Return the k of the high band's largest components, with the largest first."""
-    start = high_band_start(2 * (len(magnitudes) - 1))
+    start = basis.first_high_component
     return (start + np.argsort(-magnitudes[start:], kind="stable")[:OUTLIERS]).tolist()
 
 
@@ -95,11 +97,11 @@ def _component(word: str, size: int, band: str) -> int:
             f"There is no band {band!r:.80}. A band is {', '.join(NAMED_BANDS)}, or periods with "
             f"commas between, such as 10,5,2.5. Put {KEEP} before it to keep only that band."
         )
-    nearest, second = sorted(range(1, size // 2 + 1), key=lambda k: abs(size / k - period))[:2]
+    nearest, *others = sorted(range(1, size // 2 + 1), key=lambda k: abs(size / k - period))
     if abs(size / nearest - period) > PERIOD_TOLERANCE * size / nearest:
         raise InputError(
             f"Period {period:g} is not on a bin. Valid periods are {size}/k for k = 1.."
             f"{size // 2}, to within {PERIOD_TOLERANCE:.1%}; the nearest are "
-            f"{size / nearest:.4g} and {size / second:.4g}."
+            f"{' and '.join(f'{size / k:.4g}' for k in [nearest, *others[:1]])}."
         )
     return nearest

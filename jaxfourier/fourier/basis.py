@@ -1,6 +1,7 @@
 """The real Fourier bases over the numbers: the orthonormal default, and the paper's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -24,6 +25,13 @@ class Basis:
     size: int
     points: int
     """The number of samples: `size`, or one more in the paper's basis, which is not orthogonal."""
+    is_over_classes: bool = False
+    """Whether the samples are the user's classes. Their periods are not divided into bands."""
+
+    @property
+    def first_high_component(self) -> int:
+        """The first component in which peaks are looked for."""
+        return 1 if self.is_over_classes else high_band_start(self.size)
 
     @property
     def components(self) -> Int[np.ndarray, " components"]:
@@ -67,6 +75,16 @@ def basis_for(count: int, name: str = "default") -> Basis:
         raise InputError(f"A transform needs at least {MIN_COUNT + extra} numbers; got {count}.")
     size = (count - extra) // 10 * 10
     return Basis(size, size + extra)
+
+
+def basis_over(count: int, classes: Sequence[str] | None, name: str = "default") -> Basis:
+    """Return the basis over all the ordered `classes`, or without them over `count` numbers."""
+    if not classes:
+        return basis_for(count, name)
+    if name != "default":
+        require_choice("basis", name, get_args(BasisName))
+        raise InputError(f'basis = "{name}" is for the number line, and not for classes.')
+    return Basis(len(classes), len(classes), is_over_classes=True)
 
 
 def high_band_start(size: int) -> int:

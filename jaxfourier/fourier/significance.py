@@ -4,6 +4,8 @@ Each test compares a peak with the largest one that its baseline gives anywhere 
 corrects exactly for the number of frequencies, however they are correlated.
 """
 
+import itertools
+
 import numpy as np
 from jaxtyping import Float
 from scipy import fft, ndimage
@@ -13,6 +15,10 @@ from jaxfourier.fourier.moments import share
 
 LEVEL = 0.01
 DRAWS = 199
+# Few classes have few orders, so a p-value near the level needs all of them, or many draws.
+_MOST_CLASSES_FOR_ALL_ORDERS = 8
+_MOST_CLASSES_FOR_MANY_DRAWS = 64
+_MANY_DRAWS = 9_999
 _NEIGHBOURS = 20
 # A squared magnitude this far below the largest is rounding error, as when an edit has removed it.
 _ROUNDING = 1e-10
@@ -45,6 +51,31 @@ def shuffle_test(
     start = high_band_start(size)
     observed, shuffled = heights[0, start - 1 :], heights[1:, start - 1 :]
     return np.concatenate([np.ones(start), _p_values(observed, shuffled.max(axis=1))])
+
+
+def order_test(
+    rows: Float[np.ndarray, "size width"], seed: int = 0
+) -> Float[np.ndarray, " components"]:
+    """Return each component's p-value, against the same rows in other orders.
+
+    The statistic is the squared magnitude. Unlike `shuffle_test`, this covers every period, so it
+    suits a short list such as the weekdays.
+    """
+    size = len(rows)
+    if size <= _MOST_CLASSES_FOR_ALL_ORDERS:  # A rotation changes no magnitude, so fix the first.
+        orders = [np.array([0, *rest]) for rest in itertools.permutations(range(1, size))]
+    else:
+        random = np.random.RandomState(seed)
+        draws = _MANY_DRAWS if size <= _MOST_CLASSES_FOR_MANY_DRAWS else DRAWS
+        orders = [np.arange(size), *(random.permutation(size) for _ in range(draws))]
+    left, scales, _ = np.linalg.svd(rows - rows.mean(axis=0, dtype=float), full_matrices=False)
+    columns = left * scales  # The same distances between rows, in at most `size` columns.
+    power = np.array(
+        [np.square(np.abs(fft.rfft(columns[order], axis=0))).sum(1) for order in orders]
+    )
+    if size % 2 == 0:  # Period 2 has no sine.
+        power[:, -1] /= 2
+    return np.concatenate([[1.0], _p_values(power[0, 1:], power[1:, 1:].max(axis=1, initial=0))])
 
 
 def rotation_test(

@@ -34,10 +34,10 @@ def spectrum(x: object, axis: int = -1, *, basis: str = "default") -> Float[Arra
     """
     signal = jnp.asarray(real_array("x", x))
     axis = checked_axis("x", signal, axis)
-    return _magnitudes(signal, basis_for(signal.shape[axis], basis), axis)
+    return magnitudes_in(signal, basis_for(signal.shape[axis], basis), axis)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _magnitudes(signal: Array, basis: Basis, axis: int) -> Array:
+def magnitudes_in(signal: Array, basis: Basis, axis: int) -> Array:
     coefficients = basis.coefficients(jnp.moveaxis(signal, axis, 0))
     return jnp.moveaxis(jnp.linalg.norm(coefficients, axis=0), 0, axis)

@@ -126,7 +126,7 @@ def number_logits(
 
     The hooks act at the answer position, or at all positions if `everywhere` is true.
     """
-    logits = np.empty((len(prompts), len(model.tokenizer.number_ids)), np.float32)
+    logits = np.empty((len(prompts), len(model.number_classes)), np.float32)
     for batch in batches(model, prompts, "prefill"):
         prefilled = prefill(model, batch, hooks if everywhere else None)
         completion = complete(model, prefilled, hooks=hooks)

@@ -5,7 +5,6 @@ each step.
 """
 
 import itertools
-import math
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfourier.config.settings import TaskSettings
 from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference import decoding
@@ -28,9 +26,9 @@ from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
 from jaxfourier.models.context import KVCache, LastTokens
 from jaxfourier.models.hf.resolving import GENERATION_CONFIG, chat_prompts
+from jaxfourier.tasks.answer_formats import AnyText, SeveralTokens
 from jaxfourier.tasks.packing import NO_ROW
-from jaxfourier.tasks.quiz import Question, as_chat, encode_shots
-from jaxfourier.tasks.table import task_of
+from jaxfourier.tasks.quiz import Question, as_chat, encode_shots, naming_origins
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
 _CACHE_BYTES = 2**30
@@ -101,34 +99,40 @@ def generate(
     run = model.training
     if not run:
         model.note_unapplied_settings()
-    steps = _max_answer_tokens(model, run.task) if run and run.task.number_tokens else 0
-    for indices, prefilled in _prefilled(model, preamble, prompts, max_tokens):
-        if run and steps:
+    own_format = model.answer_format
+    room = own_format.most_tokens if isinstance(own_format, SeveralTokens) else max_tokens
+    for indices, prefilled in _prefilled(model, preamble, prompts, max(room, max_tokens)):
+        if run and isinstance(own_format, AnyText):
+            answers = _decode_texts(model, prefilled, own_format, run.head)
+        elif run and isinstance(own_format, SeveralTokens):
             answers = [
                 (model.tokenizer.decode(ids) if value is None else str(value), is_cut)
-                for value, ids, is_cut in _decode_numbers(
-                    model, prefilled, run.task, run.head, steps
-                )
+                for value, ids, is_cut in _decode_numbers(model, prefilled, own_format, run.head)
             ]
-        elif run:
-            answers = _one_token(model, prefilled, run.head)
+        elif run and own_format:
+            answers = _one_token(
+                model, prefilled, own_format.tokens if run.head == "numbers" else None
+            )
         else:
             skipped = "" if shots else string.whitespace
             answers = _decode(model, prefilled, max_tokens, skipped, chat, rules)
         yield [Generation(int(index), *answers[row]) for row, index in enumerate(indices)]
 
 
-def whole_numbers(
-    model: Model, preamble: Sequence[int], prompts: Prompts, task: TaskSettings, head: str
-) -> Iterator[tuple[Int[np.ndarray, " batch"], list[int | None]]]:
-    """Yield the indices of each batch's prompts, and their greedy answers as numbers.
+def whole_answers(
+    model: Model, preamble: Sequence[int], prompts: Prompts, answer_format: SeveralTokens, head: str
+) -> Iterator[tuple[Int[np.ndarray, " batch"], Sequence[int | str | None]]]:
+    """Yield the indices of each batch's prompts, and their greedy answers as numbers or as text.
 
-    An answer that is not a number is None.
+    Where a number is wanted, an answer that is not one is None.
     """
-    steps = _max_answer_tokens(model, task)
-    for indices, prefilled in _prefilled(model, preamble, prompts, steps):
-        answers = _decode_numbers(model, prefilled, task, head, steps)[: len(indices)]
-        yield indices, [value for value, _, _ in answers]
+    for indices, prefilled in _prefilled(model, preamble, prompts, answer_format.most_tokens):
+        if isinstance(answer_format, AnyText):
+            texts = _decode_texts(model, prefilled, answer_format, head)
+            yield indices, [text for text, _ in texts[: len(indices)]]
+        else:
+            numbers = _decode_numbers(model, prefilled, answer_format, head)
+            yield indices, [value for value, _, _ in numbers[: len(indices)]]
 
 
 def _prefilled(
@@ -142,14 +146,36 @@ def _prefilled(
         yield batch.indices, decoding.prefill(model, batch, preamble=preamble)
 
 
-def _max_answer_tokens(model: Model, task: TaskSettings) -> int:
-    """Return enough tokens for a sign, the longest answer, one more group, and the end mark."""
-    digits = len(str(max(map(abs, task_of(task).answer_range(task)))))
-    return math.ceil(digits / (model.tokenizer.group_digits or 1)) + 3
+def _free_context(model: Model, prefilled: Prefill) -> Int[np.ndarray, " prompts"]:
+    """Return how many tokens the model's context lets it write after each prompt."""
+    preamble_length = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
+    return model.config.context - preamble_length - to_host(prefilled.last_tokens.positions)
+
+
+def _decode_texts(
+    model: Model, prefilled: Prefill, answer_format: AnyText, head: str
+) -> list[tuple[str, bool]]:
+    """Return the text of each answer up to the end mark, and whether it lacks that mark."""
+    steps, end_id = answer_format.most_tokens, answer_format.end_id
+    free_context = _free_context(model, prefilled)
+    is_restricted = head == "numbers" and len(answer_format.tokens) < model.config.vocabulary
+    prefilled = _extend_cache(model.mesh, steps, prefilled)
+    written = np.zeros((len(free_context), 0), int)
+    for step in range(steps):
+        among = answer_format.tokens if is_restricted else None
+        prefilled, chosen = _next_tokens(model, prefilled, steps - step, among)
+        written = np.c_[written, chosen]
+        if ((written == end_id).any(axis=1) | (free_context <= step + 1)).all():
+            break
+    answers = []
+    for ids in (row[:limit] for row, limit in zip(written.tolist(), free_context, strict=True)):
+        before_end = list(itertools.takewhile(lambda token: token != end_id, ids))
+        answers.append((answer_format.text_of(before_end), end_id not in ids))
+    return answers
 
 
 def _decode_numbers(
-    model: Model, prefilled: Prefill, task: TaskSettings, head: str, steps: int
+    model: Model, prefilled: Prefill, answer_format: SeveralTokens, head: str
 ) -> list[tuple[int | None, list[int], bool]]:
     """Return each answer's value, its tokens, and whether it was cut off.
 
@@ -163,8 +189,8 @@ def _decode_numbers(
         logits = to_host(unembed(model, stream))
         digits = logits.reshape(len(logits), -1, len(tokenizer.answer_ids)).argmax(axis=-1).tolist()
         return [(tokenizer.read(answer_digits)[0], [], False) for answer_digits in digits]
-    preamble_length = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
-    free_context = model.config.context - preamble_length - to_host(last.positions)
+    steps = answer_format.most_tokens
+    free_context = _free_context(model, prefilled)
     allowed_ids = tokenizer.answer_ids if head == "numbers" else None
     prefilled = _extend_cache(model.mesh, steps, prefilled)
     written = np.zeros((len(free_context), 0), int)
@@ -179,7 +205,7 @@ def _decode_numbers(
             break
     answers = []
     for ids in (row[:limit] for row, limit in zip(written.tolist(), free_context, strict=True)):
-        value, next_token = tokenizer.read(ids, task.reverse_answer)
+        value, next_token = tokenizer.read(ids, answer_format.reverse)
         is_closed = next_token == tokenizer.end_id if model.training else next_token is not None
         line = list(itertools.takewhile(lambda token: token != tokenizer.end_id, ids))
         answers.append((value if is_closed else None, line, next_token is None))
@@ -193,9 +219,9 @@ def _encode(
     texts = [question.text for question in questions]
     tokenizer = model.tokenizer
     context = model.config.context
-    run = model.training
-    preamble = encode_shots(tokenizer, shots, context, bool(run and run.task.reverse_answer))
-    return preamble, tokenizer.encode(texts, context, len(preamble))
+    preamble = encode_shots(tokenizer, shots, context, model.answer_format)
+    with naming_origins(questions):
+        return preamble, tokenizer.encode(texts, context, len(preamble))
 
 
 def _encode_chats(
@@ -210,16 +236,18 @@ def _encode_chats(
     """
     conversations = [as_chat(shots, question) for question in questions]
     texts = chat_prompts(model.tokenizer, conversations, template_options)
-    prompts = model.tokenizer.encode(texts, model.config.context, with_start=False)
+    with naming_origins(questions):
+        prompts = model.tokenizer.encode(texts, model.config.context, with_start=False)
     is_common = (prompts == prompts[0]).all(axis=0)[:-1] & (prompts != PADDING).all(axis=0)[1:]
     common = int(np.logical_and.accumulate(is_common).sum())
     return prompts[0, :common].tolist(), prompts[:, common:]
 
 
-def _one_token(model: Model, prefilled: Prefill, head: str) -> list[tuple[str, bool]]:
+def _one_token(
+    model: Model, prefilled: Prefill, among: Int[np.ndarray, " classes"] | None
+) -> list[tuple[str, bool]]:
     """Return answers of one token, for a run that was never trained to stop after that token."""
-    ids = model.tokenizer.number_ids if head == "numbers" else None
-    _, chosen = _next_tokens(model, _extend_cache(model.mesh, 1, prefilled), 1, ids)
+    _, chosen = _next_tokens(model, _extend_cache(model.mesh, 1, prefilled), 1, among)
     return [(model.tokenizer.decode([token]), False) for token in chosen]
 
 

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from jaxfourier.config.settings import Head, TaskSettings
 from jaxfourier.devices import placed, shard_map, to_host
 from jaxfourier.errors import Unanalysable, require_choice
+from jaxfourier.fourier.basis import Basis, basis_over
 from jaxfourier.memory import require_room_for_model
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.weights import (
@@ -24,6 +25,7 @@ from jaxfourier.models.weights import (
     count_parameters,
     outer_weights,
 )
+from jaxfourier.tasks.answer_formats import AnswerFormat, format_of_task
 from jaxfourier.tasks.encodings.base import NumberEncoding, TokenTable
 from jaxfourier.tasks.tokenizer import Prompts, Tokenizer
 
@@ -132,6 +134,9 @@ class Model:
         }
         self.training = training
         self.place = 0
+        self.classes: tuple[str, ...] | None = None
+        """The user's ordered classes, if they take the place of the numbers."""
+        self._class_tokens: np.ndarray | None = None
         self._has_warned = False
         self._read_tokenizer = read_tokenizer
 
@@ -232,6 +237,24 @@ class Model:
         view.place = place
         return view
 
+    def answering(self, answer_format: AnswerFormat) -> "Model":
+        """Return the model with this format's tokens in the place of the numbers."""
+        if answer_format.is_plain_number:
+            return self
+        view = copy.copy(self)
+        view.classes = answer_format.labels
+        view._class_tokens = answer_format.tokens
+        return view
+
+    @cached_property
+    def answer_format(self) -> AnswerFormat | None:
+        """How the model was trained to write its answers, if it was trained on a task here."""
+        return format_of_task(self.training.task, self.tokenizer) if self.training else None
+
+    def basis(self, name: str = "default") -> Basis:
+        """Return the Fourier basis over `number_classes`."""
+        return basis_over(len(self.number_classes), self.classes, name)
+
     def for_length(self, length: int) -> "Model":
         """Return the model as it runs on sequences of this many tokens."""
         view = copy.copy(self)
@@ -240,11 +263,16 @@ class Model:
 
     @property
     def number_classes(self) -> Int[np.ndarray, " numbers"]:
-        """Return the index of each number's row in the output layer."""
+        """Return the row in the output layer of each number, or of what takes their place."""
+        if self._class_tokens is not None:
+            return self._class_tokens
         return self.tokenizer.number_classes(self.place)
 
     def number_embedding(self, *, spaced: bool = False) -> Float[np.ndarray, "numbers width"]:
         ids = self.tokenizer.spaced_number_ids if spaced else self.tokenizer.embedded_number_ids
+        return self.token_embedding(ids)
+
+    def token_embedding(self, ids: Int[np.ndarray, " tokens"]) -> Float[np.ndarray, "tokens width"]:
         [indices], table = self.index_prompts(ids[None])
         if table is None:
             return _rows(self.weights_on_one_device[EMBEDDING], ids)

@@ -22,6 +22,7 @@ from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import SiteKey, hooks_by_site, site_at, site_keys, state_shape
 from jaxfourier.models.transformer import Transformer
+from jaxfourier.tasks.answer_formats import SeveralTokens
 from jaxfourier.tasks.quiz import Question
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, padded
 
@@ -167,7 +168,7 @@ class Subject:
         An answer ends at an end token, at the end of its line, or after `max_tokens`. A model that
         was trained on a task here gives one token instead, or with `task.number_tokens` one whole
         number of any length. That number is written in the usual way, however the task groups and
-        orders its digits.
+        orders its digits. One that was trained on files of text answers gives one whole answer.
 
         Args:
             prompts: A list of texts.
@@ -185,7 +186,7 @@ class Subject:
         """
         require_count("max_tokens", max_tokens, 1)
         encode_prompts(self._model, prompts)
-        questions = [Question(0, 0, prompt, 0) for prompt in prompts]
+        questions = [Question(None, None, prompt, None) for prompt in prompts]
         batches = generation.generate(self._model, [], questions, int(max_tokens))
         texts = {answer.index: answer.text for batch in batches for answer in batch}
         return [texts[index] for index in range(len(questions))]
@@ -482,8 +483,7 @@ class Subject:
             largest = len(tokenizer.number_ids) - 1
             run = self._model.training
             if (
-                run
-                and run.task.number_tokens
+                isinstance(self._model.answer_format, SeveralTokens)
                 and isinstance(answer, int)
                 and not 0 <= answer <= largest
             ):

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from jaxfourier.analyses.behaviour.accuracy_plane import AccuracyPlane
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
+from jaxfourier.analyses.behaviour.group_accuracy import GroupAccuracy
 from jaxfourier.analyses.behaviour.whole_answers import PlaceAccuracy
 from jaxfourier.analyses.causal.helix import AnswerHelix, Helix
 from jaxfourier.analyses.causal.patching_map import PatchingMap
@@ -44,6 +45,7 @@ from jaxfourier.report.figures import (
     style,
 )
 from jaxfourier.report.figures.errors_figure import draw_errors
+from jaxfourier.report.figures.groups_figure import draw_groups
 from jaxfourier.studies.pooling import ArmAnalysis, arms_with, circuits_of
 
 # Colours and dashes cannot distinguish more arms. Further arms go into figures NAME-2, NAME-3...
@@ -83,6 +85,7 @@ VIEWS: dict[str, View] = {
     "clusters": View({"clusters": embeddings_figure.draw_clusters}, NumberClusters),
     "errors": View({"errors": draw_errors}, AnswerErrors, most_arms=None),
     "plane": View({"plane": neuron_figures.draw_plane}, AccuracyPlane),
+    "groups": View({"groups": draw_groups}, GroupAccuracy),
     "places": View({"places": digit_figures.draw_places}, PlaceAccuracy, most_arms=None),
     "lens": View({"lens": layer_figures.draw_lens}, Lens, most_arms=None),
     "spectra": View(

@@ -10,7 +10,8 @@ from jaxfourier.config.settings import SIBLING, Arm
 from jaxfourier.config.study import Study, flat_settings
 
 _USER_CODE = {"optimizer": ("optimiser", "optimizer=factory"), "loss": ("loss", "loss=function")}
-_FREE_KEYS = "checkpoints.every_minutes", "layout."
+_FREE_KEYS = "checkpoints.every_minutes", "layout.", "task.files."
+"""A file of problems may move, since its digest is compared."""
 
 
 def is_longer(held: Arm, given: Arm) -> bool:
@@ -69,6 +70,11 @@ def way_out(path: Path, held: Study, given: Study) -> str:
         "Choose another folder with --out, or run the study that it holds, its study.toml."
     )
     for old, new in common_arms.values():
+        if changed_files := _changed_files(old, new):
+            return (
+                f"{' and '.join(changed_files)} has changed since the runs were begun, or is "
+                "missing. Restore it, or choose another folder with --out."
+            )
         if (old.task.order, new.task.order) == ("ascending", "either"):
             return (
                 f"{usual_advice} It has only a <= b, and the default of task.order is "
@@ -108,6 +114,14 @@ def way_out(path: Path, held: Study, given: Study) -> str:
         f"{usual_advice} {' '.join(dict.fromkeys(reasons.values()))} This trains the "
         f"further epochs from its last weights, with a new schedule and optimiser state:\n  {call}"
     )
+
+
+def _changed_files(held: Arm, given: Arm) -> list[str]:
+    if not (held.task.files and given.task.files):
+        return []
+    changed = changed_keys(held, given)
+    names = held.task.files.by_split | given.task.files.by_split
+    return [name for split, name in names.items() if f"task.file_digests.{split}" in changed]
 
 
 def _why_not_extendable(path: Path, held: Study, given: Study, name: str) -> str | None:

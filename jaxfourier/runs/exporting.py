@@ -25,6 +25,7 @@ from jaxfourier.models.hf.resolving import (
 from jaxfourier.models.hf.tensors import INDEX, SINGLE_FILE, cast
 from jaxfourier.models.weights import EMBEDDING, HEAD
 from jaxfourier.runs.lineage.leaks import ANCESTORS, ancestors_of_model
+from jaxfourier.tasks.answer_formats import SeveralTokens
 from jaxfourier.tasks.tokenizer import SourceSettings, Tokenizer
 
 SHARD_BYTES = 2**30
@@ -92,16 +93,15 @@ def _source_of(model: Model) -> SourceSettings:
 
 def _generation_of_run(run: Training, model: Model) -> dict[str, Any]:
     """Return the settings with which transformers generates a run's answer, and nothing else."""
-    tokenizer = model.tokenizer
+    answer_format = model.answer_format
+    assert answer_format
     settings: dict[str, Any] = {}
-    if run.task.number_tokens:
-        allowed = tokenizer.answer_ids
-        settings["eos_token_id"] = tokenizer.end_id
+    if isinstance(answer_format, SeveralTokens):
+        settings["eos_token_id"] = answer_format.end_id
     else:
-        allowed = tokenizer.number_ids
         settings["max_new_tokens"] = 1
     if run.head == "numbers":  # Training never compared the other tokens with these.
-        others = np.setdiff1d(np.arange(model.config.vocabulary), allowed)
+        others = np.setdiff1d(np.arange(model.config.vocabulary), answer_format.tokens)
         settings["suppress_tokens"] = others.tolist()
     return settings
 

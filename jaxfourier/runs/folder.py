@@ -4,7 +4,7 @@ import platform
 import re
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,21 +15,22 @@ import numpy as np
 import tomli_w
 
 from jaxfourier import storage
-from jaxfourier.config.settings import Arm
+from jaxfourier.config import problem_files
+from jaxfourier.config.settings import Arm, TaskSettings
 from jaxfourier.config.study import Study, parse_study
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.provenance import provenance
 from jaxfourier.runs import integrity
 from jaxfourier.runs.differences import differences, is_longer, way_out
-from jaxfourier.runs.lineage.ancestors import Ancestor
+from jaxfourier.runs.lineage.ancestors import Ancestor, task_of_ancestor
 from jaxfourier.runs.locks import LOCK
 from jaxfourier.runs.run import Run, RunSummary
 from jaxfourier.storage import PathLike, damaged, read_json, write_file, write_json
 from jaxfourier.tasks.tokenizer import SourceSettings
 from jaxfourier.version import __version__
 
-FOLDER_FORMAT = 7
+FOLDER_FORMAT = 8
 """The current format. Each only adds to the one before, so a sweep upgrades its folder to this."""
 MANIFEST = "manifest.json"
 _REPORT_RECORD = "report.provenance.json"
@@ -110,12 +111,23 @@ class RunFolder:
                 "Give the folder that `jaxfourier sweep --out` wrote."
             )
         table = self.manifest()["study"]
-        return parse_study(table) if table else Study("", {})
+        return self._parse(table) if table else Study("", {})
 
     def arm(self, name: str) -> Arm:
         table = self.manifest()["study"]
         single_arm_study = {"format": table.get("format", 1), "arms": {name: table["arms"][name]}}
-        return parse_study(single_arm_study).arms[name]
+        return self._parse(single_arm_study).arms[name]
+
+    def _parse(self, table: Mapping[str, Any]) -> Study:
+        study = parse_study(table)
+        problem_files.look_for_copies_in(self.path, (arm.task for arm in study.arms.values()))
+        return study
+
+    def keep_problem_files(self, tasks: Iterable[TaskSettings]) -> None:
+        """Copy the files of these tasks into the folder, so that its runs do not need them."""
+        for name, content in problem_files.copies_of(tasks).items():
+            if storage.read_if_present(self.path / name) != content:
+                write_file(self.path / name, content)
 
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest)
@@ -136,6 +148,8 @@ class RunFolder:
             record = manifest["arms"][arm]
             config = TransformerConfig.from_table(record["decoder"])
             source = record.get("source")
+            with_files = (each for each in record.get("ancestors", ()) if "files" in each["task"])
+            problem_files.look_for_copies_in(self.path, map(task_of_ancestor, with_files))
             return ArmRecord(
                 **record | {"decoder": config, "source": source and SourceSettings(**source)}
             )

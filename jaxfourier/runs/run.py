@@ -56,13 +56,13 @@ class RunSummary:
     test_loss: float | None = None
     error: str | None = None
     leaked_test_prompts: int = 0
-    """The number of test prompts that an ancestor of this run was trained on."""
+    """The number of test prompts that are in the training file, or in an ancestor's training."""
     clean_test_accuracy: float | None = None
     """The accuracy on the test prompts that did not leak, if some leaked and some did not."""
 
     @property
     def unseen_test_accuracy(self) -> float | None:
-        """The accuracy on the test prompts that no parent was trained on. Headlines use this."""
+        """The accuracy on the test prompts that did not leak. Headlines use this."""
         return self.clean_test_accuracy if self.leaked_test_prompts else self.test_accuracy
 
 

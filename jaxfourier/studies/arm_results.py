@@ -16,6 +16,9 @@ from jaxfourier.runs.folder import ArmRecord, RunFolder
 from jaxfourier.runs.integrity import Inspection
 from jaxfourier.runs.lineage.parents import parents_of
 from jaxfourier.runs.run import Metrics, RunSummary
+from jaxfourier.tasks.dataset import example_problem
+from jaxfourier.tasks.files.overlap import Overlap
+from jaxfourier.tasks.files.splitting import task_files
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +54,7 @@ class ArmResults:
     curve: MeanCurve
     val_accuracy: Spread
     test_accuracy: Spread
-    """The accuracy on the test prompts that no parent was trained on."""
+    """The accuracy on the test prompts that did not leak."""
     test_loss: Spread
     """The test loss. It is known only for the whole split, so it is empty if any prompts leaked."""
     leaked_test_prompts: int
@@ -62,6 +65,19 @@ class ArmResults:
     decoder: TransformerConfig
     total_steps: int
     task: TaskSettings
+
+    @property
+    def example(self) -> tuple[str, int | str] | None:
+        """One prompt and its answer, or None if the task's files are lost."""
+        return example_problem(self.task) if self.overlap or not self.task.files else None
+
+    @property
+    def overlap(self) -> Overlap | None:
+        """The counts of duplicates and leaks in the task's files, if it has intact ones."""
+        try:
+            return task_files(self.task).overlap if self.task.files else None
+        except InputError:  # The analyses of the arm's runs report that.
+            return None
 
     @property
     def distinct_runs(self) -> int:

@@ -18,7 +18,7 @@ from jaxfourier.inference.subject import Subject
 Extras = Mapping[str, Callable[[Subject], Any]]
 
 # The names of other files of a report start with these words.
-_RESERVED_NAMES = ("accuracy", "claims", "contrasts", "dynamics", "grid", "revisions")
+_RESERVED_NAMES = ("accuracy", "claims", "contrasts", "dynamics", "grid", "revisions", "notes")
 
 logger = logging.getLogger(__name__)
 

@@ -26,6 +26,7 @@ class ArmScores:
     """The number of seeds that cannot do the task."""
     leaked_prompts: int
     """The number of prompts that the model, or a model that it started from, was trained on."""
+    last_number_accuracy: Spread
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class ArmAnalysis:
             seeds=len(seeds),
             seeds_unable=sum(not seed.can_do_task for seed in seeds),
             leaked_prompts=seeds[0].leaked_prompts,
+            last_number_accuracy=spread([seed.last_number_accuracy for seed in seeds]),
         )
 
     def __getitem__(self, kind: type[Result[Pooled]]) -> Pooled:
@@ -77,6 +79,11 @@ def by_arm(runs: Iterable[RunAnalysis]) -> list[ArmAnalysis]:
 def arms_with(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
     """Return the arms that have a result for this analysis."""
     return [arm for arm in arms if analysis in arm.first.results]
+
+
+def notes_of(arms: Sequence[ArmAnalysis]) -> list[str]:
+    """Return what the analyses that were left out need, for the first run of each arm."""
+    return [note for arm in arms for note in arm.first.notes]
 
 
 def circuits_of(arms: Sequence[ArmAnalysis], distinct: bool = False) -> list[Circuit]:

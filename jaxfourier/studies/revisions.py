@@ -11,6 +11,7 @@ from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, Spectrum
 from jaxfourier.analyses.spectral.module_spectra import ModuleSpectra, stands_out
 from jaxfourier.errors import InputError, listed
+from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.moments import over_layers, share
 from jaxfourier.models.context import MODULE_SITES
 
@@ -114,23 +115,28 @@ def _parse_steps(names: Sequence[str]) -> list[int] | None:
 
 def _measures(revision: Revision) -> Iterator[tuple[tuple[str, float], tuple[float, bool]]]:
     """Yield `((site, period), (strength, stands_out))` for each period of the last digit."""
-    for harmonic in _HARMONICS if revision.embedding else ():
-        assert revision.embedding
-        yield (EMBEDDING_SITE, 10 / harmonic), _measure_embedding(revision.embedding.bare, harmonic)
+    if revision.embedding:
+        spectrum = revision.embedding.bare
+        for period, k in _followed_components(spectrum.basis):
+            yield (EMBEDDING_SITE, period), _measure_embedding(spectrum, k)
     if revision.modules is None:
         return
     pooled = over_layers(revision.modules)
     strength = share(pooled.magnitude, pooled.baseline)
-    size = int(pooled.periods[1])
     for row, site in enumerate(MODULE_SITES):
-        for harmonic in _HARMONICS:
-            k = size // 10 * harmonic
+        for period, k in _followed_components(revision.modules.basis):
             ratio = float(strength[row, k])
-            yield (site, 10 / harmonic), (ratio, stands_out(ratio, pooled.explained[row, k]))
+            yield (site, period), (ratio, stands_out(ratio, pooled.explained[row, k]))
 
 
-def _measure_embedding(spectrum: Spectrum, harmonic: int) -> tuple[float, bool]:
-    k = spectrum.size // 10 * harmonic
+def _followed_components(basis: Basis) -> list[tuple[float, int]]:
+    """Return the period and the k of each last-digit component, or of the classes' longest ones."""
+    if basis.is_over_classes:
+        return [(basis.size / k, k) for k in _HARMONICS if k <= basis.size // 2]
+    return [(10 / harmonic, basis.size // 10 * harmonic) for harmonic in _HARMONICS]
+
+
+def _measure_embedding(spectrum: Spectrum, k: int) -> tuple[float, bool]:
     median = spectrum.high_band_median
     is_outlier = any(
         peak.is_outlier and peak.period == spectrum.size / k for peak in spectrum.outliers

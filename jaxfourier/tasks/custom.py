@@ -84,7 +84,7 @@ def tabled_pairs(
 
 
 def _table_of(settings: TaskSettings) -> Int[np.ndarray, "operands operands"]:
-    count = len(settings.operands)
+    count = len(settings.operand_range)
     size = count**2 * np.dtype(_STORED_DTYPE).itemsize
     try:
         content = zlib.decompressobj().decompress(

@@ -1,36 +1,45 @@
 """Builds a task's dataset: draws its problems, words them, splits them and tokenizes them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxfourier.config.settings import TaskSettings
+from jaxfourier.config.settings import OPERAND_NAMES, TaskSettings
 from jaxfourier.errors import InputError
+from jaxfourier.tasks.answer_formats import AnswerFormat, format_of_task
 from jaxfourier.tasks.encodings.base import NumberEncoding, TokenTable
 from jaxfourier.tasks.encodings.table import encoding_for
+from jaxfourier.tasks.files.splitting import task_files
+from jaxfourier.tasks.problems import Problems, Rows
 from jaxfourier.tasks.splits import split_pairs
 from jaxfourier.tasks.table import TASKS, Pairs, Solved, task_of
-from jaxfourier.tasks.tokenizer import PADDING, Tokenizer, padded
+from jaxfourier.tasks.tokenizer import PADDING, PromptError, Tokenizer
 
 MAX_TASK_CHARACTERS = 500_000_000
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Problems as tokens."""
+
     operands: Pairs
     prompts: Shaped[np.ndarray, "pairs length"]
     answers: Shaped[np.ndarray, " pairs"]
+    """The index of each answer among its format's tokens, or its value if it has several tokens."""
     templates: Int[np.ndarray, " pairs"]
+    rows: Int[np.ndarray, " pairs"]
+    """The index of each example in the `Problems` that were encoded."""
     targets: Int[np.ndarray, "pairs targets"] | None = None
-    """The tokens of each answer, padded like a prompt. It is None without task.number_tokens."""
+    """The tokens of each answer, padded like a prompt. It is None for answers of one token."""
 
     def __len__(self) -> int:
         return len(self.answers)
 
-    def take(self, rows: slice | Int[np.ndarray, " _chosen"]) -> "Examples":
+    def take(self, rows: Rows) -> "Examples":
         return Examples(*(column[rows] for column in self._columns))
 
     def teacher_forced(self, encoding: NumberEncoding) -> Shaped[np.ndarray, "pairs _length"]:
@@ -39,11 +48,11 @@ class Examples:
             return self.prompts
         return encoding.teacher_forced(self.prompts, self.targets)
 
-    def at_place(self, encoding: NumberEncoding, place: int, reverse: bool) -> "Examples":
+    def at_place(self, answer_format: AnswerFormat, place: int) -> "Examples":
         """Ask for one place of each answer. Problems whose answer lacks it are left out."""
         if self.targets is None:
             return self
-        prompts, answers = encoding.at_place(self.prompts, self.targets, place, reverse)
+        prompts, answers = answer_format.at_place(self.prompts, self.targets, place)
         examples = replace(self, prompts=prompts, answers=answers, targets=None)
         return examples.take(np.flatnonzero(answers != PADDING))
 
@@ -58,6 +67,8 @@ class Dataset:
     validation: Examples
     test: Examples
     tokenizer: NumberEncoding
+    problems: Problems
+    answer_format: AnswerFormat
     table: TokenTable | None = None
     """The embedding row and the features of each prompt id, or None if the ids are the rows."""
 
@@ -82,7 +93,7 @@ class Dataset:
         """The tokens of the prompts and of the answers, in rising order."""
         if (examples := self.joined()).targets is not None:
             return self.token_ids
-        return np.union1d(self.token_ids, self.tokenizer.number_ids[examples.answers])
+        return np.union1d(self.token_ids, self.answer_format.tokens[examples.answers])
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -94,65 +105,99 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class Problems:
-    """A task's problems and their splits, before they are tokenized."""
+class WordedPrompts:
+    """The prompts of a built-in task. There may be millions, so they are worded only on demand."""
 
     task: TaskSettings
-    operands: Pairs
-    answers: Shaped[np.ndarray, " pairs"]
     templates: Int[np.ndarray, " pairs"]
-    splits: dict[str, np.ndarray]
+    operands: Pairs
 
-    def texts(self, rows: slice | Int[np.ndarray, " _chosen"]) -> list[str]:
-        return prompt_texts(self.task, self.templates[rows], self.operands[rows])
+    def __len__(self) -> int:
+        return len(self.templates)
 
-    def encoded(
-        self, rows: slice | np.ndarray, tokenizer: NumberEncoding, context: int, preamble: int = 0
-    ) -> Examples:
-        pairs, answers = self.operands[rows], self.answers[rows]
-        return encode_pairs(
-            self.task, pairs, answers, self.templates[rows], tokenizer, context, preamble
-        )
+    def __getitem__(self, rows: Rows) -> "WordedPrompts":
+        return WordedPrompts(self.task, self.templates[rows], self.operands[rows])
+
+    def tolist(self) -> list[str]:
+        return prompt_texts(self.task, self.templates, self.operands)
+
+
+def worded_problems(
+    task: TaskSettings,
+    operands: Pairs,
+    answers: Shaped[np.ndarray, " pairs"],
+    templates: Int[np.ndarray, " pairs"],
+) -> Problems:
+    """Return these operands and answers as problems in the task's wording."""
+    return Problems(
+        name=task.name,
+        prompt_column=WordedPrompts(task, templates, operands),
+        answer_column=answers,
+        variables=dict(zip(OPERAND_NAMES, operands.T, strict=False)),
+        templates=templates,
+    )
 
 
 def build_dataset(settings: TaskSettings, tokenizer: Tokenizer, context: int) -> Dataset:
     encoding = encoding_for(settings, tokenizer)
-    return encode_dataset(draw_problems(settings, encoding), encoding, context)
+    problems = draw_problems(settings, encoding)
+    return encode_dataset(problems, format_of_task(settings, encoding), context)
 
 
 def encode_dataset(
-    problems: Problems, tokenizer: NumberEncoding, context: int, preamble: int = 0
+    problems: Problems, answer_format: AnswerFormat, context: int, preamble: int = 0
 ) -> Dataset:
-    examples = problems.encoded(slice(None), tokenizer, context, preamble)
-    prompts, table = tokenizer.index_prompts(examples.prompts)
+    encoding = answer_format.encoding
+    examples = encode_problems(problems, answer_format, context, preamble)
+    prompts, table = encoding.index_prompts(examples.prompts)
     examples = replace(examples, prompts=prompts)
     splits = {name: examples.take(rows) for name, rows in problems.splits.items()}
-    return Dataset(**splits, tokenizer=tokenizer, table=table)
+    return Dataset(
+        **splits, tokenizer=encoding, problems=problems, answer_format=answer_format, table=table
+    )
 
 
-def encode_pairs(
-    task: TaskSettings,
-    pairs: Pairs,
-    answers: Shaped[np.ndarray, " pairs"],
-    templates: Int[np.ndarray, " pairs"],
-    tokenizer: NumberEncoding,
-    context: int,
-    preamble: int = 0,
+def encode_problems(
+    problems: Problems, answer_format: AnswerFormat, context: int, preamble: int = 0
 ) -> Examples:
-    prompts = tokenizer.encode(prompt_texts(task, templates, pairs), context, preamble)
-    if not task.number_tokens:
-        return Examples(pairs, prompts, answers, templates)
-    targets = padded([tokenizer.spell(answer, task.reverse_answer) for answer in answers.tolist()])
-    examples = Examples(pairs, prompts, answers, templates, targets)
-    lengths = preamble + (examples.teacher_forced(tokenizer) != PADDING).sum(axis=1)
+    """Encode the prompts and the answers apart, so that each stays as it was written."""
+    encoding = answer_format.encoding
+    prompts = encode_texts(problems, problems.prompts, encoding, context, preamble)
+    answers, targets = answer_format.encode(problems.right_answers)
+    examples = Examples(
+        operands=problems.operands,
+        prompts=prompts,
+        answers=answers,
+        templates=np.zeros(len(problems), int)
+        if problems.templates is None
+        else problems.templates,
+        rows=np.arange(len(problems)),
+        targets=targets,
+    )
+    lengths = preamble + (examples.teacher_forced(encoding) != PADDING).sum(axis=1)
     if lengths.max(initial=0) > context:
-        longest = [lengths.argmax()]
-        [text] = prompt_texts(task, templates[longest], pairs[longest])
-        raise InputError(
+        longest = int(lengths.argmax())
+        [text] = problems.texts(np.array([longest]))
+        fault = (
             f"The prompt {text!r:.100} and its answer take {lengths.max()} tokens, and the "
-            f"model's context has {context}. Raise model.context, or lower task.digits."
+            f"model's context has {context}."
         )
+        if problems.origins:
+            raise InputError(f"{problems.where(longest)}: {fault}")
+        raise InputError(f"{fault} Raise model.context, or lower task.digits.")
     return examples
+
+
+def encode_texts(
+    problems: Problems, texts: Sequence[str], tokenizer: Tokenizer, context: int, preamble: int
+) -> Shaped[np.ndarray, "_prompts _length"]:
+    """Encode one text for each problem. If one is too long, the error names its row."""
+    try:
+        return tokenizer.encode(texts, context, preamble)
+    except PromptError as error:
+        if not problems.origins:
+            raise
+        raise InputError(f"{problems.where(error.index)}: {error}") from None
 
 
 def one_token(settings: TaskSettings, tokenizer: Tokenizer | None) -> Tokenizer | None:
@@ -168,6 +213,8 @@ def draw_problems(
     If `split_as` is a task that differs from this one only in its wording, the problems get the
     same split as in that task.
     """
+    if settings.files:
+        return task_files(settings).problems
     pairs, answers = task_of(settings).solved_pairs(settings, one_token(settings, tokenizer))
     templates = templates_of(settings)
     count = len(pairs) * (2 if settings.order == "both" else 1)
@@ -183,13 +230,16 @@ def draw_problems(
     # The split is drawn after the templates, so it depends on how many there are.
     split_random.randint(len(templates_of(split_as or settings)), size=len(pairs), dtype=np.int32)
     splits = split_pairs(pairs, settings, split_random)
-    if settings.order in ("either", "both"):
+    if settings.operands > 2 and settings.order == "either":
+        draws = np.random.RandomState([settings.data_seed, 1]).random_sample(pairs.shape)
+        pairs = np.take_along_axis(pairs, draws.argsort(axis=1), axis=1)
+    elif settings.order in ("either", "both"):
         splits = _splits_with_mirrors(splits, pairs, settings)
         used_rows = np.unique(np.concatenate(list(splits.values())))
         splits = {name: np.searchsorted(used_rows, rows) for name, rows in splits.items()}
         pairs, answers = (column[used_rows] for column in possible_problems(settings, tokenizer))
         template_indices = template_indices[used_rows % len(template_indices)]
-    return Problems(settings, pairs, answers, template_indices, splits)
+    return replace(worded_problems(settings, pairs, answers, template_indices), splits=splits)
 
 
 def possible_problems(settings: TaskSettings, tokenizer: Tokenizer | None) -> Solved:
@@ -219,33 +269,24 @@ def _splits_with_mirrors(
     return {name: rows[np.argsort(draws[rows], kind="stable")] for name, rows in both.items()}
 
 
-def example_prompt(settings: TaskSettings, examples: Examples) -> str:
-    """Return a prompt to show as an example.
-
-    This is the paper's 15 + 93 in the last template if the task has that problem, and otherwise the
-    first prompt.
-    """
-    has_paper_operands = (
-        not settings.digits and settings.min_operand <= 15 and settings.max_operand >= 93
-    )
-    if has_paper_operands and TASKS[settings.name].is_sum:
-        return prompt_text(settings, -1, 15, 93)
-    return prompt_text(settings, int(examples.templates[0]), *examples.operands[0].tolist())
-
-
-def example_problem(settings: TaskSettings) -> tuple[str, int]:
+def example_problem(settings: TaskSettings) -> tuple[str, int | str]:
     """Return a prompt and its answer, with operands for which no two operations agree."""
-    small_task = settings.model_copy(update={"examples": 50}) if settings.digits else settings
-    pairs, answers = TASKS[settings.name].solved_pairs(small_task, None)
-    a, b = pairs.T
-    index = np.argmax((a != b) & (a > 2) & (b > 2))
-    return prompt_text(settings, -1, int(a[index]), int(b[index])), int(answers[index])
+    if settings.files:
+        problems = task_files(settings).problems
+        first = problems.take(problems.splits["train"][:1])
+        return first.prompts[0], first.right_answers.tolist()[0]
+    task = TASKS[settings.name]
+    operands, answers = task.solved_pairs(
+        settings.model_copy(update={"examples": 50}) if settings.digits else settings, None
+    )
+    index = np.argmax((operands[:, 0] != operands[:, 1]) & (operands > 2).all(axis=1))
+    return prompt_text(settings, -1, *operands[index].tolist()), int(answers[index])
 
 
 def templates_of(settings: TaskSettings) -> list[str]:
     if settings.modulus:
         return [" ".join(settings.modular_words)]
-    return settings.templates or list(TASKS[settings.name].templates)
+    return settings.templates or TASKS[settings.name].default_templates(settings.operands)
 
 
 def wordings(settings: TaskSettings) -> list[str]:
@@ -253,9 +294,8 @@ def wordings(settings: TaskSettings) -> list[str]:
     return [template + settings.suffix for template in templates_of(settings)]
 
 
-def prompt_text(settings: TaskSettings, template: int, a: int | str, b: int | str) -> str:
-    filled = templates_of(settings)[template].replace("{a}", str(a)).replace("{b}", str(b))
-    return filled + settings.suffix
+def prompt_text(settings: TaskSettings, template: int, *operands: int | str) -> str:
+    return _filled(templates_of(settings)[template], operands) + settings.suffix
 
 
 def prompt_texts(
@@ -263,5 +303,12 @@ def prompt_texts(
     templates: Int[np.ndarray, " pairs"],
     pairs: Pairs,
 ) -> list[str]:
+    texts = templates_of(settings)
     worded = zip(templates.tolist(), pairs.tolist(), strict=True)
-    return [prompt_text(settings, template, a, b) for template, (a, b) in worded]
+    return [_filled(texts[template], operands) + settings.suffix for template, operands in worded]
+
+
+def _filled(template: str, operands: Sequence[int | str]) -> str:
+    for name, operand in zip(OPERAND_NAMES, operands, strict=False):
+        template = template.replace(f"{{{name}}}", str(operand))
+    return template

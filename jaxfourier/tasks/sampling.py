@@ -1,5 +1,7 @@
 """Samples pairs of operands from a range that is too large to list."""
 
+import itertools
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -32,6 +34,41 @@ def sampled_pairs(settings: TaskSettings) -> Shaped[np.ndarray, "pairs 2"]:
     if not has_mirrors:
         return pairs
     return pairs[: np.searchsorted(np.cumsum(1 + (pairs[:, 0] != pairs[:, 1])), examples) + 1]
+
+
+def sampled_operands(settings: TaskSettings) -> Shaped[np.ndarray, "problems operands"]:
+    """Return distinct problems of three or more operands, each in ascending order."""
+    count, digits = settings.operands, settings.digits
+    values = range(10**digits) if digits else settings.operand_range
+    problems = math.comb(values.stop - values.start + count - 1, count)
+    examples = settings.examples or min(DEFAULT_EXAMPLES, problems)
+    if examples > problems:
+        raise InputError(
+            f"task.examples = {examples:,}, but these {count} operands give only {problems:,} "
+            "problems apart from their order."
+        )
+    return _sampled_operands(values, digits, count, examples, settings.data_seed)
+
+
+@lru_cache(maxsize=2)
+def _sampled_operands(
+    values: range, digits: int | None, count: int, examples: int, seed: int
+) -> Shaped[np.ndarray, "problems operands"]:
+    random = np.random.RandomState([seed, 6])
+    if math.comb(values.stop - values.start + count - 1, count) <= 4 * examples:
+        # Drawing would mostly repeat itself.
+        listed = np.array(list(itertools.combinations_with_replacement(values, count)), object)
+        return listed[random.permutation(len(listed))[:examples]]
+    distinct: dict[tuple[int, ...], None] = {}
+    while len(distinct) < examples:
+        columns = [
+            _operands(digits, random)
+            if digits
+            else random.randint(values.start, values.stop, _DRAWN_AT_ONCE, np.int32)
+            for _ in range(count)
+        ]
+        distinct |= dict.fromkeys(map(tuple, np.sort(np.column_stack(columns), axis=1).tolist()))
+    return np.array(list(distinct)[:examples], object)
 
 
 def lengths_of(numbers: Numbers) -> np.ndarray:

@@ -11,7 +11,9 @@ from jaxfourier.tasks.sampling import lengths_of
 
 
 def split_pairs(
-    pairs: Shaped[np.ndarray, "pairs 2"], settings: TaskSettings, random: np.random.RandomState
+    pairs: Shaped[np.ndarray, "pairs operands"],
+    settings: TaskSettings,
+    random: np.random.RandomState,
 ) -> dict[str, Int[np.ndarray, " _chosen"]]:
     """Return the indices into `pairs` of each split."""
     if not settings.symmetric:
@@ -24,19 +26,21 @@ def split_pairs(
 
 
 def _split(
-    pairs: Shaped[np.ndarray, "pairs 2"], settings: TaskSettings, random: np.random.RandomState
+    pairs: Shaped[np.ndarray, "pairs operands"],
+    settings: TaskSettings,
+    random: np.random.RandomState,
 ) -> dict[str, Int[np.ndarray, " _chosen"]]:
     split = settings.split
     order = random.permutation(len(pairs))
     if split.train is not None:
         # Validation comes from the far end, so that it is the same for every share of training.
-        validation_start = len(pairs) - _share_of(len(pairs), split.validation)
+        validation_start = len(pairs) - share_of(len(pairs), split.validation)
         train, test, validation = np.split(
-            order, [_share_of(len(pairs), split.train), validation_start]
+            order, [share_of(len(pairs), split.train), validation_start]
         )
     elif split.by == "random":
-        train_count = _share_of(len(pairs), 1 - split.validation - split.test)
-        validation_count = _share_of(len(pairs), split.validation)
+        train_count = share_of(len(pairs), 1 - split.validation - split.test)
+        validation_count = share_of(len(pairs), split.validation)
         train, validation, test = np.split(order, [train_count, train_count + validation_count])
     else:
         if split.by == "length":
@@ -46,13 +50,13 @@ def _split(
             is_held_out = np.isin(pairs[order], _held_out_operands(settings, random))
         is_test = is_held_out.any(axis=1)
         test, seen = order[is_test], order[~is_test]
-        validation, train = np.split(seen, [_share_of(len(seen), split.validation)])
+        validation, train = np.split(seen, [share_of(len(seen), split.validation)])
     # The order is random, so a smaller fraction is a subset of a larger one.
-    train = train[: _share_of(len(train), split.train_fraction)]
+    train = train[: share_of(len(train), split.train_fraction)]
     splits = {"train": train, "validation": validation, "test": test}
     for name, indices in splits.items():
         if not len(indices):
-            advice = "Raise task.examples" if settings.digits else "Widen the operand range"
+            advice = "Raise task.examples" if settings.is_sampled else "Widen the operand range"
             raise InputError(
                 f"task.split leaves none of the {len(pairs):,} pairs for the {name} split. "
                 f"{'Raise the modulus' if settings.modulus else advice}, or "
@@ -61,7 +65,7 @@ def _split(
     return splits
 
 
-def _share_of(count: int, share: float) -> int:
+def share_of(count: int, share: float) -> int:
     return math.floor(round(count * share, 6))
 
 
@@ -73,7 +77,7 @@ def _held_out_operands(
         return np.arange(split.held_out[0], split.held_out[1] + 1)
     if split.held_out:
         return np.array(split.held_out)
-    operands = np.array(settings.operands)
+    operands = np.array(settings.operand_range)
     if split.by == "operands":
         operands = random.permutation(operands)
-    return operands[len(operands) - _share_of(len(operands), split.test) :]
+    return operands[len(operands) - share_of(len(operands), split.test) :]

@@ -1,22 +1,26 @@
 """Defines the tasks. To add one, write its class and give it an entry in TASKS."""
 
 import operator
+import re
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Shaped
 
-from jaxfourier.config.settings import TaskSettings
+from jaxfourier.config.settings import FILES, OPERAND_NAMES, TaskSettings
 from jaxfourier.errors import InputError, Unanalysable, suggestion
 from jaxfourier.tasks.custom import tabled_pairs
+from jaxfourier.tasks.files.splitting import task_files
 from jaxfourier.tasks.modular import Circle, all_pairs
-from jaxfourier.tasks.sampling import sampled_pairs
+from jaxfourier.tasks.problems import Problems, is_whole
+from jaxfourier.tasks.sampling import sampled_operands, sampled_pairs
 from jaxfourier.tasks.tokenizer import Tokenizer
 
 MAX_PRODUCT = 10_000
 
-Pairs = Shaped[np.ndarray, "pairs 2"]
+Pairs = Shaped[np.ndarray, "pairs operands"]
 Solved = tuple[Pairs, Shaped[np.ndarray, " pairs"]]
 """Pairs of operands and their answers. If they were sampled, they are Python's integers."""
 _SEVERAL_TOKENS = 'For answers of several tokens, set task.number_tokens = "tokenizer".'
@@ -29,6 +33,9 @@ class Task:
     """A function of two integers, or of two arrays."""
     templates: Sequence[str] = ()
     """The default prompt templates. If there are none, the study must provide its own."""
+    templates_for_many: Sequence[tuple[str, str, str]] = ()
+    """The default templates for three or more operands, if the task allows those. Each is the text
+    before the operands, between them, and after them."""
     signs: Sequence[str] = ()
     """The signs that may stand between the operands. A template with another task's is refused."""
     words: Sequence[str] = ()
@@ -50,11 +57,33 @@ class Task:
         if settings.modulus and not self.takes_modulus:
             *others, last = modular_tasks()
             return f"with a modulus, name is {', '.join(others)} or {last}"
+        if settings.operands > 2 and not self.templates_for_many:
+            names = [name for name, task in TASKS.items() if task.templates_for_many]
+            return f"with more than two operands, name is {' or '.join(names)}"
         return None
+
+    def default_templates(self, operands: int) -> list[str]:
+        if operands == 2:
+            return list(self.templates)
+        fields = [f"{{{name}}}" for name in OPERAND_NAMES[:operands]]
+        return [start + sign.join(fields) + end for start, sign, end in self.templates_for_many]
+
+    def answers_to(self, operands: Pairs) -> Shaped[np.ndarray, " pairs"]:
+        return reduce(self.operation, operands.T)
+
+    def operand_digits(self, settings: TaskSettings) -> int:
+        """Return the number of digits of the longest operand."""
+        return settings.digits or len(str(settings.max_operand))
 
     def solved_pairs(self, settings: TaskSettings, tokenizer: Tokenizer | None) -> Solved:
         """Return the task's pairs and answers. With a `tokenizer`, each answer is one token."""
-        operands = np.array(settings.operands, np.int32)
+        if settings.operands > 2:
+            problems = sampled_operands(settings)
+            if not settings.number_tokens:
+                problems = problems.astype(np.int32)
+            solved = problems, self.answers_to(problems)
+            return self.fitted(*solved, tokenizer) if tokenizer else solved
+        operands = np.array(settings.operand_range, np.int32)
         if settings.modulus:
             pairs = all_pairs(operands, operands)
             return pairs, self.operation(*pairs.T) % settings.modulus
@@ -73,6 +102,11 @@ class Task:
 
         For sampled operands, these are computed from the corners of the operands' range.
         """
+        if settings.operands > 2:
+            top = 10**settings.digits - 1 if settings.digits else settings.max_operand
+            corners = [[value] * settings.operands for value in (settings.min_operand, top)]
+            lowest, highest = self.answers_to(np.array(corners, object))
+            return lowest, highest
         if settings.digits:
             top = 10**settings.digits - 1
             pairs = self.oriented(np.array([[0, 0], [0, top], [top, top]], object))
@@ -85,7 +119,7 @@ class Task:
 
     def swapped(self, pairs: Pairs, tokenizer: Tokenizer | None) -> Solved:
         """Return the pairs with their operands swapped, and the answers to those."""
-        mirrored = pairs[:, ::-1], self.operation(*pairs.T[::-1])
+        mirrored = pairs[:, ::-1], self.answers_to(pairs[:, ::-1])
         return self.fitted(*mirrored, tokenizer) if tokenizer else mirrored
 
     def fitted(self, pairs: np.ndarray, answers: np.ndarray, tokenizer: Tokenizer | None) -> Solved:
@@ -109,8 +143,9 @@ class Task:
         if self.operation not in (operator.add, operator.sub):
             return None
         powers = np.array([[10**place] for place in range(1, len(str(pairs.max())) + 1)], object)
-        low, high = pairs.min(axis=1) % powers, pairs.max(axis=1) % powers
-        return low + high >= powers if self.is_sum else low > high
+        if self.is_sum:
+            return sum(column % powers for column in pairs.T) >= powers
+        return pairs.min(axis=1) % powers > pairs.max(axis=1) % powers
 
     def circle(self, modulus: int) -> Circle:
         """Return the ordering of the numbers in which this operation is an addition."""
@@ -126,6 +161,11 @@ class Addition(Task):
         "What is the sum of {a} and {b}?",
         "Put together {a} and {b}.",
     )
+    templates_for_many: Sequence[tuple[str, str, str]] = (
+        ("Total of ", " and ", "."),
+        ("Calculate ", " + ", "."),
+        ("What is the sum of ", " and ", "?"),
+    )
     signs = "+", "plus"
     words = "add", "added", "addition", "sum", "plus"
     takes_modulus = True
@@ -135,13 +175,14 @@ class Addition(Task):
             raise InputError(
                 f"task.max_operand = {pairs.max()} gives sums up to {answers.max()}, beyond the "
                 f"number space of {tokenizer.name}: only 0..{count - 1} are one token each. Set it "
-                f"to {(count - 1) // 2} or less. {_SEVERAL_TOKENS}"
+                f"to {(count - 1) // pairs.shape[1]} or less. {_SEVERAL_TOKENS}"
             )
         return pairs, answers
 
 
 class ReversePolish(Addition):
     templates = ("{a},{b}+",)
+    templates_for_many = ()
     takes_modulus = False
 
 
@@ -160,7 +201,8 @@ class Subtraction(Task):
     operand_labels = "a", "b (negated)"
 
     def fault(self, settings: TaskSettings) -> str | None:
-        if settings.order in ("either", "both") and not settings.number_tokens:
+        is_mirrored = settings.order in ("either", "both") and settings.operands == 2
+        if is_mirrored and not settings.number_tokens:
             return f'order = "{settings.order}" gives negative differences, so set number_tokens'
         return super().fault(settings)
 
@@ -181,6 +223,7 @@ class Multiplication(Task):
         "{a} multiplied by {b} equals what?",
         "Multiplication of {a} with {b}.",
     )
+    templates_for_many = (("What is the product of ", " and ", "?"), ("Calculate ", " times ", "."))
     signs = "*", "×", "x", "times", "multiplied by"
     words = "multiply", "multiplied", "multiplication", "product", "times"
     takes_modulus = True
@@ -228,12 +271,32 @@ class Custom(Task):
         return self.fitted(*tabled_pairs(settings), tokenizer)
 
 
+class Files(Task):
+    """A task whose problems are in the user's files."""
+
+    operation = NotImplemented
+
+    def answer_range(self, settings: TaskSettings) -> tuple[int, int]:
+        answers = task_files(settings).problems.right_answers
+        if not is_whole(answers):
+            raise InputError(
+                f'task.number_tokens = "{settings.number_tokens}" needs every answer in task.files '
+                "to be a whole number, with no space before it."
+            )
+        return int(answers.min()), int(answers.max())
+
+    def operand_digits(self, settings: TaskSettings) -> int:
+        prompts = task_files(settings).problems.prompts
+        return max(map(len, re.findall("[0-9]+", "\n".join(prompts))), default=1)
+
+
 TASKS: dict[str, Task] = {
     "addition": Addition(),
     "rpn": ReversePolish(),
     "subtraction": Subtraction(),
     "multiplication": Multiplication(),
     "custom": Custom(),
+    FILES: Files(),
 }
 _CUSTOM_KEYS = (
     'name = "custom", templates and answers go together. In Python, jaxfourier.custom_task makes '
@@ -255,6 +318,17 @@ def task_of(settings: TaskSettings) -> Task:
     if fault := task.fault(settings):
         raise InputError(f"task: {fault}.")
     return task
+
+
+def task_fitting(problems: Problems) -> Task:
+    """Return the task whose operation turns the problems' operands into all of their answers."""
+    operands, answers = problems.operands, problems.answer_column
+    if operands.shape[1] >= 2 and answers is not None and is_whole(answers) and operands.min() >= 0:
+        for name in ("addition", "subtraction", "multiplication"):
+            is_allowed = operands.shape[1] == 2 or TASKS[name].templates_for_many
+            if is_allowed and (TASKS[name].answers_to(operands.astype(object)) == answers).all():
+                return TASKS[name]
+    return TASKS[FILES]
 
 
 def worded_tasks() -> list[str]:

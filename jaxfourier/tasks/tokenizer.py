@@ -24,6 +24,14 @@ Prompts = Shaped[np.ndarray, "prompts length"]
 """Token ids, padded on the right with PADDING. They are int32 unless an id is too large for it."""
 
 
+class PromptError(InputError):
+    """A prompt cannot be encoded. `index` is its place among the prompts that were given."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 def padded(encoded: Sequence[Sequence[int]]) -> Prompts:
     lengths = np.array(list(map(len, encoded)), int)
     ids = list(itertools.chain(*encoded))
@@ -136,9 +144,10 @@ class Tokenizer:
                 if not 0 < len(ids) <= context - preamble:
                     after = f" after {preamble:,} of examples" if preamble else ""
                     advice = " Use fewer shots." if preamble else ""
-                    raise InputError(
+                    raise PromptError(
                         f"The prompt {text!r:.80} has {len(ids)} tokens{after}, and the "
-                        f"model's context takes 1 to {context}.{advice}"
+                        f"model's context takes 1 to {context}.{advice}",
+                        index=len(encoded),
                     )
                 encoded.append(ids)
         return padded(encoded)

@@ -35,6 +35,8 @@ OTHERS = {
     "adamw": "training.adamw",
     "spectra-scale": "analyses.spectra_scale",
     "report-scale": "reports.report_scale",
+    "problems-scale": "problem_files.problems_scale",
+    "file-sweep": "problem_files.file_sweep",
     "memory": "memory.small",
     "memory-gptj": "memory.gptj_sized",
 }

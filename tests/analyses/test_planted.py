@@ -168,7 +168,7 @@ def test_a_peak_stands_out_only_above_its_baseline_and_explained():
     magnitude[1, 0, [8, 10, 20]], baseline[1, 0, 10], explained[1, 0, 20] = 5, 5, 0.01
     periods = basis_for(40).periods
     assert stands_out(1.8, 0.81) and not stands_out(1.05, 0.52) and not stands_out(9, 0.2)
-    peaks = find_peaks([Spectra(periods, magnitude, baseline, variance, explained)])
+    peaks = find_peaks([Spectra(periods, magnitude, baseline, variance, explained)], basis_for(40))
     assert [(peak.site, peak.period) for peak in peaks if peak.stands_out] == [("mlp", 5)]
 
 
@@ -189,7 +189,7 @@ def test_an_untrained_model_with_gpt2s_embedding_peaks_but_not_above_its_baselin
     body = Transformer(replace(config, vocabulary=1), rngs=nnx.Rngs(0)).weights
     subject = subject_with(config, body | {"embedding": embedding}, GPT2)
     spectra = jaxfourier.module_spectra(subject, limit=512)
-    peaks = find_peaks([spectra])
+    peaks = find_peaks([spectra], basis_for(520))
     assert max(peak.over_median.mean for peak in peaks if peak.period in (5, 10)) > 3
     assert max(peak.over_baseline.mean for peak in peaks) < 2
     assert not any(peak.stands_out for peak in peaks)

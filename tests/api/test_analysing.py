@@ -175,7 +175,7 @@ def test_a_models_name_stays_text(tiny_gpt2, tmp_path, monkeypatch):
         ("analyze", {"prompt": "x" * 25}, "25 tokens.*1 to 24"),
         ("analyze", {"task": {"suffix": "x" * 20}}, "1 to 24"),
         ("analyze", {"prompt": "a\udcff"}, "not UTF-8"),
-        ("analyze", {"only": ["lense"]}, "errors, plane, places, lens"),
+        ("analyze", {"only": ["lense"]}, "errors, plane, groups, places, lens"),
         ("analyze", {"split": "dev"}, "train, validation, test"),
         ("analyze", {"task": "sharding"}, "addition, rpn, subtraction"),
         ("analyze", {"limit": 0}, "1 or more"),

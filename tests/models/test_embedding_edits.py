@@ -148,7 +148,7 @@ def builtin(edits=(), begun=None, **task):
 
 def unchanged_operands(arm):
     start, rows = (each.initial.token_rows(0)[0]["embedding"] for each in (builtin(), arm))
-    ids = arm.base.tokenizer.spaced_number_ids[arm.settings.task.operands]
+    ids = arm.base.tokenizer.spaced_number_ids[arm.settings.task.operand_range]
     return np.flatnonzero(np.isclose(start[ids], rows[ids], atol=1e-7).all(axis=1)).tolist()
 
 

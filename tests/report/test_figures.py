@@ -15,6 +15,7 @@ from PIL import Image
 
 import jaxfourier
 from jaxfourier.analyses.core.seed_statistics import Spread
+from jaxfourier.fourier.basis import basis_for
 from jaxfourier.report.figures import module_figures, style
 from jaxfourier.report.figures import selection as figures
 from jaxfourier.report.html import page
@@ -51,7 +52,7 @@ def test_every_figure_has_labelled_axes_and_colour_bars(
     monkeypatch.setattr(page, "_saved", lambda figure, _, name, *__: drawn.append((name, figure)))
     subject, out = jaxfourier.load(finished[1], "tuned", 0), tmp_path / "out"
     few = {"split": "train", "limit": 16}
-    jaxfourier.analyze(subject, out, **few)
+    jaxfourier.analyze(subject, out, by=["a"], **few)
     jaxfourier.analyze(subject, out, only="patching", **few)
     jaxfourier.analyze(subject, out, only="places", task={"number_tokens": "tokenizer"})
     jaxfourier.ablate(subject, out, **few)
@@ -103,7 +104,7 @@ def test_no_peak_falls_between_the_pixels_of_a_map(tmp_path):
     figure, rows = style.panels(3, 2, 1.9)
     figure.set_figwidth(8)  # As narrow as long tick labels leave the panels.
     spectra = dict.fromkeys(("magnitude", "baseline", "explained"), magnitude)
-    module_figures._draw_maps([row[0] for row in rows], "peaks", spectra)
+    module_figures._draw_maps([row[0] for row in rows], "peaks", spectra, basis_for(1000))
     for row in rows:
         style.heatmap(row[1], magnitude, 1, "Beside it")
     pixels = style.save_figure(figure, tmp_path, "peaks")

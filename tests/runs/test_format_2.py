@@ -25,7 +25,7 @@ def test_it_loads_and_resumes(folder):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
     [run] = jaxfourier.sweep(folder / "study.toml", folder, report=False)["runs"]
     assert run["test_loss"] == pytest.approx(EXPECTED["resumed_test_loss"], rel=1e-3)
-    assert read_json(folder / "manifest.json")["format"] == 7
+    assert read_json(folder / "manifest.json")["format"] == 8
 
 
 def test_a_missing_file_or_a_changed_bit_in_any_is_noticed(folder):

@@ -38,7 +38,7 @@ def arm(name, accuracies, mastered_at=None, start="other", **settings):
         for seed, accuracy in accuracies.items()
     ]
     scores = {"finished": len(seeds), "val_accuracy": spread(list(accuracies.values()))}
-    settings = {"task.name": "addition", "model.width": 8} | settings
+    settings = {"task.name": "addition", "task.operands": 2, "model.width": 8} | settings
     return SimpleNamespace(
         name=name, seeds=seeds, edits=[], start=start, settings=settings, **scores
     )

@@ -212,7 +212,7 @@ def test_two_processes_share_a_run_stop_together_and_report(pair, alone, tmp_pat
     saved = ocp.PyTreeCheckpointer().restore(tmp_path / "out/main/seed-3/checkpoints/7/weights")
     shapes = weight_shapes(RunFolder(alone).arm_record("main").decoder)
     assert all(saved[name].shape == shapes[name] for name in shapes.keys() - {"embedding"})
-    assert RunFolder(tmp_path / "out").manifest()["format"] == 7
+    assert RunFolder(tmp_path / "out").manifest()["format"] == 8
 
     first, second = (process.expect(0) for process in pair(*SHARDED, "--json"))
     assert json.loads(first.stdout) == jaxfourier.status(tmp_path / "out")

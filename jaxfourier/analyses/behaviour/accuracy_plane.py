@@ -6,11 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxfourier.analyses.core.eval_set import EvalSet
-from jaxfourier.analyses.core.observers import Labels
 from jaxfourier.analyses.core.result import Result
-from jaxfourier.devices import to_host
-from jaxfourier.inference.decoding import Completion
 from jaxfourier.tasks.table import TASKS
 
 _SHUFFLES = 9_999
@@ -45,20 +41,6 @@ class AccuracyPlane(Result[None]):
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({name: getattr(self, name) for name in self.COLUMNS})
-
-
-class PlaneObserver:
-    def __init__(self, eval_set: EvalSet) -> None:
-        self._pairs = eval_set.examples.operands
-        self._is_sum = TASKS[eval_set.task.name].is_sum
-        self._right = np.zeros(len(self._pairs), bool)
-
-    def add(self, completion: Completion, labels: Labels) -> None:
-        is_right = to_host(completion.answers) == labels.answers
-        self._right[labels.indices] = is_right[labels.counted]
-
-    def result(self) -> AccuracyPlane:
-        return accuracy_plane(self._pairs, self._right, self._is_sum)
 
 
 def accuracy_plane(

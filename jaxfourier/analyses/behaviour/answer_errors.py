@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from jaxfourier.analyses.behaviour.error_counts import ErrorCounts, count_errors
+from jaxfourier.analyses.behaviour.error_counts import ErrorCounts, count_errors, on_scale
 from jaxfourier.analyses.core.observers import Labels
 from jaxfourier.analyses.core.result import Result
+from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.devices import to_host
 from jaxfourier.inference.decoding import NOT_A_NUMBER, Completion
 
@@ -27,11 +29,25 @@ class AnswerErrors(ErrorCounts, Result["AnswerErrors"]):
         total = sum(seed.total for seed in seeds)
         unparsed = sum(seed.unparsed for seed in seeds)
         errors = sum((Counter(seed.histogram) for seed in seeds), Counter())
-        return _summarise(total, unparsed, sum(seed.loss * seed.total for seed in seeds), errors)
+        if (scale := seeds[0].scale) == "unordered":
+            errors = Counter({1: sum(seed.wrong for seed in seeds)})
+        pooled = _summarise(total, unparsed, sum(seed.loss * seed.total for seed in seeds), errors)
+        last_numbers = spread([seed.last_number_accuracy for seed in seeds]).mean
+        return replace(on_scale(pooled, scale), last_number_accuracy=last_numbers)
+
+    def columns(self) -> dict[str, str]:
+        return super().columns() | {name: name for name in self._optional_fields()}
+
+    def averaged(self) -> Sequence[str]:
+        return [*self.AVERAGED, *self._optional_fields()]
+
+    def _optional_fields(self) -> list[str]:
+        return [] if self.last_number_accuracy is None else ["last_number_accuracy"]
 
 
 class ErrorObserver:
-    def __init__(self) -> None:
+    def __init__(self, scale: str = "numbers") -> None:
+        self._scale = scale
         self._total = 0
         self._unparsed = 0
         self._loss = 0.0
@@ -49,7 +65,8 @@ class ErrorObserver:
         self._errors.update((answers - truths)[is_number & (answers != truths)].tolist())
 
     def result(self) -> AnswerErrors:
-        return _summarise(self._total, self._unparsed, self._loss, self._errors)
+        errors = _summarise(self._total, self._unparsed, self._loss, self._errors)
+        return on_scale(errors, self._scale)
 
 
 def _summarise(total: int, unparsed: int, summed_loss: float, errors: Counter[int]) -> AnswerErrors:

@@ -95,11 +95,11 @@ def score_rows(rows: Sequence[Row], task: str | None) -> FileErrors:
             misses[row] = _parsed_answer(row, task) - _correct_answer(task, row)
         except Unreadable as reason:
             unparsed.append(Unparsed(row.line, row.a, row.b, row.answer, str(reason)))
-    by_model = {name: _model_errors(group, misses) for name, group in _rows_by_model(rows).items()}
+    by_model = {name: model_errors(group, misses) for name, group in _rows_by_model(rows).items()}
     if len(by_model) > 1:
         logger.warning("The totals pool %d models. Each also has its own counts.", len(by_model))
     return FileErrors(
-        **vars(_model_errors(rows, misses)),
+        **vars(model_errors(rows, misses)),
         task=task,
         models=sorted({row.model for row in rows} - {""}),
         by_model=by_model,
@@ -164,7 +164,7 @@ def _closest_operation(row: Row, task: str) -> tuple[str, bool]:
     return operation if is_near else _NO_FIT
 
 
-def _model_errors(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:
+def model_errors(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors:
     """Count the errors. `misses` holds answer − correct answer for each row that was parsed."""
     parsed = [misses[row] for row in rows if row in misses]
     wrong = Counter(filter(None, parsed))
@@ -173,7 +173,7 @@ def _model_errors(rows: Sequence[Row], misses: Mapping[Row, int]) -> ModelErrors
     return ModelErrors(
         **vars(counts),
         truncated=sum(row.truncated for row in rows),
-        multiple_of_10_share=wilson_share(counts.multiple_of_10, counts.wrong),
+        multiple_of_10_share=wilson_share(counts.multiple_of_10 or 0, counts.wrong),
         by_last_digit=[digits[digit] for digit in range(10)],
     )
 

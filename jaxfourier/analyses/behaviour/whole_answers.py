@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from scipy import special
 
 from jaxfourier.analyses.behaviour.accuracy_plane import accuracy_by
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
-from jaxfourier.analyses.behaviour.error_counts import count_errors
+from jaxfourier.analyses.behaviour.error_counts import count_errors, on_scale
 from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
@@ -20,14 +21,16 @@ from jaxfourier.errors import Unanalysable
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import batches
 from jaxfourier.inference.forward import forward, unembed
-from jaxfourier.inference.generation import whole_numbers
+from jaxfourier.inference.generation import whole_answers
 from jaxfourier.inference.model import Model
+from jaxfourier.tasks.answer_formats import AnyText, SeveralTokens
 from jaxfourier.tasks.dataset import Examples
 from jaxfourier.tasks.sampling import lengths_of
-from jaxfourier.tasks.table import TASKS
+from jaxfourier.tasks.text_answers import answer_part, last_number
 from jaxfourier.tasks.tokenizer import PADDING
 
 _LOSS_BATCH = 128
+_MAX_LOSS_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,20 @@ class GeneratedAnswers:
     """Problems, together with the model's greedy answers to them."""
 
     examples: Examples
-    given: list[int | None]
-    """The model's answer to each problem, or None if it is not a number."""
+    given: list[Any]
+    """The model's answer to each problem: a text, or a number, or None if it fails to be one."""
 
     @property
     def right(self) -> np.ndarray:
         return np.array(self.given, object) == self.examples.answers
+
+    @property
+    def last_number_accuracy(self) -> float | None:
+        """The share of texts whose last number is right, if every right answer has a number."""
+        truths = self.examples.answers.tolist()
+        if not isinstance(truths[0], str) or not all(numbers := list(map(last_number, truths))):
+            return None
+        return float(np.mean(np.array(list(map(last_number, self.given)), object) == numbers))
 
 
 class PlaceAccuracy(Result[None]):
@@ -75,20 +86,39 @@ class PlaceAccuracy(Result[None]):
 
 def generate_answers(model: Model, eval_set: EvalSet, examples: Examples) -> GeneratedAnswers:
     """Generate the model's greedy answer to each example."""
-    predictions: list[int | None] = [None] * len(examples)
+    answer_format = eval_set.answer_format
+    assert isinstance(answer_format, SeveralTokens)
+    predictions: list[Any] = [None] * len(examples)
     progress = Progress(model.name, len(examples))
-    by_batch = whole_numbers(
-        model, eval_set.preamble, examples.prompts, eval_set.task, eval_set.head
+    by_batch = whole_answers(
+        model, eval_set.preamble, examples.prompts, answer_format, eval_set.head
     )
     for indices, values in by_batch:
         for index, value in zip(indices, values, strict=True):
             predictions[index] = value
         progress.advance(len(indices))
+    if isinstance(answer_format, AnyText):
+        assert examples.targets is not None
+        # Decoded like the model's answers, since an encoding may not keep a leading zero.
+        spelled = (row[row != PADDING][:-1].tolist() for row in examples.targets)
+        truths = list(map(answer_format.text_of, spelled))
+        examples = replace(examples, answers=np.array(truths, object))
+        if not _writes_end_mark(model):
+            predictions = list(map(answer_part, predictions, truths))
     return GeneratedAnswers(examples, predictions)
+
+
+def _writes_end_mark(model: Model) -> bool:
+    return isinstance(model.answer_format, AnyText)
 
 
 def whole_errors(model: Model, eval_set: EvalSet, answered: GeneratedAnswers) -> AnswerErrors:
     """Return the error counts of the whole answers, and the loss on their tokens."""
+    if isinstance(eval_set.answer_format, AnyText):
+        wrong = Counter({1: int((~answered.right).sum())})
+        counts = on_scale(count_errors(len(answered.given), 0, wrong), "unordered")
+        counts = replace(counts, last_number_accuracy=answered.last_number_accuracy)
+        return AnswerErrors(**vars(counts), loss=_loss(model, eval_set))
     pairs = zip(answered.given, answered.examples.answers.tolist(), strict=True)
     errors = Counter(
         predicted - truth for predicted, truth in pairs if predicted not in (None, truth)
@@ -106,11 +136,13 @@ def place_accuracy(answered: GeneratedAnswers, eval_set: EvalSet) -> PlaceAccura
         digits = "" if predicted is None else str(abs(predicted)).zfill(len(true_digits))[::-1]
         places += range(len(true_digits))
         hits += [digits[place : place + 1] == digit for place, digit in enumerate(true_digits)]
-    carries = TASKS[eval_set.task.name].carries(operands)
+    carries = eval_set.operation.carries(operands)
     by_carries = (
         np.zeros(0) if carries is None else accuracy_by(carries.sum(axis=0), answered.right)
     )
-    by_length = accuracy_by(lengths_of(operands.max(axis=1)) - 1, answered.right)
+    by_length = np.zeros(0)
+    if operands.size:
+        by_length = accuracy_by(lengths_of(operands.max(axis=1)) - 1, answered.right)
     return PlaceAccuracy(
         float(answered.right.mean()), accuracy_by(places, hits), by_carries, by_length
     )
@@ -125,10 +157,15 @@ def _loss(model: Model, eval_set: EvalSet) -> float:
     uses_all_classes = (
         encoding.uses_whole_vocabulary(eval_set.head) or not encoding.is_autoregressive
     )
-    class_ids = None if uses_all_classes else encoding.answer_ids
+    class_ids = None if uses_all_classes else eval_set.answer_format.tokens
     classes = targets if class_ids is None else encoding.target_classes(targets, class_ids)
     preamble = decoding.read_preamble(model, eval_set.preamble)
-    size = math.ceil(_LOSS_BATCH / model.mesh.size)
+    is_counted = targets != PADDING
+    if isinstance(eval_set.answer_format, AnyText) and not _writes_end_mark(model):
+        is_counted &= targets != eval_set.answer_format.end_id
+    class_count = model.config.vocabulary if class_ids is None else len(class_ids)
+    most_prompts = min(_LOSS_BATCH, _MAX_LOSS_LOGITS // (class_count * targets.shape[1]) or 1)
+    size = math.ceil(most_prompts / model.mesh.size)
     for batch in batches(model, eval_set.whole.teacher_forced(encoding), "padded", size):
         inputs, indices = batch.inputs, batch.indices
         if encoding.is_autoregressive:
@@ -137,10 +174,8 @@ def _loss(model: Model, eval_set: EvalSet) -> float:
         logits = to_host(unembed(model, residual, class_ids))[: len(indices)]
         logits = logits.reshape(*targets[indices].shape, -1)
         target_logits = np.take_along_axis(logits, classes[indices, :, None], axis=-1)[..., 0]
-        losses = (special.logsumexp(logits, axis=-1) - target_logits) * (
-            targets[indices] != PADDING
-        )
+        losses = (special.logsumexp(logits, axis=-1) - target_logits) * is_counted[indices]
         total += losses.sum(dtype=float)
     if not np.isfinite(total):
         raise Unanalysable(f"{model.name} gives logits that are not finite.")
-    return float(total / (targets != PADDING).sum())
+    return float(total / is_counted.sum())

@@ -72,8 +72,8 @@ class AblationRow:
     errors: AnswerErrors | None = None
     """The sizes of the errors with the band removed."""
     control: str | None = None
-    """The kind of control: "off-peak" for other Fourier components, or "random" for a random
-    subspace."""
+    """The kind of control: "off-peak" for other Fourier components, "shuffled" for the same
+    periods of the classes in another order, or "random" for a random subspace."""
     control_spread: float | None = None
     """The standard deviation of the control's accuracy over its draws."""
 
@@ -148,12 +148,12 @@ class _Trial:
     """Projectors for one set of modules that share a pass. Each filters its own copy of a batch."""
 
     def __init__(
-        self, projectors: Float[Array, "copies width width"], modules: FilterTarget
+        self, projectors: Float[Array, "copies width width"], modules: FilterTarget, scale: str
     ) -> None:
         self.projectors = projectors
         self.first_layer = modules.layers[0]
         self.hooks = modules.hooks(partial(_filter_each_copy, ProjectionFilter(projectors)))
-        self.errors = [ErrorObserver() for _ in range(len(projectors))]
+        self.errors = [ErrorObserver(scale) for _ in range(len(projectors))]
 
     def add(self, completion: Completion, labels: Labels) -> None:
         for observer, copy in zip(self.errors, completion.by_copy(len(self.errors)), strict=True):
@@ -166,7 +166,7 @@ def ablation_table(
     """Score the model unfiltered, and with each band and its controls removed."""
     targets = filters.choose_targets(model, settings)
     subspaces = filters.choose_subspaces(model, settings, unembedding, basis)
-    depth = model.config.layers
+    depth, scale = model.config.layers, eval_set.answer_format.scale
     everywhere = settings.position == "all"
     # A band (None) and its controls share passes, unless each needs a prefill of its own.
     draws = [None, *range(settings.controls)]
@@ -177,7 +177,7 @@ def ablation_table(
             projectors = np.stack(list(map(subspace.projector, draws)))
             stacks = model.replicate(np.array_split(projectors, passes))
             for target in targets:
-                trials[subspace, target] = [_Trial(stack, target) for stack in stacks]
+                trials[subspace, target] = [_Trial(stack, target, scale) for stack in stacks]
 
     filtered = [trial for row in trials.values() for trial in row]
     unfiltered, covariance = _run_trials(model, eval_set, filtered, everywhere)
@@ -246,7 +246,7 @@ def _run_trials(
     model: Model, eval_set: EvalSet, trials: list[_Trial], everywhere: bool
 ) -> tuple[AnswerErrors, _Covariance]:
     """Score the trials, and return the errors and the covariance of the unfiltered pass."""
-    unfiltered = ErrorObserver()
+    unfiltered = ErrorObserver(eval_set.answer_format.scale)
     covariance = _Covariance(model)
     passes = 1 + sum(len(trial.errors) for trial in trials)
     progress = Progress(f"Ablating {model.name}", len(eval_set.examples) * passes)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfourier.errors import Unanalysable, require_choice, require_count
-from jaxfourier.fourier.bands import NAMED_BANDS, Band, off_peak_components, parse_band
-from jaxfourier.fourier.basis import Basis, basis_for, high_band_start
+from jaxfourier.errors import InputError, Unanalysable, require_choice, require_count
+from jaxfourier.fourier.bands import KEEP, NAMED_BANDS, Band, off_peak_components, parse_band
+from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.projection import directions, projector_without, random_directions
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import MODULE_SITES, Site
@@ -21,7 +21,9 @@ POSITIONS = ("answer", "all")
 CONTROLS = 5
 MAX_BANDS = 64
 MAX_CONTROLS = 20
-OFF_PEAK, RANDOM = "off-peak", "random"
+OFF_PEAK, RANDOM, SHUFFLED = "off-peak", "random", "shuffled"
+_DEFAULT_CLASS_PERIODS = 6
+_SHUFFLE_ATTEMPTS = 100
 
 Layers = str | int | range | None
 
@@ -30,7 +32,8 @@ Layers = str | int | range | None
 class FilterSettings:
     """The user's options for an ablation. docs/analyses.md explains them."""
 
-    bands: Sequence[str] = NAMED_BANDS
+    bands: Sequence[str] | None = None
+    """By default, the named bands, or with classes each of their longest periods."""
     sites: Sequence[str] = FILTER_SITES
     layers: Layers = None
     by_layer: bool = False
@@ -44,7 +47,8 @@ class FilterSettings:
         object.__setattr__(self, "sites", [_SHORT_NAMES.get(site, site) for site in self.sites])
         require_choice("position", self.position, POSITIONS)
         require_count("The number of sites", len(self.sites), 1)
-        require_count("The number of bands", len(self.bands), 1, MAX_BANDS)
+        if self.bands is not None:
+            require_count("The number of bands", len(self.bands), 1, MAX_BANDS)
         require_count("controls", self.controls, 1, MAX_CONTROLS)
 
     @property
@@ -64,13 +68,9 @@ class Subspace:
     degenerate: bool
     """Whether the span includes every direction that changes the differences between number logits.
     If so, removing it removes all other components too."""
-    off_peak: Sequence[Float[np.ndarray, "rank width"]] = ()
-    """The span of each off-peak control, for a set of periods. If empty, the controls are random.
-    """
-
-    @property
-    def control(self) -> str:
-        return OFF_PEAK if self.off_peak else RANDOM
+    control_spans: Sequence[Float[np.ndarray, "rank width"]] = ()
+    """The span of each draw of the control. If there are none, the controls are random."""
+    control: str = RANDOM
 
     @property
     def rank(self) -> int:
@@ -80,8 +80,8 @@ class Subspace:
         """Return the projector that removes the subspace, or the given draw of its control."""
         if control is None:
             span = self.span
-        elif self.off_peak:
-            span = self.off_peak[control]
+        elif self.control_spans:
+            span = self.control_spans[control]
         else:
             span = random_directions(self.rank, self.span.shape[1], control)
         return projector_without(span).astype(np.float32)
@@ -110,20 +110,65 @@ def choose_subspaces(
 ) -> list[Subspace]:
     """Return the subspace of each distinct band in the settings, with its controls."""
     matrix = model.unembedding(unembedding)
-    basis = basis_for(len(matrix), basis_name)
-    tau = high_band_start(basis.size) if settings.tau is None else settings.tau
+    basis = model.basis(basis_name)
+    tau = basis.first_high_component if settings.tau is None else settings.tau
     require_count("tau", tau, 1, basis.size // 2)
-    bands = dict.fromkeys(parse_band(str(text), basis.size, tau) for text in settings.bands)
+    bands = dict.fromkeys(
+        parse_band(str(text), basis.size, tau) for text in _band_names(settings, basis)
+    )
     readable_rank = len(directions(matrix, basis.components[1:], basis))
     subspaces = []
     for band in bands:
         span = directions(matrix, band.removed, basis)
         is_degenerate = len(span) >= readable_rank
-        has_off_peak = band.is_set_of_periods and len(span) and not is_degenerate
-        draws = settings.controls if has_off_peak else 0
-        off_peak = _off_peak_spans(matrix, basis, band, tau, len(span), draws)
-        subspaces.append(Subspace(band.name, int(tau), span, is_degenerate, off_peak))
+        draws = settings.controls if len(span) and not is_degenerate else 0
+        if basis.is_over_classes:
+            control, spans = SHUFFLED, _shuffled_spans(matrix, basis, band, span, draws)
+        else:
+            draws = draws if band.is_set_of_periods else 0
+            control, spans = OFF_PEAK, _off_peak_spans(matrix, basis, band, tau, len(span), draws)
+        subspaces.append(
+            Subspace(band.name, int(tau), span, is_degenerate, spans, control if spans else RANDOM)
+        )
     return subspaces
+
+
+def _band_names(settings: FilterSettings, basis: Basis) -> Sequence[str]:
+    if not basis.is_over_classes:
+        return NAMED_BANDS if settings.bands is None else settings.bands
+    periods = [f"{period:.4g}" for period in basis.periods[1 : 1 + _DEFAULT_CLASS_PERIODS]]
+    refused = NAMED_BANDS if settings.tau is None else ("modular",)
+    for band in settings.bands or ():
+        if (name := "".join(str(band).lower().split()).removeprefix(KEEP)) in refused:
+            raise InputError(
+                f"The band {name} is for the number line. These {basis.size} classes have periods "
+                f"such as {', '.join(periods)}. Name some, or give --tau to divide low from high."
+            )
+    return periods if settings.bands is None else settings.bands
+
+
+def _shuffled_spans(
+    unembedding: Float[np.ndarray, "classes width"],
+    basis: Basis,
+    band: Band,
+    span: Float[np.ndarray, "rank width"],
+    draws: int,
+) -> list[Float[np.ndarray, "rank width"]]:
+    """Return the band's span for other orders of the classes, or [] if none has the same rank.
+
+    A few classes leave no off-peak components. This control still takes as many of the directions
+    that tell the classes apart.
+    """
+    random = np.random.RandomState(0)
+    spans: list[np.ndarray] = []
+    for _ in range(_SHUFFLE_ATTEMPTS * draws):
+        other = directions(random.permutation(unembedding), band.removed, basis)
+        # A rotated or mirrored order gives the band's own span again.
+        if len(other) == len(span) and not np.isclose(np.square(other @ span.T).sum(), len(span)):
+            spans.append(other)
+        if len(spans) == draws:
+            return spans
+    return []
 
 
 def _off_peak_spans(

@@ -13,11 +13,10 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
 from jaxfourier.models.sites import stream_sites
-from jaxfourier.tasks.tokenizer import PADDING, Prompts
+from jaxfourier.tasks.tokenizer import PADDING, Prompts, padded
 
 PERIODS = (2, 5, 10, 100)
 PRINCIPAL_COMPONENTS = 100
-_FITTED_PROMPTS = 512
 
 States = Float[np.ndarray, "numbers width"]
 
@@ -79,15 +78,12 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
     """Fit a helix in the answer on other prompts, and patch it in at the last token."""
     random = np.random.RandomState(0)
     sites = stream_sites(pairs.model.config)
-    key_weights = [pairs.all_pairs.max() + 1, 1]
-    is_patched = np.isin(pairs.all_pairs @ key_weights, pairs.pairs @ key_weights)
-    others = random.permutation(np.flatnonzero(~is_patched))[:_FITTED_PROMPTS]
-    if len(others) < MIN_OPERANDS:
+    other_prompts, other_answers = pairs.other_problems(random)
+    if (fit_count := len(other_answers)) < MIN_OPERANDS:
         raise Unanalysable("too few pairs are left to fit it on.")
-    prompts = pairs.encode(np.concatenate([pairs.all_pairs[others], pairs.pairs]))
+    prompts = padded([row[row != PADDING].tolist() for row in (*other_prompts, *pairs.clean)])
     states = pairs.patcher.states(prompts, sites, _last_positions(prompts))
-    answers = np.concatenate([pairs.all_answers[others], pairs.answers])
-    fit_count = len(others)
+    answers = np.concatenate([other_answers, pairs.answers])
     shuffled = np.concatenate([random.permutation(answers[:fit_count]), pairs.answers])
     progress = Progress(f"Helix of the answer in {pairs.model.name}", 4 * len(sites))
     explained, rises = [], []
@@ -124,12 +120,12 @@ def fit_helix(pairs: Counterfactuals) -> Helix:
     progress = Progress(f"Helix of {pairs.model.name}", 3 * len(sites))
     explained, rises = [], []
     for site in sites:
-        full = pairs.operand_states[site].astype(np.float64)
-        helix, pca, rank = helix_and_pca(full, pairs.operands)
+        full = pairs.operand.states[site].astype(np.float64)
+        helix, pca, rank = helix_and_pca(full, pairs.operand.values)
         explained.append(helix.var(axis=0).sum() / (full.var(axis=0).sum() or 1))
-        patches = (patch[pairs.operand_rows] for patch in (full, helix, pca))
-        rises.append([pairs.rise(site, pairs.position, patch, progress) for patch in patches])
-    chance = rank / (len(pairs.operands) - 1)
+        patches = (patch[pairs.operand.rows] for patch in (full, helix, pca))
+        rises.append([pairs.rise(site, pairs.positions, patch, progress) for patch in patches])
+    chance = rank / (len(np.unique(pairs.operand.values)) - 1)
     full_rise, helix_rise, pca_rise = np.array(rises).T
     return Helix(
         pairs=len(pairs),

@@ -11,7 +11,6 @@ from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.patching import Positions
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import stream_sites
-from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import PADDING
 
 PLACES = ("operand", "answer")
@@ -19,7 +18,6 @@ PLACES = ("operand", "answer")
 TURNS = {"10,5": 2, "10,5,3.33,2.5": 4}
 SHIFTS = (2, 4, 6, 8)
 _PERIODS = (10, 5, 10 / 3, 2.5, 2, 100)
-_FITTED_PROMPTS = 512
 _SHRINKAGE = 0.03
 # A plane is rotated only if the states explain this share of its wave's variance, beyond noise.
 _MIN_EXPLAINED = 0.25
@@ -88,7 +86,7 @@ class PhasePlanes:
 
 def steer(pairs: Counterfactuals) -> Steering:
     """Steer the residual stream at each depth, at the first operand and at the answer position."""
-    if not TASKS[pairs.task.name].is_sum:
+    if not pairs.is_sum:
         raise Unanalysable("it predicts the last digit of sums alone.")
     patcher = pairs.patcher
     sites = stream_sites(pairs.model.config)
@@ -96,13 +94,13 @@ def steer(pairs: Counterfactuals) -> Steering:
     before = patcher.logits(pairs.clean, Site("embed"), 0, None).argmax(axis=1)
 
     # The planes at the answer position are fitted on pairs that are not steered.
-    is_steered = np.isin(_pair_keys(pairs.all_pairs), _pair_keys(pairs.pairs))
-    others = np.random.RandomState(0).permutation(np.flatnonzero(~is_steered))[:_FITTED_PROMPTS]
-    fit_prompts = pairs.encode(pairs.all_pairs[others])
+    fit_prompts, fit_answers = pairs.other_problems(np.random.RandomState(0))
+    if len(fit_answers) < 2:
+        raise Unanalysable("too few pairs are left to fit it on.")
     answer_states = patcher.states(fit_prompts, sites, _last_positions(fit_prompts))
     fits: list[tuple[States, np.ndarray, Positions]] = [
-        (pairs.operand_states, pairs.operands, pairs.position),
-        (answer_states, pairs.all_answers[others], _last_positions(pairs.clean)),
+        (pairs.operand.states, pairs.operand.values, pairs.positions),
+        (answer_states, fit_answers, _last_positions(pairs.clean)),
     ]
     predicted, other = np.zeros((2, len(PLACES), len(TURNS), len(sites)))
     progress = Progress(f"Steering {pairs.model.name}", predicted.size)
@@ -123,7 +121,3 @@ def steer(pairs: Counterfactuals) -> Steering:
 
 def _last_positions(prompts: np.ndarray) -> np.ndarray:
     return (prompts != PADDING).sum(axis=1) - 1
-
-
-def _pair_keys(pairs: np.ndarray) -> np.ndarray:
-    return pairs.astype(np.int64) @ [2**20, 1]

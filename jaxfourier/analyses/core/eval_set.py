@@ -1,34 +1,29 @@
 """Chooses and encodes the prompts that a model is evaluated on."""
 
-import json
 import logging
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from jaxfourier.config.settings import PAPER_MAX_OPERAND, Head, TaskSettings
-from jaxfourier.config.study import merged, parse_study
-from jaxfourier.config.study_file import preset_names, read_study
+from jaxfourier.analyses.core.task_choice import TaskChanges, TaskChoice
+from jaxfourier.config.settings import Head, TaskSettings
 from jaxfourier.errors import InputError, Unanalysable, require_choice, require_count
 from jaxfourier.inference.model import Model
 from jaxfourier.runs.lineage.leaks import warn_of_leak
-from jaxfourier.storage import PathLike
 from jaxfourier.tasks import dataset
-from jaxfourier.tasks.dataset import Examples, Problems, draw_problems
-from jaxfourier.tasks.encodings.table import encoding_named
-from jaxfourier.tasks.quiz import ANSWER_CUE, MAX_SHOTS, Question, Quiz, encode_shots, questions_at
-from jaxfourier.tasks.table import Pairs, task_named, worded_tasks
-from jaxfourier.tasks.wording import misleading_template
+from jaxfourier.tasks.answer_formats import AnswerFormat, format_of_problems, format_of_task
+from jaxfourier.tasks.dataset import Examples, draw_problems
+from jaxfourier.tasks.files.sources import ProblemSource, read_problems
+from jaxfourier.tasks.files.splitting import task_files
+from jaxfourier.tasks.problems import SPLITS, Problems
+from jaxfourier.tasks.quiz import MAX_SHOTS, Question, Quiz, encode_shots, questions_at
+from jaxfourier.tasks.table import TASKS, Pairs, Task, task_fitting
 
-SPLITS = ("train", "validation", "test")
+ALL = "all"
 FEW_PROMPTS = 30
-# The default for a model that has no task of its own.
-_PAPER_TASK: dict[str, Any] = {"name": "addition", "order": "ascending"}
-
-TaskChoice = PathLike | Mapping[str, Any] | TaskSettings | None
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +32,16 @@ logger = logging.getLogger(__name__)
 class EvalSet:
     """The encoded prompts that one model is evaluated on, and the settings that produced them."""
 
-    task: TaskSettings
+    task: TaskSettings | None
+    """The built-in task that the problems come from, or None for those of a file or a table."""
+    name: str
+    """The name of the task, or of the user's file."""
     split: str
     head: str
-    """The classes that an answer is chosen from: the numbers, or the whole vocabulary."""
+    """The classes that an answer is chosen from: its format's tokens, or the whole vocabulary."""
+    problems: Problems
+    """The chosen problems as text. The `rows` of the examples are indices into these."""
+    answer_format: AnswerFormat
     examples: Examples
     """The prompts, each with one token as its answer. In a longer answer, that is the token at
     `place`."""
@@ -50,40 +51,60 @@ class EvalSet:
     """The tokens of the few-shot examples, which come before every prompt."""
     whole: Examples
     """The prompts with their whole answers, which may have several tokens."""
+    example: str
+    """The prompt that the analyses of a single prompt take by default."""
     place: int | None = None
-    """The index of the analysed answer token, from 0 for the lowest. It is None if the task's
-    answers are single tokens."""
+    """The index of the analysed answer token, from 0 for the lowest digits or for a text's start.
+    It is None if the answers are single tokens."""
     leaked: int = 0
     """The number of problems in `whole` that the model was trained on, although they are not in the
     training split."""
+    limit: int | None = None
 
     @property
-    def whole_answers(self) -> np.ndarray:
-        """The whole answer to each prompt in `examples`."""
-        by_pair = dict(
-            zip(map(tuple, self.whole.operands.tolist()), self.whole.answers, strict=True)
-        )
-        return np.array([by_pair[a, b] for a, b in self.examples.operands.tolist()], object)
+    def pair_task(self) -> TaskSettings | None:
+        """The task, if it is a built-in one of two operands. Any other pair can then be worded."""
+        return self.task if self.task and self.task.operands == 2 else None
 
-    def encode_problems(
+    @cached_property
+    def operation(self) -> Task:
+        """The kind of arithmetic that the problems ask for, as far as that is known."""
+        return TASKS[self.task.name] if self.task else task_fitting(self.problems)
+
+    def variable(self, name: str) -> np.ndarray:
+        """Return a variable's value for each prompt in `examples`."""
+        return self.problems.variable(name)[self.examples.rows]
+
+    def encode_pairs(
         self, model: Model, pairs: Pairs, answers: np.ndarray, template: int = -1
     ) -> Examples:
-        """Encode other problems in the same way as `examples`, all with one template."""
-        templates = np.full(len(pairs), template)
-        whole = dataset.encode_pairs(
-            self.task,
-            pairs,
-            answers,
-            templates,
-            model.tokenizer,
-            model.config.context,
-            len(self.preamble),
+        """Encode other operands of the built-in task as `examples` are, all with one template."""
+        assert self.task
+        problems = dataset.worded_problems(self.task, pairs, answers, np.full(len(pairs), template))
+        whole = dataset.encode_problems(
+            problems, self.answer_format, model.config.context, len(self.preamble)
         )
-        return whole.at_place(model.tokenizer, self.place or 0, self.task.reverse_answer)
+        return whole.at_place(self.answer_format, self.place or 0)
+
+
+class ChosenProblems(NamedTuple):
+    """Problems, and those among them that a request asks for."""
+
+    task: TaskSettings | None
+    problems: Problems
+    split: str
+    rows: np.ndarray
+    shots: Problems | None
 
     @property
-    def example(self) -> str:
-        return dataset.example_prompt(self.task, self.examples)
+    def chosen(self) -> Problems:
+        return replace(self.problems.take(self.rows), shots=self.shots)
+
+    @property
+    def solved_examples(self) -> list[Question]:
+        if self.shots is None:
+            return []
+        return questions_at(self.shots, np.arange(len(self.shots.right_answers)))
 
 
 class PromptRequest:
@@ -100,22 +121,35 @@ class PromptRequest:
         head: str | None = None,
         shots: int = 0,
         place: int = 0,
+        problems: ProblemSource = None,
+        columns: Mapping[str, str] | None = None,
+        classes: Any = None,
+        scores_answers: bool = True,
     ) -> None:
+        """Check the arguments, which `analyze` describes.
+
+        If `scores_answers` is False, the analysis reads only the logits of the possible answers.
+        The others are then not computed.
+        """
         require_count("place", place, 0)
         self.place = int(place)
-        require_choice("split", split, SPLITS)
+        require_choice("split", split, [*SPLITS, ALL])
         if head is not None:
             require_choice("head", head, get_args(Head))
         if limit is not None:
             require_count("limit", limit, 1)
         require_count("shots", shots, 0, MAX_SHOTS)
-        self._changes, self._sets_suffix = _task_keys(task)
-        if self._changes.get("modulus"):
-            raise InputError("A task with a modulus is for `jaxfourier circuit` alone.")
+        if problems is not None and task is not None:
+            raise InputError("task and problems both choose the prompts. Leave one of them out.")
+        if problems is None and (columns or classes is not None):
+            raise InputError("--column and --class go with --problems.")
+        self._task = TaskChanges(task, has_shots=bool(shots))
+        self._problems = None if problems is None else read_problems(problems, columns, classes)
         self._split = split
         self._limit = limit
         self._head = head
         self._shots = int(shots)
+        self._scores_answers = scores_answers
         self._cached: tuple[str | None, EvalSet] | None = None
 
     def eval_set_for(self, model: Model) -> EvalSet:
@@ -129,155 +163,153 @@ class PromptRequest:
         return self._cached[1]
 
     def quiz(self, model: Model | None) -> Quiz:
-        """Return the questions for a model that answers in free text.
-
-        A run's model starts from its own task. All other models get the same questions, whatever
-        their tokenizer is.
-        """
-        if model is None or (training := model.training) is None:
-            settings = self._with_answer_cue(self._settings(_PAPER_TASK | {"suffix": ANSWER_CUE}))
-            problems = draw_problems(settings, None)
-        else:
-            model.require_number_line()
-            settings = self._settings(training.task.model_dump())
-            problems = draw_problems(settings, model.tokenizer, training.task)
-        rows = problems.splits[self._split][self._selection()]
+        """Return the questions for a model that answers in free text."""
+        task = self._task.for_free_text(model) if self._problems is None else None
+        selection = self._select(task, model if model and model.training else None)
         if model:
-            solved = problems.operands[rows], problems.answers[rows]
-            warn_of_leak(model, settings, self._split, solved)
-        return Quiz(settings, self._few_shot_examples(problems), questions_at(problems, rows))
+            warn_of_leak(model, task, selection.split, selection.chosen)
+        questions = questions_at(selection.problems, selection.rows)
+        return Quiz(task, selection.problems, selection.solved_examples, questions)
+
+    def select(self, model: Model) -> ChosenProblems:
+        """Return the problems for an analysis of this model, as text."""
+        task = self._task.for_analysis(model) if self._problems is None else None
+        return self._select(task, model)
 
     def build(self, model: Model) -> EvalSet:
         """Draw and encode the prompts for this model."""
-        training, tokenizer = model.training, model.tokenizer
-        if training:
-            settings = self._settings(training.task.model_dump())
-        elif not tokenizer.has_long_numbers:
-            notation = {"number_tokens": self._changes.get("number_tokens") or "tokenizer"}
-            defaults = self._settings(_PAPER_TASK | {"suffix": ANSWER_CUE} | notation)
-            # Set the notation again, since a study's task may have unset it.
-            settings = self._with_answer_cue(defaults.model_copy(update=notation))
-        elif self._changes.get("number_tokens"):
-            settings = self._with_answer_cue(self._settings(_PAPER_TASK))
-        else:
-            largest = min(PAPER_MAX_OPERAND, (len(tokenizer.number_ids) - 1) // 2)
-            settings = self._with_answer_cue(self._settings(_PAPER_TASK | {"max_operand": largest}))
-        _require_notation(model, settings)
-        problems = draw_problems(settings, tokenizer, training.task if training else None)
-        context = model.config.context
-        rows = problems.splits[self._split][self._selection()]
-        preamble = encode_shots(
-            tokenizer, self._few_shot_examples(problems), context, settings.reverse_answer
-        )
-        if settings.number_tokens:  # There may be millions of problems, so encode only these.
-            whole = problems.encoded(rows, tokenizer, context, len(preamble))
-        else:
-            encoded = _encode_and_verify(model, problems, len(preamble))
-            whole = getattr(encoded, self._split).take(self._selection())
-        leaked = warn_of_leak(model, settings, self._split, (whole.operands, whole.answers))
-        examples = whole.at_place(tokenizer, self.place, settings.reverse_answer)
-        if not len(examples) or (self.place and not settings.number_tokens):
+        selection = self.select(model)
+        task, problems, context = selection.task, selection.chosen, model.config.context
+        built_in_task = task if task and not task.files else None
+        answer_format, head = self._format_and_head(model, selection)
+        if built_in_task and not answer_format.has_several_tokens:
+            _verify_training_prompts(model, built_in_task, selection.problems)
+        example = _example_prompt(built_in_task, problems)
+        if not task and problems.origins:  # Some analyses take the first prompts as a sample.
+            problems = problems.take(np.random.RandomState(0).permutation(len(problems)))
+        shots = selection.solved_examples
+        preamble = encode_shots(model.tokenizer, shots, context, answer_format)
+        whole = dataset.encode_problems(problems, answer_format, context, len(preamble))
+        examples = whole.at_place(answer_format, self.place)
+        if not len(examples) or (self.place and not answer_format.has_several_tokens):
             raise Unanalysable(
                 f"No answer of {model.name} has a number token at place {self.place}. Places "
-                "count an answer's tokens from its lowest, which is 0."
+                "count a number's tokens from its lowest, and a text's from its first, which is 0."
             )
-        head = self._head or (training.head if training else "numbers")
-        place = self.place if settings.number_tokens else None
         return EvalSet(
-            task=settings,
-            split=self._split,
-            head=head,
+            task=built_in_task,
+            name=task.name if task else problems.name,
+            split=selection.split,
+            head=head if self._scores_answers else "numbers",
+            problems=problems,
+            answer_format=answer_format,
             examples=examples,
-            shots=self._shots,
+            shots=len(shots),
             preamble=preamble,
             whole=whole,
-            place=place,
-            leaked=leaked,
+            example=example,
+            place=self.place if answer_format.has_several_tokens else None,
+            leaked=warn_of_leak(model, task, selection.split, problems) or _own_leaks(selection),
+            limit=self._limit,
         )
 
-    def _with_answer_cue(self, settings: TaskSettings) -> TaskSettings:
-        """Add a suffix that separates each few-shot example's prompt from its answer.
+    def _format_and_head(self, model: Model, selection: ChosenProblems) -> tuple[AnswerFormat, str]:
+        task, training = selection.task, model.training
+        if task and (not task.files or (training and task == training.task)):
+            answer_format = format_of_task(task, model.tokenizer)
+        else:
+            answer_format = format_of_problems(
+                selection.problems, model.tokenizer, model.answer_format
+            )
+        is_unordered = answer_format.scale == "unordered"
+        default_head = "vocabulary" if is_unordered else "numbers"
+        if training and _is_trained_format(answer_format, model.answer_format):
+            default_head = training.head
+        head = self._head or default_head
+        if is_unordered and head == "vocabulary":
+            all_tokens = np.arange(model.config.vocabulary, dtype=np.int32)
+            answer_format = replace(answer_format, tokens=all_tokens)
+        return answer_format, head
 
-        Without one, the prompt "2 + 3." and the answer "5" would read as "2 + 3.5".
-        """
-        needs_cue = self._shots and not settings.suffix and not self._sets_suffix
-        return settings.model_copy(update={"suffix": ANSWER_CUE}) if needs_cue else settings
+    def _select(self, task: TaskSettings | None, model: Model | None) -> ChosenProblems:
+        if task:
+            trained_task = model.training.task if model and model.training else None
+            split_as = None if trained_task and trained_task.files else trained_task
+            problems = draw_problems(task, model.tokenizer if model else None, split_as)
+        else:
+            assert self._problems is not None
+            problems = self._problems
+        split, rows = self._rows_of_split(problems, is_task=task is not None)
+        if task and task.files and split == "test":
+            is_clean = ~task_files(task).is_leaked[rows]
+            rows = rows[is_clean] if is_clean.any() else rows
+        shots = problems.shots
+        if self._shots and shots is not None:
+            raise InputError("These problems have few-shot examples already. Leave out shots.")
+        if self._shots:
+            pool = problems.splits.get("train", rows)
+            if self._shots >= len(pool):
+                raise InputError(
+                    f"The training split has {len(pool)} pairs. Use fewer shots."
+                    if task
+                    else f"{problems.name} has {len(pool)} problems for examples. Use fewer shots."
+                )
+            shots = problems.take(pool[: self._shots])
+            rows = rows[~np.isin(rows, pool[: self._shots])]
+        if self._limit and not task and problems.origins:  # The user's rows are often sorted.
+            rows = np.sort(np.random.RandomState(0).permutation(rows)[: self._limit])
+        return ChosenProblems(task, problems, split, rows[: self._limit], shots)
 
-    def _few_shot_examples(self, problems: Problems) -> list[Question]:
-        if self._shots >= len(train := problems.splits["train"]):
-            raise InputError(f"The training split has {len(train)} pairs. Use fewer shots.")
-        return questions_at(problems, train[: self._shots])
-
-    def _selection(self) -> slice:
-        """Return the part of the split to evaluate on, which excludes the few-shot examples.
-
-        A split is shuffled, so its first prompts are a fair sample.
-        """
-        first = self._shots if self._split == "train" else 0
-        return slice(first, self._limit and first + self._limit)
-
-    def _settings(self, base: dict[str, Any]) -> TaskSettings:
-        """Apply the user's changes to the task settings in `base`, and validate the result."""
-        keys = dict(base)
-        if (name := self._changes.get("name", keys["name"])) != keys["name"]:
-            keys |= dict.fromkeys(["templates", "answers", "symmetric"])  # Specific to a task.
-            if keys.get("order") == "either":  # The new task may not allow it.
-                keys["order"] = None
-            if not keys.get("digits"):
-                lowest = task_named(name).lowest_operand
-                keys["min_operand"] = max(keys.get("min_operand", 0), lowest)
-        if self._changes.get("digits") and not keys.get("digits"):
-            keys |= dict.fromkeys(["min_operand", "max_operand", "order", "split"])
-        if self._changes.get("answers"):
-            keys["order"] = keys["symmetric"] = None  # A table of answers has its own pairs.
-        [arm] = parse_study({"task": merged(keys, self._changes)}).arms.values()
-        if arm.task.number_tokens is not None:
-            encoding_named(arm.task.number_tokens)
-        is_reworded = arm.task.templates != base.get("templates")
-        if is_reworded and (fault := misleading_template(arm.task)):
-            raise InputError(fault)
-        return arm.task
-
-
-def _require_notation(model: Model, task: TaskSettings) -> None:
-    trained = model.training.task.number_tokens if model.training else None
-    if task.number_tokens != trained and {trained, task.number_tokens} != {None, "tokenizer"}:
-        raise Unanalysable(
-            f"{model.name} reads numbers as {json.dumps(trained or 'tokenizer')}, so it cannot be "
-            f"asked with number_tokens = {json.dumps(task.number_tokens)}."
-        )
+    def _rows_of_split(self, problems: Problems, is_task: bool) -> tuple[str, np.ndarray]:
+        """Return the split's name and rows. A task's are shuffled, so any first are a sample."""
+        splits, split = problems.splits, self._split
+        if split == ALL and is_task:
+            rows = np.concatenate(list(splits.values()))
+            return ALL, np.random.RandomState(0).permutation(rows)
+        if split in splits:
+            return split, splits[split]
+        if split == ALL or (split == "test" and len(splits) <= 1):  # The default takes them all.
+            return next(iter(splits)) if len(splits) == 1 else ALL, np.arange(len(problems))
+        found = f"only {' and '.join(splits)}" if splits else "no column split"
+        raise InputError(f"{problems.name} has no {split} split, but {found}. Give --split all.")
 
 
-def _encode_and_verify(model: Model, problems: Problems, preamble_length: int) -> dataset.Dataset:
-    """Encode the problems, and check that a run's own task still gives its training prompts."""
-    training, tokenizer, context = model.training, model.tokenizer, model.config.context
-    encoded = dataset.encode_dataset(problems, tokenizer, context)
-    is_trained_task = training and training.data_hash and problems.task == training.task
-    if training and is_trained_task and encoded.digest() != training.data_hash:
+def _is_trained_format(asked: AnswerFormat, trained: AnswerFormat | None) -> bool:
+    """Return whether a run was trained to choose among answers of this kind.
+
+    If not, its head says nothing about them: among a file's own few words, any model does well.
+    """
+    if asked.is_plain_number:
+        return True
+    if trained is None or type(asked) is not type(trained):
+        return False
+    return asked.has_several_tokens or np.array_equal(
+        np.sort(asked.tokens), np.sort(trained.tokens)
+    )
+
+
+def _own_leaks(selection: ChosenProblems) -> int:
+    """Return how many of the problems from a task's files are also in its training file."""
+    task = selection.task
+    return int(task_files(task).is_leaked[selection.rows].sum()) if task and task.files else 0
+
+
+def _example_prompt(task: TaskSettings | None, problems: Problems) -> str:
+    """Return the paper's 15 + 93 in the last template if the task has it, or the first prompt."""
+    is_listed_sum = task and not task.is_sampled and TASKS[task.name].is_sum
+    if task and is_listed_sum and task.min_operand <= 15 and task.max_operand >= 93:
+        return dataset.prompt_text(task, -1, 15, 93)
+    return problems.texts(slice(1))[0]
+
+
+def _verify_training_prompts(model: Model, task: TaskSettings, problems: Problems) -> None:
+    """Check that a run's own task still gives the prompts that the run was trained on."""
+    training = model.training
+    if not (training and training.data_hash and model.answer_format and task == training.task):
+        return
+    encoded = dataset.encode_dataset(problems, model.answer_format, model.config.context)
+    if encoded.digest() != training.data_hash:
         raise InputError(
             f"The tokenizer.json of arm {training.arm} does not give the prompts that the arm "
             "was trained on. Restore it from a copy."
         )
-    if preamble_length:
-        return dataset.encode_dataset(problems, tokenizer, context, preamble_length)
-    return encoded
-
-
-def _task_keys(task: TaskChoice) -> tuple[Mapping[str, Any], bool]:
-    """Return the task keys that the choice sets, and whether it sets a suffix (even "")."""
-    if isinstance(task, TaskSettings):
-        return task.model_dump(), True
-    if task is None or isinstance(task, Mapping):
-        return task or {}, (task or {}).get("suffix") is not None
-    if isinstance(task, str) and task in worded_tasks():
-        return {"name": task}, False
-    is_path = isinstance(task, str | os.PathLike) and os.path.exists(os.path.expanduser(task))
-    if not is_path and task not in preset_names():
-        raise InputError(
-            f"There is no task {str(task)!r:.80}. Choose from: {', '.join(worded_tasks())}; "
-            "or name a preset or a study file to take its task."
-        )
-    first, *others = (arm.task for arm in read_study(task).arms.values())
-    if any(other != first for other in others):
-        raise InputError(f"The arms of {task} have different tasks. Name a study with one task.")
-    return first.model_dump(), "suffix" in first.model_fields_set

@@ -1,7 +1,7 @@
 """Runs one unfiltered pass over a split, and shows each batch to any number of analyses."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -42,6 +42,21 @@ class Observer(Protocol[ResultT]):
     def add(self, completion: Completion, labels: Labels) -> None: ...
 
     def result(self) -> ResultT: ...
+
+
+class AccuracyObserver(Generic[ResultT]):
+    """Records whether each prompt is answered correctly, and gives that to `summarise`."""
+
+    def __init__(self, prompts: int, summarise: Callable[[np.ndarray], ResultT]) -> None:
+        self._right = np.zeros(prompts, bool)
+        self._summarise = summarise
+
+    def add(self, completion: Completion, labels: Labels) -> None:
+        is_right = to_host(completion.answers) == labels.answers
+        self._right[labels.indices] = is_right[labels.counted]
+
+    def result(self) -> ResultT:
+        return self._summarise(self._right)
 
 
 def observe(model: Model, eval_set: EvalSet, observers: Iterable[Observer]) -> None:

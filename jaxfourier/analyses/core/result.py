@@ -43,6 +43,10 @@ class Result(Generic[Pooled]):
         """Return the statistics over the seeds of the arm `name` that are not simple means."""
         return None
 
+    def axes(self) -> Mapping[str, Sequence[object] | int]:
+        """Return `AXES`. Override this if an axis's labels depend on the result."""
+        return self.AXES
+
     def columns(self) -> dict[str, str]:
         """Return a mapping from each field in the table to the name of its column."""
         return {name: _SINGULAR.get(name, name) for name in self.COLUMNS or vars(self)}
@@ -56,7 +60,7 @@ class Result(Generic[Pooled]):
     def unfold(self, columns: Mapping[str, Any]) -> pd.DataFrame:
         """Broadcast the arrays together, and flatten them to a table with a column per axis."""
         arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
-        axes = self.AXES or {f"axis_{axis}": 0 for axis in range(arrays[0].ndim)}
+        axes = self.axes() or {f"axis_{axis}": 0 for axis in range(arrays[0].ndim)}
         table = {
             axis: labels + index if isinstance(labels, int) else np.array(labels)[index]
             for (axis, labels), index in zip(axes.items(), np.indices(arrays[0].shape), strict=True)

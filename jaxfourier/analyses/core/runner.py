@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -11,12 +11,19 @@ from jaxfourier.analyses.causal.ablation import Ablation
 from jaxfourier.analyses.core.eval_set import FEW_PROMPTS
 from jaxfourier.analyses.core.observers import Observer, observe
 from jaxfourier.analyses.core.result import Result
-from jaxfourier.analyses.core.table import ABLATION, ANALYSES, CIRCUIT, ERRORS, Inputs, Request
+from jaxfourier.analyses.core.table import (
+    ABLATION,
+    ANALYSES,
+    CIRCUIT,
+    ERRORS,
+    Inputs,
+    Request,
+    Unsuited,
+)
 from jaxfourier.analyses.core.task_scores import TaskScores, task_scores
 from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.tasks.dataset import wordings
-from jaxfourier.tasks.table import TASKS
 
 Kind = TypeVar("Kind", bound=Result)
 
@@ -53,6 +60,8 @@ class RunAnalysis:
     """The output of each user-defined analysis by name: a table, a figure, or why it failed."""
     weights_digest: str | None = None
     """The digest of a run's checkpoint. Seeds with the same digest are the same model."""
+    notes: Sequence[str] = ()
+    """For the user's own problems, what each analysis that was left out needs."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -85,18 +94,20 @@ def analyse_model(model: Model, request: Request) -> RunAnalysis:
         logger.info("Analysing %s.", model.require_number_line().name)
         method = _method(inputs)
         eval_set = inputs.eval_set
-        is_fair = eval_set.split != "train" and len(eval_set.examples) >= FEW_PROMPTS
-        is_fair &= not eval_set.leaked
+        is_fair = eval_set.split in ("validation", "test") and len(eval_set.examples) >= FEW_PROMPTS
+        is_fair &= not eval_set.leaked and eval_set.pair_task is not None
         is_fair &= not run or (run.is_final and eval_set.task == run.task and not eval_set.shots)
         # Of the paper's tasks, only multiplication has answers of several tokens.
-        is_fair &= eval_set.place is None or TASKS[eval_set.task.name].operation is operator.mul
+        is_fair &= eval_set.place is None or eval_set.operation.operation is operator.mul
     has_long_answers = uses_task and inputs.eval_set.place is not None
     needs_accuracy = uses_task and not has_long_answers and ABLATION not in request.names
-    results = run_analyses(inputs, [ERRORS] if needs_accuracy else [])
+    results, notes = run_analyses(inputs, [ERRORS] if needs_accuracy else [])
     scores = None
     if uses_task:
         accuracy = float(inputs.answered.right.mean()) if has_long_answers else _accuracy(results)
-        scores = task_scores(model, inputs.eval_set, accuracy)
+        scores = task_scores(inputs.model, inputs.eval_set, accuracy)
+        if has_long_answers:
+            scores = replace(scores, last_number_accuracy=inputs.answered.last_number_accuracy)
     results = {name: result for name, result in results.items() if name in request.names}
     model.warn_unless_finished()
     analysis = RunAnalysis(
@@ -107,6 +118,7 @@ def analyse_model(model: Model, request: Request) -> RunAnalysis:
         is_fair_test=is_fair,
         scores=scores,
         hub_commit=model.hub_commit,
+        notes=notes,
     )
     if run is None:
         return analysis
@@ -128,8 +140,11 @@ def _accuracy(results: Mapping[str, Result]) -> float:
     return errors.accuracy
 
 
-def run_analyses(inputs: Inputs, also: Collection[str] = ()) -> dict[str, Result]:
-    """Run the requested analyses and those in `also`, and return the results by name.
+def run_analyses(inputs: Inputs, also: Collection[str] = ()) -> tuple[dict[str, Result], list[str]]:
+    """Run the requested analyses and those in `also`.
+
+    Returns:
+        The results by name and, for the user's own problems, a note on each that was left out.
 
     Raises:
         Unanalysable: If none of the requested analyses applies to the model.
@@ -138,12 +153,17 @@ def run_analyses(inputs: Inputs, also: Collection[str] = ()) -> dict[str, Result
     outputs: dict[str, Result | Observer] = {}
     refusals, unsuited = [], []
     for name in list(names):
-        if (unless := ANALYSES[name].unless) and (reason := unless(inputs.eval_set)):
+        try:
+            if reason := next(
+                filter(None, (need(inputs.eval_set) for need in ANALYSES[name].needs)), None
+            ):
+                raise Unsuited(reason)
+            # The others run last, since the shared pass reports a broken model better.
+            if not ANALYSES[name].may_not_apply:
+                outputs[name] = ANALYSES[name].run(inputs)
+        except Unsuited as error:
             names.remove(name)
-            unsuited.append(f"No {name} for {inputs.model.name}: {reason}")
-    # Analyses that may not apply run last, since the shared pass reports a broken model better.
-    for name in (name for name in names if not ANALYSES[name].may_not_apply):
-        outputs[name] = ANALYSES[name].run(inputs)
+            unsuited.append(f"No {name} for {inputs.model.name}: {error}")
     if observers := [output for output in outputs.values() if not isinstance(output, Result)]:
         observe(inputs.model, inputs.eval_set, observers)
     results = {
@@ -159,15 +179,18 @@ def run_analyses(inputs: Inputs, also: Collection[str] = ()) -> dict[str, Result
             refusals.append(f"No {name} for {inputs.model.name}: {error}")
     if not results.keys() & inputs.request.names:
         raise Unanalysable([*refusals, *unsuited][0])
-    for refusal in refusals:
-        logger.info("%s", refusal)
-    return {name: results[name] for name in names if name in results}
+    # A built-in task always lacks what some analyses need, and that is not worth a note.
+    has_own_problems = CIRCUIT not in names and not inputs.eval_set.task
+    notes = [*unsuited, *refusals] if has_own_problems else []
+    for note in notes or refusals:
+        logger.info("%s", note)
+    return {name: results[name] for name in names if name in results}, notes
 
 
 def _method(inputs: Inputs) -> dict[str, Any]:
     eval_set, request = inputs.eval_set, inputs.request
     return {
-        "task": eval_set.task.name,
+        "task": eval_set.name,
         "split": eval_set.split,
         "prompts": len(eval_set.examples),
         "whole_prompts": len(eval_set.whole),
@@ -178,6 +201,7 @@ def _method(inputs: Inputs) -> dict[str, Any]:
         "basis": request.basis,
         "position": request.filters.position,
         "controls": request.filters.controls,
-        "templates": wordings(eval_set.task),
+        "templates": wordings(eval_set.task) if eval_set.task else [],
+        "scale": eval_set.answer_format.scale,
         "default_filters": request.filters.has_default_places,
     }

@@ -1,12 +1,15 @@
 """The registry of analyses. To add one, write its file and give it an entry in `ANALYSES`."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import get_args
 
-from jaxfourier.analyses.behaviour.accuracy_plane import PlaneObserver, accuracy_plane
+import numpy as np
+
+from jaxfourier.analyses.behaviour import group_accuracy as groups
+from jaxfourier.analyses.behaviour.accuracy_plane import accuracy_plane
 from jaxfourier.analyses.behaviour.answer_errors import ErrorObserver
 from jaxfourier.analyses.behaviour.whole_answers import (
     GeneratedAnswers,
@@ -15,13 +18,15 @@ from jaxfourier.analyses.behaviour.whole_answers import (
     whole_errors,
 )
 from jaxfourier.analyses.causal.ablation import ablation_table
-from jaxfourier.analyses.causal.counterfactuals import Counterfactuals
+from jaxfourier.analyses.causal.counterfactuals import Counterfactuals, TaskPairs
 from jaxfourier.analyses.causal.filters import FilterSettings
+from jaxfourier.analyses.causal.given_pairs import GivenPairs
 from jaxfourier.analyses.causal.helix import fit_answer_helix, fit_helix
 from jaxfourier.analyses.causal.patching_map import patching_map
 from jaxfourier.analyses.causal.steering import steer
+from jaxfourier.analyses.core import needs
 from jaxfourier.analyses.core.eval_set import EvalSet, PromptRequest
-from jaxfourier.analyses.core.observers import Observer
+from jaxfourier.analyses.core.observers import AccuracyObserver, Observer
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.analyses.modular.circuits import find_circuit
 from jaxfourier.analyses.modular.history import History
@@ -34,12 +39,11 @@ from jaxfourier.analyses.spectral.module_logits import complete_tokens, module_l
 from jaxfourier.analyses.spectral.module_spectra import HeadObserver, ModuleObserver
 from jaxfourier.analyses.spectral.number_clusters import cluster_numbers
 from jaxfourier.analyses.spectral.reconstruction import reconstruct
-from jaxfourier.errors import require_choice
+from jaxfourier.errors import Unanalysable, require_choice
 from jaxfourier.fourier.basis import BasisName
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model, Unembedding
 from jaxfourier.inference.subject import encode_prompts
-from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import PADDING
 
 ABLATION, CIRCUIT, ERRORS = "ablation", "circuit", "errors"
@@ -52,6 +56,10 @@ _SPECTRUM_KEYS = "unembedding", "basis"
 logger = logging.getLogger(__name__)
 
 
+class Unsuited(Unanalysable):
+    """An analysis does not suit these problems, whichever model is given them."""
+
+
 @dataclass(frozen=True)
 class Request:
     """The analyses that the user chose, and their options."""
@@ -62,6 +70,10 @@ class Request:
     unembedding: str = "raw"
     basis: str = "default"
     filters: FilterSettings = field(default_factory=FilterSettings)
+    variable: str | None = None
+    """The variable that the probes read in place of the answer."""
+    by: Sequence[str] = ()
+    """The variables that the accuracy is grouped by."""
     history: Callable[[Model], History | None] = lambda _: None
 
     def __post_init__(self) -> None:
@@ -73,13 +85,20 @@ class Inputs:
     """The inputs that the analyses of one model share. Each is computed when it is first used."""
 
     def __init__(self, model: Model, request: Request) -> None:
-        self.model = model.at_place(request.prompts.place)
+        self._model = model.at_place(request.prompts.place)
         self.request = request
         self.spectrum_options = request.unembedding, request.basis
 
     @cached_property
     def eval_set(self) -> EvalSet:
-        return self.request.prompts.eval_set_for(self.model.require_number_line())
+        return self.request.prompts.eval_set_for(self._model.require_number_line())
+
+    @cached_property
+    def model(self) -> Model:
+        """The model, with the problems' possible answers in the place of the numbers."""
+        if CIRCUIT in self.request.names:
+            return self._model
+        return self._model.answering(self.eval_set.answer_format)
 
     @cached_property
     def one_prompt(self) -> tuple[str, Completion]:
@@ -106,7 +125,7 @@ class Inputs:
 
     @cached_property
     def counterfactuals(self) -> Counterfactuals:
-        return Counterfactuals(self.model, self.eval_set)
+        return (TaskPairs if self.eval_set.pair_task else GivenPairs)(self.model, self.eval_set)
 
 
 @dataclass(frozen=True)
@@ -122,33 +141,47 @@ class Analysis:
     may_not_apply: bool = False
     """If True, an `Unanalysable` error skips this analysis only, and the others still run. For
     example, not every task has counterfactual pairs."""
-    unless: Callable[[EvalSet], str | None] | None = None
-    """Returns the reason why the analysis does not suit a task, or None if it does."""
-
-
-def _needs_one_token(eval_set: EvalSet) -> str | None:
-    return None if eval_set.place is None else "it is for answers of one token."
-
-
-def _needs_several_tokens(eval_set: EvalSet) -> str | None:
-    return "it is for answers of several tokens. Use `plane`." if eval_set.place is None else None
+    needs: Sequence[Callable[[EvalSet], str | None]] = ()
+    """Each returns the reason why the analysis does not suit the problems, or None if it does."""
 
 
 def _errors(inputs: Inputs) -> Result | Observer:
     if inputs.eval_set.place is None:
-        return ErrorObserver()
+        return ErrorObserver(inputs.eval_set.answer_format.scale)
     return whole_errors(inputs.model, inputs.eval_set, inputs.answered)
 
 
-def _plane(inputs: Inputs) -> Result | Observer:
+def _from_right_answers(
+    inputs: Inputs, summarise: Callable[[np.ndarray], Result]
+) -> Result | Observer:
+    """Summarise which of the problems the model answers correctly as a whole."""
     if inputs.eval_set.place is None:
-        return PlaneObserver(inputs.eval_set)
-    is_sum = TASKS[inputs.eval_set.task.name].is_sum
-    return accuracy_plane(inputs.eval_set.whole.operands, inputs.answered.right, is_sum)
+        return AccuracyObserver(len(inputs.eval_set.examples), summarise)
+    return summarise(inputs.answered.right)
+
+
+def _plane(inputs: Inputs) -> Result | Observer:
+    operands, is_sum = inputs.eval_set.whole.operands, inputs.eval_set.operation.is_sum
+    return _from_right_answers(inputs, partial(accuracy_plane, operands, is_sum=is_sum))
+
+
+def _groups(inputs: Inputs) -> Result | Observer:
+    problems = inputs.eval_set.problems
+    names = groups.checked_variables(problems, inputs.request.by)
+    if not names and not inputs.eval_set.task:
+        names = groups.default_variables(problems)
+    if not names:
+        raise Unsuited(
+            f"it needs a column with 2 to {groups.MOST_DEFAULT_GROUPS} values, or one that --by "
+            "names."
+        )
+    return _from_right_answers(inputs, partial(groups.group_accuracy, problems, names))
 
 
 def _patching_analysis(
-    run: Callable[[Counterfactuals], Result], is_default: bool = True
+    run: Callable[[Counterfactuals], Result],
+    *more_needs: Callable[[EvalSet], str | None],
+    is_default: bool = True,
 ) -> Analysis:
     return Analysis(
         run=lambda inputs: run(inputs.counterfactuals),
@@ -156,7 +189,7 @@ def _patching_analysis(
         command="analyze",
         is_default=is_default,
         may_not_apply=True,
-        unless=_needs_one_token,
+        needs=[needs.one_token, *more_needs],
     )
 
 
@@ -165,44 +198,62 @@ ANALYSES: dict[str, Analysis] = {
     "prompt": Analysis(
         lambda inputs: module_logits(inputs.model, *inputs.one_prompt, *inputs.spectrum_options),
         ("shots", *_SPECTRUM_KEYS),
+        needs=[needs.ordered_answers],
     ),
-    "reconstruction": Analysis(lambda inputs: reconstruct(*inputs.one_prompt), ("shots",)),
-    "embeddings": Analysis(lambda inputs: model_spectra(inputs.model), ()),
-    "clusters": Analysis(lambda inputs: cluster_numbers(inputs.model.number_embedding()), ()),
+    "reconstruction": Analysis(
+        lambda inputs: reconstruct(*inputs.one_prompt, classes=inputs.model.classes),
+        ("shots",),
+        needs=[needs.ordered_answers],
+    ),
+    "embeddings": Analysis(
+        lambda inputs: model_spectra(inputs.model), (), needs=[needs.embedded_answers]
+    ),
+    "clusters": Analysis(
+        lambda inputs: cluster_numbers(inputs.model.number_embedding()),
+        (),
+        needs=[needs.number_answers],
+    ),
     ERRORS: Analysis(_errors, _ANSWER_KEYS),
     "plane": Analysis(
         _plane,
         _ANSWER_KEYS,
-        unless=lambda eval_set: (
-            "use `places` for sampled operands." if eval_set.task.digits else None
-        ),
+        needs=[needs.two_small_operands],
     ),
+    "groups": Analysis(_groups, _ANSWER_KEYS),
     "places": Analysis(
         lambda inputs: place_accuracy(inputs.answered, inputs.eval_set),
         _ANSWER_KEYS,
-        unless=_needs_several_tokens,
+        needs=[needs.number_answers, needs.several_tokens],
     ),
-    "lens": Analysis(lambda inputs: LensObserver(inputs.model)),
+    "lens": Analysis(
+        lambda inputs: LensObserver(
+            inputs.model, inputs.eval_set.answer_format.scale != "unordered"
+        )
+    ),
     "spectra": Analysis(
         lambda inputs: ModuleObserver(inputs.model, *inputs.spectrum_options),
         _PROMPT_KEYS + _SPECTRUM_KEYS,
+        needs=[needs.ordered_answers],
     ),
     "heads": Analysis(
         lambda inputs: HeadObserver(inputs.model, *inputs.spectrum_options),
         _PROMPT_KEYS + _SPECTRUM_KEYS,
+        needs=[needs.ordered_answers],
     ),
     "probes": Analysis(
         lambda inputs: ProbeObserver(
-            inputs.model, len(inputs.eval_set.examples), *inputs.spectrum_options
+            inputs.model, inputs.eval_set, inputs.request.variable, *inputs.spectrum_options
         ),
         _PROMPT_KEYS + _SPECTRUM_KEYS,
     ),
-    "digits": Analysis(lambda inputs: DigitObserver(inputs.model, inputs.eval_set)),
+    "digits": Analysis(
+        lambda inputs: DigitObserver(inputs.model, inputs.eval_set), needs=[needs.some_number]
+    ),
     # The patching map costs as much as all the other analyses together.
     "patching": _patching_analysis(patching_map, is_default=False),
     "helix": _patching_analysis(fit_helix),
-    "answer-helix": _patching_analysis(fit_answer_helix),
-    "steering": _patching_analysis(steer),
+    "answer-helix": _patching_analysis(fit_answer_helix, needs.number_answers),
+    "steering": _patching_analysis(steer, needs.number_answers),
     "neurons": Analysis(
         lambda inputs: find_neurons(inputs.model, inputs.eval_set),
         (*_PROMPT_KEYS, "head"),
@@ -214,6 +265,7 @@ ANALYSES: dict[str, Analysis] = {
         ),
         (*_PROMPT_KEYS, "head", *_SPECTRUM_KEYS, "position", "controls"),
         "ablate",
+        needs=[needs.ordered_answers],
     ),
     CIRCUIT: Analysis(
         lambda inputs: find_circuit(inputs.model, inputs.request.history(inputs.model)), (), CIRCUIT

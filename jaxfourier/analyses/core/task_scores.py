@@ -11,7 +11,7 @@ from jaxfourier.analyses.core.observers import observe
 from jaxfourier.analyses.core.thresholds import ABOVE_GUESSING
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model
-from jaxfourier.tasks.dataset import Examples, encode_pairs, one_token
+from jaxfourier.tasks.dataset import Examples, encode_problems, one_token, worded_problems
 from jaxfourier.tasks.table import TASKS
 
 
@@ -27,6 +27,8 @@ class TaskScores:
     leaked_prompts: int = 0
     """The number of prompts that the model was trained on, although they are not in the training
     split."""
+    last_number_accuracy: float | None = None
+    """For text answers, the share whose last number is right."""
 
     @property
     def can_do_task(self) -> bool:
@@ -52,14 +54,13 @@ def guess_accuracy(examples: Examples) -> float:
 
 def _swapped(model: Model, eval_set: EvalSet) -> Examples | None:
     """Return the prompts with a and b exchanged, or None if that does not apply to the task."""
-    task, original, tokenizer = eval_set.task, eval_set.whole, model.tokenizer
-    if task.order != "ascending" or TASKS[task.name].operation is operator.sub:
+    task, original, tokenizer = eval_set.pair_task, eval_set.whole, model.tokenizer
+    if not task or task.order != "ascending" or TASKS[task.name].operation is operator.sub:
         return None
     try:
         pairs, answers = TASKS[task.name].swapped(original.operands, one_token(task, tokenizer))
         context, preamble_length = model.config.context, len(eval_set.preamble)
-        return encode_pairs(
-            task, pairs, answers, original.templates, tokenizer, context, preamble_length
-        )
+        swapped = worded_problems(task, pairs, answers, original.templates)
+        return encode_problems(swapped, eval_set.answer_format, context, preamble_length)
     except InputError:  # A swapped answer is not a token, or a swapped prompt is too long.
         return None

@@ -24,7 +24,6 @@ from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.dataset import Examples, possible_problems
-from jaxfourier.tasks.table import TASKS
 
 PATCHED = 12
 """The number of top neurons that are patched and drawn, and of random ones patched as a control."""
@@ -44,6 +43,10 @@ _MAX_VALUES = 2**28
 _MAP_MULTIPLICATIONS = 2e12
 _MAP_SIDES = (20, 300)
 _SAMPLED_SIDE = 100
+# The fits try every frequency and every range, so a wider column is taken by its last digits.
+_WIDEST_VARIABLE = 4_001
+_LAST_DIGITS = 1_000
+_MAX_VARIABLES = 8
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,8 @@ class Neurons(Result[PooledNeurons]):
     """The mean absolute change of the correct logit if the neuron took its value from another
     problem, estimated to first order. A signed mean would hide neurons that the model needs."""
     variable: np.ndarray
-    """The variable of each neuron's best sinusoid: "a", "b", "a + b" or "answer". It is "" if the
-    sinusoid explains less than 10% of the neuron's variance."""
+    """The variable of each neuron's best sinusoid: "a", "b", "a + b", "answer" or a numeric column.
+    It is "" if the sinusoid explains less than 10% of the neuron's variance."""
     period: Float[np.ndarray, "layers neurons"]
     """The period of that sinusoid, or NaN in the same case."""
     explained: Float[np.ndarray, "layers neurons"]
@@ -199,7 +202,7 @@ def find_neurons(model: Model, eval_set: EvalSet) -> Neurons:
         needed=_smallest_sufficient(kept, lambda count: top_accuracy(count) >= target),
         control_needed=_smallest_sufficient(kept, lambda count: random_accuracy(count) >= target),
         maps=_activation_maps(model, eval_set, order[:PATCHED]),
-        first_operand=eval_set.task.min_operand,
+        first_operand=eval_set.pair_task.min_operand if eval_set.pair_task else 0,
     )
 
 
@@ -243,27 +246,55 @@ def _fit_neurons(
     model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top"]
 ) -> tuple[WaveFits, RuleFits]:
     """Fit a sinusoid to every neuron, and a rule to each of the top neurons."""
-    config, task = model.config, eval_set.task
-    pairs, answers = possible_problems(task, model.tokenizer)
-    pair_count = min(
-        _FIT_PAIRS, max(_MIN_PROMPTS, _MAX_VALUES // (config.layers * config.mlp_width))
-    )
-    drawn = np.random.RandomState(0).permutation(len(pairs))[:pair_count]
+    config = model.config
+    total = config.layers * config.mlp_width
+    pair_count = min(_FIT_PAIRS, max(_MIN_PROMPTS, _MAX_VALUES // total))
+    examples, variables = _problems_to_fit(model, eval_set, pair_count)
+    if not variables:
+        waves = WaveFits(np.full(total, ""), np.full(total, np.nan), np.zeros(total))
+        return waves, RuleFits([""] * len(top), np.zeros(len(top)))
     all_neurons = {Site("neurons", layer): slice(None) for layer in range(config.layers)}
-    examples = eval_set.encode_problems(model, pairs[drawn], answers[drawn])
     values = last_token_values(model, examples.prompts, all_neurons, eval_set.preamble)
-    operands = examples.operands
-    if task.digits:  # A long operand is represented by its digit group at the answer's place.
-        base = 10 ** (model.tokenizer.group_digits or 1)
-        operands = (operands // base ** (eval_set.place or 0) % base).astype(int)
-    answer_name = "a + b" if TASKS[task.name].is_sum and eval_set.place is None else "answer"
-    variables = {"a": operands[:, 0], "b": operands[:, 1], answer_name: examples.answers}
     variable, period, explained = fit_waves(variables, values)
     is_named = explained >= _MIN_WAVE_EXPLAINED
     waves = WaveFits(
         np.where(is_named, variable, ""), np.where(is_named, period, np.nan), explained
     )
     return waves, fit_rules(variables, values[:, top])
+
+
+def _problems_to_fit(
+    model: Model, eval_set: EvalSet, count: int
+) -> tuple[Examples, dict[str, np.ndarray]]:
+    """Return up to `count` problems, and the whole numbers that the neurons may follow in them."""
+    if task := eval_set.pair_task:
+        pairs, answers = possible_problems(task, model.tokenizer)
+        drawn = np.random.RandomState(0).permutation(len(pairs))[:count]
+        examples = eval_set.encode_pairs(model, pairs[drawn], answers[drawn])
+        variables = dict(zip("ab", examples.operands.T, strict=True))
+    else:
+        examples = eval_set.examples.take(slice(count))
+        names = list(eval_set.problems.whole_variables)[:_MAX_VARIABLES]
+        variables = {name: eval_set.variable(name)[:count] for name in names}
+    if (
+        eval_set.place is not None
+        and eval_set.answer_format.is_plain_number
+        and (not task or task.digits)
+    ):
+        # A long number is represented by its digit group at the answer's place.
+        base = 10 ** (model.tokenizer.group_digits or 1)
+        scale = base**eval_set.place
+        variables = {
+            name: values.astype(object) // scale % base for name, values in variables.items()
+        }
+    for name, values in list(variables.items()):
+        if values.max() - values.min() >= _WIDEST_VARIABLE:
+            variables[f"{name} mod {_LAST_DIGITS}"] = variables.pop(name) % _LAST_DIGITS
+    if eval_set.answer_format.scale != "unordered":
+        is_sum = eval_set.operation.is_sum and examples.operands.shape[1] == 2
+        is_whole_sum = is_sum and eval_set.place is None and not model.classes
+        variables["a + b" if is_whole_sum else "answer"] = examples.answers
+    return examples, {name: values.astype(int) for name, values in variables.items()}
 
 
 def _top_neurons(
@@ -298,13 +329,19 @@ def _activation_maps(model: Model, eval_set: EvalSet, top: Int[np.ndarray, " top
     config = model.config
     multiplications = 12 * config.layers * config.width**2
     max_side = int(np.clip(math.sqrt(_MAP_MULTIPLICATIONS / multiplications), *_MAP_SIDES))
-    examples, cells, side = grid_of(
-        model, eval_set, min(max_side, _SAMPLED_SIDE) if eval_set.task.digits else max_side
-    )
+    if task := eval_set.pair_task:
+        most = min(max_side, _SAMPLED_SIDE) if task.digits else max_side
+        examples, cells, side = grid_of(model, eval_set, most)
+    else:
+        operands = eval_set.examples.operands
+        is_inside = ((operands >= 0) & (operands < max_side)).all(axis=1) & (operands.shape[1] == 2)
+        examples = eval_set.examples.take(np.flatnonzero(is_inside)[: max_side**2])
+        cells = examples.operands.astype(int)
+        side = int(cells.max(initial=0)) + 1
     if not len(examples):
         return np.full((len(top), side, side), np.nan, np.float32)
     layers, neurons = np.divmod(top, config.mlp_width)
     units = {Site("neurons", int(layer)): neurons[layers == layer] for layer in np.unique(layers)}
     values = last_token_values(model, examples.prompts, units, eval_set.preamble)
     in_rank_order = values[:, np.argsort(np.argsort(layers, kind="stable"))]
-    return on_grid(cells, in_rank_order, side).filled(np.nan).transpose(2, 0, 1)
+    return on_grid(cells, in_rank_order, (side, side)).filled(np.nan).transpose(2, 0, 1)

@@ -1,5 +1,7 @@
 """Probes the residual stream for each decimal digit of a, b and the answer (Levy and Geva)."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import linalg
@@ -13,19 +15,20 @@ from jaxfourier.devices import to_host
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
 from jaxfourier.models.sites import stream_sites
+from jaxfourier.tasks.problems import is_whole
 
-NUMBERS = ("a", "b", "answer")
+MAX_VARIABLES = 8
 _RIDGE = 0.01
 
 
 class DigitProbes(Result[None]):
     """The accuracy of a circular probe for each digit of a, b and the answer.
 
-    The axes are the number (a, b, answer), the depth and the digit. Depth 0 is the embedding, and
+    The axes are the number, the depth and the digit. Depth 0 is the embedding, and
     depth i + 1 is the residual stream after layer i. Digit 0 is the last digit.
     """
 
-    AXES = {"number": NUMBERS, "after_layer": -1, "digit": 0}
+    AXES = {"number": 0, "after_layer": -1, "digit": 0}
     COLUMNS = AVERAGED = "accuracy", "chance"
 
     prompts: int
@@ -36,6 +39,21 @@ class DigitProbes(Result[None]):
     chance: Float[np.ndarray, "numbers 1 digits"]
     """The share of the most common digit. A number that is too short counts as having the digit 0.
     """
+    numbers: list[str]
+    """The name of each number: the operands or other numeric columns, and then the answer."""
+
+    def axes(self) -> Mapping[str, Sequence[object] | int]:
+        return {**self.AXES, "number": self.numbers}
+
+
+def numbers_of(eval_set: EvalSet) -> dict[str, np.ndarray]:
+    """Return the whole numbers of each prompt by name, with the answer last if it is one."""
+    names = list(eval_set.problems.whole_variables)[:MAX_VARIABLES]
+    numbers = {name: eval_set.variable(name) for name in names}
+    if eval_set.answer_format.scale == "numbers":
+        answers = eval_set.variable("answer")
+        numbers["answer"] = answers if is_whole(answers) else eval_set.examples.answers
+    return numbers
 
 
 class DigitObserver:
@@ -43,9 +61,10 @@ class DigitObserver:
 
     def __init__(self, model: Model, eval_set: EvalSet) -> None:
         examples = eval_set.examples.take(slice(MAX_PROMPTS))
-        answers = eval_set.whole_answers[: len(examples)]
+        numbers = numbers_of(eval_set)
+        self._names = list(numbers)
         self._sites = stream_sites(model.config)
-        self._numbers = [*examples.operands.T.tolist(), answers.tolist()]
+        self._numbers = [values[: len(examples)].tolist() for values in numbers.values()]
         self._states = np.zeros((len(self._sites), len(examples), model.config.width), np.float32)
 
     def add(self, completion: Completion, labels: Labels) -> None:
@@ -55,8 +74,8 @@ class DigitObserver:
 
     def result(self) -> DigitProbes:
         places = max(len(str(abs(value))) for values in self._numbers for value in values)
-        accuracy = np.full((len(NUMBERS), len(self._sites), places), np.nan)
-        chance = np.zeros((len(NUMBERS), 1, places))
+        accuracy = np.full((len(self._names), len(self._sites), places), np.nan)
+        chance = np.zeros((len(self._names), 1, places))
         for row, values in enumerate(self._numbers):
             digits = np.array(
                 [[*map(int, str(abs(value)).zfill(places)[::-1])] for value in values]
@@ -64,7 +83,8 @@ class DigitObserver:
             chance[row] = [np.bincount(place).max() / len(place) for place in digits.T]
             if len(np.unique(digits, axis=0)) >= FOLDS:
                 accuracy[row] = [read_digits(states, digits) for states in self._states]
-        return DigitProbes(self._states.shape[1], np.where(chance < 1, accuracy, np.nan), chance)
+        accuracy = np.where(chance < 1, accuracy, np.nan)
+        return DigitProbes(self._states.shape[1], accuracy, chance, self._names)
 
 
 def read_digits(

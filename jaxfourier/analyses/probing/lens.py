@@ -17,7 +17,8 @@ _TOLERANCES = np.array([0, 2, 10])
 class Lens(Result[None]):
     """The accuracy of the logit lens at each depth.
 
-    Entry 0 is for the embedding, and entry i + 1 for the residual stream after layer i.
+    Entry 0 is for the embedding, and entry i + 1 for the residual stream after layer i. With
+    classes, distances are counted in classes. With other words they are unknown, and so NaN.
     """
 
     AXES = {"after_layer": -1}
@@ -31,7 +32,8 @@ class Lens(Result[None]):
 
 
 class LensObserver:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, is_ordered: bool = True) -> None:
+        self._is_ordered = is_ordered
         self._model = model
         self._sites = stream_sites(model.config)
         self._hits = np.zeros((len(_TOLERANCES), len(self._sites)))
@@ -48,4 +50,6 @@ class LensObserver:
 
     def result(self) -> Lens:
         exact, within_2, within_10 = self._hits / self._count
+        if not self._is_ordered:
+            within_2 = within_10 = np.full(len(exact), np.nan)
         return Lens(exact=exact, within_2=within_2, within_10=within_10)

@@ -33,25 +33,27 @@ def kappas(
     states: Float[np.ndarray, "samples width"],
     numbers: Int[np.ndarray, " samples"],
     moduli: Iterable[int],
+    groups: Int[np.ndarray, " samples"] | None = None,
 ) -> dict[int, float | None]:
     """Return the cross-validated Cohen's κ of a linear probe for each modulus.
 
     The probe is scored on numbers that it was not fitted on. κ is None if there are too few
-    distinct numbers for the modulus.
+    distinct numbers for the modulus. With `groups`, those are held out in place of the numbers.
     """
     # scikit-learn takes a second to import.
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    distinct = np.unique(numbers)
+    groups = numbers if groups is None else groups
+    distinct = np.unique(groups)
     results: dict[int, float | None] = dict.fromkeys(sorted(set(moduli)))
     if not (probed := [modulus for modulus in results if FOLDS * modulus <= len(distinct)]):
         return results
     residues = numbers % np.array(probed)[:, None]
     predictions = np.zeros_like(residues)
     classes = np.hstack([np.eye(size, dtype=states.dtype)[numbers % size] for size in probed])
-    for is_held_out in held_out_folds(numbers):
+    for is_held_out in held_out_folds(groups):
         # One regression reduces the states to class scores for all moduli. Taking the largest
         # score would confuse neighbours on a circle, so a discriminant classifies the scores.
         ridge = make_pipeline(StandardScaler(), Ridge(_RIDGE * len(states), solver="cholesky"))

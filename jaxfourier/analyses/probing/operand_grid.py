@@ -10,12 +10,14 @@ from jaxtyping import Float, Int
 from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.devices import to_host
+from jaxfourier.errors import InputError
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import batches
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.dataset import Examples, possible_problems
 from jaxfourier.tasks.modular import all_pairs
+from jaxfourier.tasks.problems import is_whole
 from jaxfourier.tasks.table import TASKS
 from jaxfourier.tasks.tokenizer import Prompts
 
@@ -39,11 +41,12 @@ def grid_of(model: Model, eval_set: EvalSet, most: int | None = None, template: 
     `eval_set.place` instead, and the other digits are zero. `most` limits the number of rows and
     columns, which are counted from the smallest operand.
     """
-    task = eval_set.task
+    task = eval_set.pair_task
+    assert task
     group = model.tokenizer.group_digits or 1
     if not task.digits:
         pairs, answers = possible_problems(task, model.tokenizer)
-        side = min(len(task.operands), most or sys.maxsize)
+        side = min(len(task.operand_range), most or sys.maxsize)
         first = task.min_operand
         scale = 1
         is_inside = pairs.max(axis=1) < first + side
@@ -56,8 +59,26 @@ def grid_of(model: Model, eval_set: EvalSet, most: int | None = None, template: 
         if task.order == "ascending":
             pairs = TASKS[task.name].oriented(pairs[pairs[:, 0] <= pairs[:, 1]])
         answers = TASKS[task.name].operation(*pairs.T)
-    examples = eval_set.encode_problems(model, pairs, answers, template)
+    examples = eval_set.encode_pairs(model, pairs, answers, template)
     return Grid(examples, ((examples.operands - first) // scale).astype(int), side)
+
+
+def cells_by_variables(eval_set: EvalSet, names: Sequence[str]) -> Int[np.ndarray, "prompts 2"]:
+    """Return the row and the column of each prompt, in a grid over two variables.
+
+    A whole number is its own index. Other values are numbered in their sorted order.
+    """
+    if len(names) != 2:
+        raise InputError(f'variables names two columns, as in ("a", "b"); got {names!r:.80}.')
+    indices = []
+    for name in names:
+        values = eval_set.variable(name)
+        if is_whole(values) and not 0 <= values.min() <= values.max() < 2**31:
+            raise InputError(
+                f"{name} runs from {values.min()} to {values.max()}, so it cannot index a grid."
+            )
+        indices.append(values if is_whole(values) else np.unique(values, return_inverse=True)[1])
+    return np.column_stack(indices).astype(int)
 
 
 def last_token_values(
@@ -82,8 +103,13 @@ def last_token_values(
     return values
 
 
-def on_grid(pairs: Pairs, values: Float[np.ndarray, "pairs units"], size: int) -> np.ma.MaskedArray:
-    """Arrange the values in an array of shape (a, b, units), masked where there is no pair."""
-    grid = np.ma.masked_array(np.zeros((size, size, values.shape[1]), np.float32), True)
-    grid[*pairs.T] = values
-    return grid
+def on_grid(
+    cells: Pairs, values: Float[np.ndarray, "pairs units"], shape: tuple[int, int]
+) -> np.ma.MaskedArray:
+    """Return each cell's mean value as an array (a, b, units), masked where it has no prompt."""
+    sums = np.zeros((*shape, values.shape[1]), np.float32)
+    counts = np.zeros((*shape, 1), np.float32)
+    np.add.at(sums, (*cells.T,), values)
+    np.add.at(counts, (*cells.T,), 1)
+    sums /= np.maximum(counts, 1)
+    return np.ma.masked_array(sums, np.broadcast_to(counts == 0, sums.shape).copy())

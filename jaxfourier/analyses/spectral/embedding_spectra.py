@@ -1,10 +1,12 @@
 """Finds the periods that stand out in the embeddings of the number tokens."""
 
+import logging
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -13,11 +15,16 @@ from jaxfourier.analyses.core.result import Result
 from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.analyses.probing.linear_probe import kappas, modulus_of
 from jaxfourier.config.settings import PAPER_MAX_OPERAND
-from jaxfourier.fourier import spectrum
 from jaxfourier.fourier.bands import largest_high_components
-from jaxfourier.fourier.basis import MIN_COUNT, basis_for, high_band_start
-from jaxfourier.fourier.significance import LEVEL, shuffle_test
+from jaxfourier.fourier.basis import MIN_COUNT, Basis, basis_over
+from jaxfourier.fourier.significance import LEVEL, order_test, shuffle_test
+from jaxfourier.fourier.transform import magnitudes_in
 from jaxfourier.inference.model import Model
+
+# With six tokens, one order in 60 gives the same circle, which is more than the test's level.
+_FEWEST_TOKENS_TO_TEST = 7
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,13 @@ class Spectrum:
     """The median magnitude in the high band."""
     magnitudes: list[float]
     """The magnitude of each component k, starting at 0. Component k has period `size` / k."""
+    tokens: list[str] | None = None
+    """The ordered tokens, if they are not the numbers. The transform then covers all of them, and
+    every period counts as the high band."""
+
+    @property
+    def basis(self) -> Basis:
+        return basis_over(self.count, self.tokens)
 
 
 class EmbeddingSpectra(Result["EmbeddingSpectra"]):
@@ -70,9 +84,12 @@ class EmbeddingSpectra(Result["EmbeddingSpectra"]):
 
     def to_frame(self) -> pd.DataFrame:
         frames = []
-        for tokens, form in (("bare", self.bare), ("spaced", self.spaced)):
+        for tokens, form in (
+            ("given" if self.bare.tokens else "bare", self.bare),
+            ("spaced", self.spaced),
+        ):
             if form:
-                columns = {"period": basis_for(form.count).periods, "magnitude": form.magnitudes}
+                columns = {"period": form.basis.periods, "magnitude": form.magnitudes}
                 frames.append(self.unfold({"tokens": tokens, **columns}))
         return pd.concat(frames, ignore_index=True)
 
@@ -102,8 +119,23 @@ def embedding_spectra(
     )
 
 
+def token_spectra(
+    name: str, rows: Float[np.ndarray, "tokens width"], tokens: Sequence[str]
+) -> EmbeddingSpectra:
+    """Return the spectrum of the embeddings of any ordered tokens."""
+    if len(tokens) < _FEWEST_TOKENS_TO_TEST:
+        logger.warning(
+            "%d tokens have so few orders that no period can be an outlier, even of a perfect "
+            "circle. Compare the magnitudes instead.",
+            len(tokens),
+        )
+    return EmbeddingSpectra(name, _spectrum_of(rows, list(tokens)), None)
+
+
 def model_spectra(model: Model) -> EmbeddingSpectra:
-    """Return the spectra of a model's number embeddings."""
+    """Return the spectra of a model's number embeddings, or of the classes in their place."""
+    if model.classes:
+        return token_spectra(model.name, model.token_embedding(model.number_classes), model.classes)
     max_operand = model.training.task.max_operand if model.training else PAPER_MAX_OPERAND
     bare, spaced = model.number_embedding(), model.number_embedding(spaced=True)
     return embedding_spectra(model.name, bare, spaced, max_operand)
@@ -120,17 +152,19 @@ def _mean_spectrum(spectra: list[Spectrum]) -> Spectrum:
         return statistics.median_high(p_values), spread([peak.kappa for peak in peaks]).mean
 
     magnitudes = np.mean([seed.magnitudes for seed in spectra], axis=0)
-    return _summarise(magnitudes, spectra[0].count, p_value_and_kappa)
+    return _summarise(magnitudes, spectra[0].count, spectra[0].tokens, p_value_and_kappa)
 
 
 def _summarise(
     magnitudes: Float[np.ndarray, " components"],
     count: int,
+    tokens: list[str] | None,
     p_value_and_kappa: Callable[[int], tuple[float, float | None]],
 ) -> Spectrum:
-    size = basis_for(count).size
+    basis = basis_over(count, tokens)
+    size = basis.size
     largest = []
-    for k in largest_high_components(magnitudes):
+    for k in largest_high_components(magnitudes, basis):
         p_value, kappa = p_value_and_kappa(k)
         component = Component(
             period=size / k,
@@ -141,14 +175,19 @@ def _summarise(
             kappa=kappa,
         )
         largest.append(component)
-    median = float(np.median(magnitudes[high_band_start(size) :]))
-    return Spectrum(count, size, largest, median, magnitudes.tolist())
+    median = float(np.median(magnitudes[basis.first_high_component :]))
+    return Spectrum(count, size, largest, median, magnitudes.tolist(), tokens)
 
 
-def _spectrum_of(rows: Float[np.ndarray, "numbers width"]) -> Spectrum:
-    size = basis_for(len(rows)).size
-    magnitudes = np.linalg.norm(spectrum(rows, axis=0), axis=1)
-    p_values = shuffle_test(rows[:size])
-    moduli = {k: modulus_of(size, k) for k in largest_high_components(magnitudes)}
+def _spectrum_of(
+    rows: Float[np.ndarray, "numbers width"], tokens: list[str] | None = None
+) -> Spectrum:
+    basis = basis_over(len(rows), tokens)
+    size = basis.size
+    magnitudes = np.linalg.norm(magnitudes_in(jnp.asarray(rows), basis, 0), axis=1)
+    p_values = order_test(rows) if tokens else shuffle_test(rows[:size])
+    moduli = {k: modulus_of(size, k) for k in largest_high_components(magnitudes, basis)}
     kappa = kappas(rows[:size], np.arange(size), moduli.values())
-    return _summarise(magnitudes, len(rows), lambda k: (float(p_values[k]), kappa[moduli[k]]))
+    return _summarise(
+        magnitudes, len(rows), tokens, lambda k: (float(p_values[k]), kappa[moduli[k]])
+    )

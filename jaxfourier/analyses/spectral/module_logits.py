@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jaxfourier.analyses.core.observers import require_finite
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.devices import to_host
-from jaxfourier.fourier import spectrum
-from jaxfourier.fourier.basis import basis_for
+from jaxfourier.fourier.transform import magnitudes_in
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import batches
 from jaxfourier.inference.decoding import Completion
@@ -31,13 +31,15 @@ class ModuleLogits(Result[None]):
     prompt: str
     """The text of the prompt."""
     answer: int
-    """The number that the model ranks first."""
+    """The number that the model ranks first, or with `classes` the index of that class."""
     logits: Float[np.ndarray, "sites layers numbers"]
     """Each module's output at the last token, multiplied by the unembedding W_U."""
     periods: Float[np.ndarray, " components"]
     """The period of each Fourier component."""
     magnitude: Float[np.ndarray, "sites layers components"]
     """The magnitude of each Fourier component of `logits`."""
+    classes: list[str] | None = None
+    """The ordered classes that take the place of the numbers, or None."""
 
 
 def module_logits(
@@ -45,10 +47,12 @@ def module_logits(
 ) -> ModuleLogits:
     """Return the logits of each module and their spectra, from one prompt's completion."""
     matrix = model.unembedding(unembedding)
-    periods = basis_for(len(matrix), basis).periods
+    transform = model.basis(basis)
     logits = np.array(completion.module_states(model.config.layers))[:, :, 0] @ matrix.T
-    magnitude = np.asarray(spectrum(logits, basis=basis))
-    return ModuleLogits(prompt, int(completion.answers[0]), logits, periods, magnitude)
+    magnitude = np.asarray(magnitudes_in(jnp.asarray(logits), transform, logits.ndim - 1))
+    classes = list(model.classes) if model.classes else None
+    answer = int(completion.answers[0])
+    return ModuleLogits(prompt, answer, logits, transform.periods, magnitude, classes)
 
 
 def complete_tokens(model: Model, tokens: Prompts, preamble: Sequence[int] = ()) -> Completion:

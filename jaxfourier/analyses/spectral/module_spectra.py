@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxfourier.analyses.core.seed_statistics import Spread, Spreads, spread, sp
 from jaxfourier.devices import to_host
 from jaxfourier.fourier import moments
 from jaxfourier.fourier.bands import OUTLIERS, largest_high_components
-from jaxfourier.fourier.basis import basis_for, high_band_start
+from jaxfourier.fourier.basis import Basis, basis_over
 from jaxfourier.fourier.moments import Moments, Spectra, batch_moments, over_layers
 from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
@@ -59,7 +59,7 @@ def stands_out(over_baseline: float, explained: float) -> bool:
     return bool(explained >= EXPLAINED and over_baseline * explained**0.5 > 1)
 
 
-def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
+def find_peaks(seeds: Sequence[Spectra], basis: Basis) -> list[Peak]:
     """Return the largest high-band components of attention and the MLPs, over layers and seeds."""
     pooled = [over_layers(spectra) for spectra in seeds]
     magnitude, baseline, explained = (
@@ -67,13 +67,13 @@ def find_peaks(seeds: Sequence[Spectra]) -> list[Peak]:
         for name in ("magnitude", "baseline", "explained")
     )
     periods = seeds[0].periods
-    median = np.median(magnitude[..., high_band_start(int(periods[1])) :], axis=-1)
+    median = np.median(magnitude[..., basis.first_high_component :], axis=-1)
     # Where W_U lacks a period, as a table of sinusoids does, these are only rounding errors.
     median[median < _ROUNDING * magnitude.max(axis=-1)] = 0
     baseline[baseline < _ROUNDING * baseline.max(axis=-1, keepdims=True)] = 0
     peaks = []
     for row, site in enumerate(MODULE_SITES):
-        for k in largest_high_components(magnitude[row].mean(axis=0)):
+        for k in largest_high_components(magnitude[row].mean(axis=0), basis):
             over_baseline = _ratio(magnitude[row, :, k], baseline[row, :, k])
             share = spread(explained[row, :, k].tolist())
             over_median = _ratio(magnitude[row, :, k], median[row])
@@ -108,27 +108,39 @@ class PooledSpectra:
     peaks: list[Peak]
 
 
-class ModuleSpectra(Spectra, Result[PooledSpectra]):
+@dataclass(frozen=True)
+class _LogitSpectra(Spectra):
+    classes: list[str] | None = None
+    """The ordered classes that take the place of the numbers, or None."""
+
+    @property
+    def basis(self) -> Basis:
+        return basis_over(int(self.periods[1]), self.classes)
+
+
+class ModuleSpectra(_LogitSpectra, Result[PooledSpectra]):
     """The spectrum of each module's logits over a split.
 
     The axes of the arrays are the site (attention, then the MLP), the layer and the component.
     """
 
     AXES = {"site": list(MODULE_SITES), "layer": 0, "component": 0}
-    AVERAGED = MEASURES
+    COLUMNS, AVERAGED = ("periods", *MEASURES), MEASURES
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> PooledSpectra:
-        return PooledSpectra(spreads(list(map(over_layers, seeds)), MEASURES), find_peaks(seeds))
+        means = spreads(list(map(over_layers, seeds)), MEASURES)
+        return PooledSpectra(means, find_peaks(seeds, seeds[0].basis))
 
 
-class HeadSpectra(Spectra, Result[dict[str, list[list[int]]]]):
+class HeadSpectra(_LogitSpectra, Result[dict[str, list[list[int]]]]):
     """The spectrum of each attention head's logits over a split.
 
     The axes of the arrays are the layer, the attention head and the component.
     """
 
     AXES = {"layer": 0, "head": 0, "component": 0}
+    COLUMNS = "periods", *MEASURES
     AVERAGED = ()  # The order of the attention heads differs between seeds.
 
     @classmethod
@@ -139,7 +151,8 @@ class HeadSpectra(Spectra, Result[dict[str, list[list[int]]]]):
 class _SpectraObserver:
     def __init__(self, model: Model, unembedding: str, basis: str) -> None:
         matrix = model.unembedding(unembedding)
-        self._basis = basis_for(len(matrix), basis)
+        self._basis = model.basis(basis)
+        self._classes = list(model.classes) if model.classes else None
         rows = self._basis.coefficients(matrix)
         self._gram = np.einsum("ckd,skd->kcs", rows, rows)
         self._reader = model.replicate(rows.reshape(-1, matrix.shape[1]).T.astype(np.float32))
@@ -154,8 +167,9 @@ class _SpectraObserver:
         batch_sums = self._moments(completion, waves.astype(np.float32), labels.counted)
         self._sums.add(jax.tree.map(to_host, batch_sums), moments.wave_sums(waves))
 
-    def _fields(self) -> dict[str, np.ndarray]:
-        return vars(self._sums.spectra(self._basis, self._gram, len(self._reader)))
+    def _fields(self) -> dict[str, Any]:
+        spectra = self._sums.spectra(self._basis, self._gram, len(self._reader))
+        return vars(spectra) | {"classes": self._classes}
 
 
 class ModuleObserver(_SpectraObserver):

@@ -20,7 +20,8 @@ def edit_scope(
     and any further numbers up to the largest that the task uses. If a number may take several
     tokens, all number tokens are included.
     """
-    if task.number_tokens:  # Any number token may be a piece of a longer number.
+    # Any number token may be a piece of a longer number, or stand anywhere in a file's prompts.
+    if task.number_tokens or task.files:
         forms = number_forms(tokenizer, len(tokenizer.spaced_number_ids))
         if not tied_head:
             forms[UNTIED_HEAD] = forms["bare"]
@@ -67,8 +68,8 @@ def _require_whole_operands(
     for operands in examples.operands.T:
         if len(missed := np.flatnonzero((prompt_numbers != operands[:, None]).all(axis=1))):
             example_index = missed[operands[missed].argmin()]
-            a, b = examples.operands[example_index].tolist()
-            prompt = prompt_text(task, int(examples.templates[example_index]), a, b)
+            template = int(examples.templates[example_index])
+            prompt = prompt_text(task, template, *examples.operands[example_index].tolist())
             raise InputError(
                 f"embedding.edits cannot reach the operand {operands[example_index]} of "
                 f"{prompt!r:.80}, which is not one of the number tokens. Lower task.max_operand, "

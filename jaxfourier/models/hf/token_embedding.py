@@ -1,5 +1,7 @@
 """Reads the token embedding of a Hugging Face model of any architecture."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float
 
@@ -7,6 +9,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.models.hf.resolving import resolved_tokenizer
 from jaxfourier.models.hf.tensors import Tensors, stored_keys, weight_files
+from jaxfourier.tasks.tokenizer import Tokenizer
 
 # The names that architectures give the embedding module, with the most reliable first. The last is
 # the output layer, which may be the only stored copy of a tied embedding.
@@ -20,14 +23,23 @@ _EMBEDDING_MODULES = (
 def number_rows(
     name: str, revision: str | None
 ) -> tuple[Float[np.ndarray, "numbers width"], Float[np.ndarray, "spaced width"]]:
-    """Return the embedding rows of the bare number tokens, and those of the spaced ones.
+    """Return the embedding rows of the bare number tokens, and those of the spaced ones."""
+    bare, spaced = token_rows(
+        name, revision, lambda tokenizer: [tokenizer.number_ids, tokenizer.spaced_number_ids]
+    )
+    return bare, spaced
+
+
+def token_rows(
+    name: str, revision: str | None, choose: Callable[[Tokenizer], list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Return the embedding rows of each list of token ids that `choose` finds in the tokenizer.
 
     Only the shard that holds the embedding is downloaded.
     """
     repository = Repository(name, revision)
     is_tied = repository.config().get("tie_word_embeddings", True)
-    tokenizer = resolved_tokenizer(repository, {})
-    ids = tokenizer.number_ids, tokenizer.spaced_number_ids
+    ids = choose(resolved_tokenizer(repository, {}))
     key = _embedding_key(
         name, stored_keys(repository), _EMBEDDING_MODULES if is_tied else _EMBEDDING_MODULES[:-1]
     )
@@ -39,8 +51,7 @@ def number_rows(
             "The two do not belong together."
         )
     embedding = tensors.read(key, None)
-    bare, spaced = (embedding[rows].astype(np.float32) for rows in ids)
-    return bare, spaced
+    return [embedding[rows].astype(np.float32) for rows in ids]
 
 
 def _embedding_key(name: str, keys: list[str], modules: tuple[str, ...]) -> str:

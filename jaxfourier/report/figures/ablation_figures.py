@@ -11,13 +11,13 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxfourier.analyses.causal.ablation import Ablation, ArmRow
-from jaxfourier.analyses.causal.filters import OFF_PEAK, RANDOM
+from jaxfourier.analyses.causal.filters import OFF_PEAK, RANDOM, SHUFFLED
 from jaxfourier.report.figures import style
 from jaxfourier.report.figures.errors_figure import draw_histogram
 from jaxfourier.studies.pooling import ArmAnalysis
 
 MAX_HISTOGRAMS = 36
-_CONTROL_MARKERS = {OFF_PEAK: "o", RANDOM: "D", "mixed": "s"}
+_CONTROL_MARKERS = {OFF_PEAK: "o", RANDOM: "D", SHUFFLED: "^", "mixed": "s"}
 
 
 def _is_layer_sweep(arm: ArmAnalysis) -> bool:

@@ -1,12 +1,13 @@
 """Draws results for long answers: accuracy by place, carries and length, and the digit probes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from jaxfourier.analyses.probing.digit_probes import NUMBERS
+from jaxfourier.analyses.probing.digit_probes import DigitProbes
 from jaxfourier.report.figures import style
 from jaxfourier.studies.pooling import ArmAnalysis
 
@@ -42,13 +43,18 @@ def draw_places(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
 
 
 def draw_digit_probes(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
-    figure, rows = style.panels(len(arms), len(NUMBERS), 2.1)
-    for arm, row in zip(arms, rows, strict=True):
+    most_numbers = max(len(arm.first[DigitProbes].numbers) for arm in arms)
+    columns = min(most_numbers, 4)
+    figure, blocks = style.panel_blocks(len(arms), math.ceil(most_numbers / columns), columns, 2.1)
+    for arm, block in zip(arms, blocks, strict=True):
+        numbers = arm.first[DigitProbes].numbers
+        for unused in block.flat[len(numbers) :]:
+            unused.set_visible(False)
         mean = arm.spreads["digits"].mean
         gains = (mean["accuracy"] - mean["chance"]) / np.maximum(1 - mean["chance"], 1e-9)
-        for axes, number, gain in zip(row, NUMBERS, gains, strict=True):
+        for axes, number, gain in zip(block.flat, numbers, gains, strict=False):
             image = axes.imshow(gain, origin="lower", aspect="auto", vmin=0, vmax=1)
-            style.title(axes, f"{style.short(arm.name, 18)}: {number}")
+            style.title(axes, f"{style.short(arm.name, 18)}: {style.short(number, 12)}")
             axes.set(xlabel="Digit, from the last", ylabel="After layer")
             axes.grid(False)
             for axis in (axes.xaxis, axes.yaxis):

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy import ndimage
 
+from jaxfourier.fourier.basis import basis_for
 from jaxfourier.report.figures import style
 from jaxfourier.studies.dynamics import Dynamics
 
@@ -37,7 +38,7 @@ def draw_dynamics(runs: Sequence[Dynamics], palette: style.Palette) -> Figure:
                 vmin=0,
                 vmax=_MAX_STRENGTH,
             )
-            axes.set_yticks(*style.period_ticks(size))
+            axes.set_yticks(*style.period_ticks(basis_for(size)))
             axes.set_ylim(0.5, 0.51 * size + 0.5)
             axes.grid(False)
         for index, onset in enumerate(run.onsets):

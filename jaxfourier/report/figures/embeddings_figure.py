@@ -13,21 +13,34 @@ from jaxfourier.studies.pooling import ArmAnalysis
 
 
 def draw_spectra(models: Sequence[EmbeddingSpectra], colours: Iterable[str]) -> Figure:
-    figure, rows = style.panels(len(models), 2, 2.5)
-    for colour, model, (left, right) in zip(colours, models, rows, strict=True):
+    if all(model.bare.tokens for model in models):
+        figure, panels = style.panel_list(len(models), 2, 2.5)
+        rows = [[axes] for axes in panels]
+    else:
+        figure, rows = style.panels(len(models), 2, 2.5)
+    for colour, model, (left, *right) in zip(colours, models, rows, strict=True):
         name = style.short(model.name, 30)
-        _draw_spectrum(left, model.bare, f"{name}: bare tokens", colour)
+        tokens = model.bare.tokens
+        ends = tokens and " to ".join(style.short(tokens[end].strip(), 12) for end in (0, -1))
+        _draw_spectrum(left, model.bare, f"{name}: {ends or 'bare tokens'}", colour)
         if model.spaced:
-            _draw_spectrum(right, model.spaced, f"{name}: spaced tokens", colour)
-        else:
-            right.set_visible(False)
+            _draw_spectrum(right[0], model.spaced, f"{name}: spaced tokens", colour)
+        elif right:
+            right[0].set_visible(False)
     return figure
 
 
 def draw_compared(models: Sequence[EmbeddingSpectra]) -> Figure:
     """Draw the spectra of several models, with a caption for use outside a report."""
+    figure = draw_spectra(models, map(style.colour, range(len(models))))
+    if models[0].bare.tokens:
+        return style.captioned(
+            figure,
+            "Fourier spectra of the tokens' embeddings, in the given order. A circle is a peak at "
+            "the longest period. A period is labelled if it beats 99% of shuffled orders.",
+        )
     return style.captioned(
-        draw_spectra(models, map(style.colour, range(len(models)))),
+        figure,
         "Fourier spectra of the number embeddings. Grey is the low band, which carries a number's "
         "size. Peaks at periods 2, 2.5, 3.33, 5 and 10 carry its last digit. Outliers are marked.",
     )
@@ -73,10 +86,16 @@ def _describe_cluster(members: np.ndarray) -> str:
 
 
 def _draw_spectrum(axes: Axes, spectrum: Spectrum, title: str, colour: str) -> None:
-    style.shade_low_band(axes, spectrum.size)
-    axes.plot(range(1, len(spectrum.magnitudes)), spectrum.magnitudes[1:], color=colour, lw=1)
+    style.shade_low_band(axes, spectrum.basis)
+    axes.plot(
+        range(1, len(spectrum.magnitudes)),
+        spectrum.magnitudes[1:],
+        color=colour,
+        lw=1,
+        **style.spectrum_line(spectrum.basis),
+    )
     peaks = [(peak.period, peak.magnitude) for peak in spectrum.outliers if peak.is_outlier]
     style.label_periods(axes, spectrum.size, peaks, colour)
     style.title(axes, title)
-    style.period_axis(axes, spectrum.size)
+    style.period_axis(axes, spectrum.basis)
     axes.set(ylabel="Magnitude", ylim=(0, 1.15 * max(spectrum.magnitudes[1:]) or 1))

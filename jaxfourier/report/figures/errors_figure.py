@@ -36,6 +36,10 @@ def draw_file_errors(name: str, errors: FileErrors) -> Figure:
         models = {f"{len(models):,} models pooled": errors}
     elif len(models) <= 1:
         models = {next(iter(models), name): errors}
+    if errors.scale != "numbers":
+        figure, [axes] = style.panel_list(1, 1, 3.0)
+        draw_histogram(axes, style.short(next(iter(models)), 44), errors, style.colour(0))
+        return figure
     figure, rows = style.panels(len(models), 2, 3.0)
     for index, (model, counts) in enumerate(models.items()):
         size_axes, digit_axes = rows[index]
@@ -67,8 +71,11 @@ def _draw_last_digits(axes: Axes, errors: ModelErrors, colour: str) -> None:
 
 def draw_histogram(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> None:
     """Draw a histogram of the errors, over the smallest window that holds most of them."""
+    if errors.scale == "unordered":
+        _draw_shares(axes, name, errors, colour)
+        return
     # A few very large errors would squeeze the rest into one bar.
-    for window in _WINDOWS:
+    for window in _WINDOWS if errors.scale == "numbers" else (6, *_WINDOWS):
         counts = [errors.histogram.get(size, 0) for size in range(-window, window + 1)]
         if sum(counts) >= _SHARE_IN_WINDOW * errors.wrong:
             break
@@ -78,11 +85,22 @@ def draw_histogram(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> N
     kinds = {
         "by tens": errors.multiple_of_10,
         f"beyond ±{window}": errors.wrong - sum(counts),
-        "not a number": errors.unparsed,
+        "not a number" if errors.scale == "numbers" else "not a class": errors.unparsed,
     }
     notes = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    unit = "" if errors.scale == "numbers" else ", in classes"
     axes.text(1, 1, notes, transform=axes.transAxes, ha="right", va="top", fontsize=8)
-    axes.set(xlabel="Answer − truth", ylabel="Prompts", xlim=(-window - 1, window + 1))
+    axes.set(xlabel=f"Answer − truth{unit}", ylabel="Prompts", xlim=(-window - 1, window + 1))
     axes.set_ylim(0, 1.15 * max(*counts, 1))
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(nbins=4, integer=True))
+
+
+def _draw_shares(axes: Axes, name: str, errors: ErrorCounts, colour: str) -> None:
+    """Draw the accuracy of answers that have no order, and so no size of an error."""
+    shares = {"whole answer": errors.accuracy, "last number": errors.last_number_accuracy}
+    known = {label: share for label, share in shares.items() if share is not None}
+    axes.bar_label(axes.bar(list(known), list(known.values()), 0.5, color=colour), fmt="{:.1%}")
+    axes.set(xlabel="What is compared", xlim=(-1, len(known)))
+    style.percent_axis(axes, "Accuracy")
+    style.title(axes, f"{name}\n{errors.wrong:,} wrong of {errors.total:,}")

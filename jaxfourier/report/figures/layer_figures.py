@@ -10,8 +10,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from jaxfourier.analyses.causal.patching_map import PatchingMap
 from jaxfourier.analyses.causal.steering import PLACES, TURNS
 from jaxfourier.analyses.core.seed_statistics import Spreads
+from jaxfourier.analyses.probing.probes import Probes
 from jaxfourier.report.figures import style
-from jaxfourier.runs.run import DIGIT_MODULI
 from jaxfourier.studies.pooling import ArmAnalysis
 
 _LENS_LINES = {"exact": ("-", "o"), "within_2": ("--", "s"), "within_10": (":", "^")}
@@ -31,6 +31,12 @@ def draw_lens(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         colour = palette[arm.name]
         for name, (dashes, marker) in _LENS_LINES.items():
             mean = lens.mean[name]
+            # Among a few classes, every answer is that near.
+            is_trivial = (
+                name != "exact" and arm.first.method.get("scale") == "classes" and mean.min() == 1
+            )
+            if is_trivial or np.isnan(mean).all():
+                continue
             label = name.replace("_", " ")
             layers = np.arange(len(mean)) - 1
             axes.plot(layers, mean, ls=dashes, marker=marker, ms=4, color=colour, label=label)
@@ -48,15 +54,16 @@ def draw_lens(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
 def draw_probes(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     figure, rows = style.panels(len(arms), len(_SITES), 1.9)
     for arm, row in zip(arms, rows, strict=True):
+        probes = arm.first[Probes]
         for site, axes in enumerate(row):
-            for index, modulus in enumerate(DIGIT_MODULI):
+            for index, modulus in enumerate(probes.moduli):
                 _draw_by_layer(
                     axes,
                     arm.spreads["probes"],
                     "kappa",
                     selection=(site, slice(None), index),
                     line_index=index,
-                    label=f"mod {modulus}",
+                    label=_probe_label(probes, modulus),
                     colour=palette[arm.name],
                     first_layer=0,
                 )
@@ -64,6 +71,13 @@ def draw_probes(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             axes.set(xlabel="Layer", ylabel="Cohen's κ", ylim=(min(-0.3, axes.get_ylim()[0]), 1.05))
     style.top_legend(figure, rows[0][0])
     return figure
+
+
+def _probe_label(probes: Probes, modulus: int) -> str:
+    variable = style.short(probes.variable)
+    if probes.is_categorical:
+        return f"{variable}, one of {modulus}"
+    return f"mod {modulus}" if variable == "answer" else f"{variable} mod {modulus}"
 
 
 def draw_helix(arms: Sequence[ArmAnalysis], palette: style.Palette, name: str = "helix") -> Figure:

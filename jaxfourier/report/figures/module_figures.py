@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 from scipy import ndimage
 
 from jaxfourier.analyses.spectral.module_spectra import HeadSpectra, ModuleSpectra
-from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.basis import Basis
 from jaxfourier.models.context import MODULE_SITES
 from jaxfourier.report.figures import style
 from jaxfourier.studies.pooling import ArmAnalysis
@@ -26,18 +26,21 @@ def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
         pooled = arm[ModuleSpectra]
         colour = palette[arm.name]
         mean, deviation = pooled.over_layers.mean, pooled.over_layers.deviation
-        size = _signal_size(mean["magnitude"])
+        basis = arm.first[ModuleSpectra].basis
+        size, marks = basis.size, style.spectrum_line(basis)
         components = np.arange(1, size // 2 + 1)
         for row, (site, (top, bottom)) in enumerate(zip(MODULE_SITES, block.T, strict=True)):
             baseline = mean["baseline"][row, 1:]
-            top.plot(components, baseline, color="0.6", linewidth=1, label="random", zorder=3)
+            top.plot(
+                components, baseline, color="0.6", linewidth=1, label="random", zorder=3, **marks
+            )
             for axes, name in ((top, "magnitude"), (bottom, "explained")):
                 line = mean[name][row, 1:]
-                axes.plot(components, line, color=colour, linewidth=1.3, label="model")
+                axes.plot(components, line, color=colour, linewidth=1.3, label="model", **marks)
                 if deviation:
                     style.band(axes, components, line, deviation[name][row, 1:], colour, 0.2)
-                style.shade_low_band(axes, size)
-                style.period_axis(axes, size)
+                style.shade_low_band(axes, basis)
+                style.period_axis(axes, basis)
             periods = [
                 peak.period for peak in pooled.peaks if peak.site == site and peak.stands_out
             ]
@@ -52,17 +55,21 @@ def draw_module_spectra(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
 
 def draw_layer_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     """Draw heatmaps of the spectra of attention and of the MLPs, with a row for each layer."""
-    figure, blocks = style.panel_blocks(len(arms), 4, 2, 1.9)
+    has_low_band = not all(arm.first[ModuleSpectra].classes for arm in arms)
+    figure, blocks = style.panel_blocks(len(arms), 3 + has_low_band, 2, 1.9)
     for arm, block in zip(arms, blocks, strict=True):
-        for row, (magnitude_axes, low_axes, ratio_axes, explained_axes) in enumerate(block.T):
+        basis = arm.first[ModuleSpectra].basis
+        for row, (magnitude_axes, *middle, ratio_axes, explained_axes) in enumerate(block.T):
             spectra = {name: values[row] for name, values in arm.spreads["spectra"].mean.items()}
             name = f"{style.short(arm.name)}: {style.MODULES[row]}"
-            _draw_maps((magnitude_axes, ratio_axes, explained_axes), name, spectra)
-            size = _signal_size(spectra["magnitude"])
-            low_band = spectra["magnitude"][:, 1 : max(2, high_band_start(size))]
+            _draw_maps((magnitude_axes, ratio_axes, explained_axes), name, spectra, basis)
+            if basis.is_over_classes:  # They have no low band.
+                continue
+            [low_axes] = middle
+            low_band = spectra["magnitude"][:, 1 : max(2, basis.first_high_component)]
             style.heatmap(low_axes, low_band, 1, "Magnitude", vmin=0)
             style.title(low_axes, f"{name}, low band")
-            low_axes.set_xlabel(f"Component k (period {size} / k)")
+            low_axes.set_xlabel(f"Component k (period {basis.size} / k)")
     return figure
 
 
@@ -75,20 +82,23 @@ def draw_head_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
         layers, heads, components = result.magnitude.shape
         fields = ("magnitude", "baseline", "explained")
         spectra = {name: getattr(result, name).reshape(-1, components) for name in fields}
-        _draw_maps(list(block[:, 0]), f"{style.short(arm.first.name)}: heads", spectra)
+        _draw_maps(
+            list(block[:, 0]), f"{style.short(arm.first.name)}: heads", spectra, result.basis
+        )
         for axes in block[:, 0]:
             axes.set_yticks(np.arange(layers) * heads, list(map(str, range(layers))))
             axes.set_ylabel("Heads, by layer")
     return figure
 
 
-def _draw_maps(panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray]) -> None:
+def _draw_maps(
+    panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray], basis: Basis
+) -> None:
     """Draw heatmaps of the magnitude, its ratio to the baseline, and the variance explained."""
     magnitude_axes, ratio_axes, explained_axes = panels
     magnitude, baseline = spectra["magnitude"][:, 1:], spectra["baseline"][:, 1:]
-    size = _signal_size(spectra["magnitude"])
     # The high band sets the colour scale, since the low band would dominate it.
-    high_band_max = magnitude[:, high_band_start(size) - 1 :].max() or 1
+    high_band_max = magnitude[:, basis.first_high_component - 1 :].max() or 1
     over_baseline = np.divide(magnitude, baseline, out=np.zeros_like(magnitude), where=baseline > 0)
     # Where components outnumber the pixels, a peak could fall between two, so each is widened.
     widening = math.ceil(magnitude.shape[1] / _MAX_COLUMNS)
@@ -101,7 +111,7 @@ def _draw_maps(panels: Sequence[Axes], name: str, spectra: dict[str, np.ndarray]
             axes, ndimage.maximum_filter1d(values, widening), 1, label, vmin=0, vmax=limit
         )
         style.title(axes, name + title_suffix)
-        style.period_axis(axes, size)
+        style.period_axis(axes, basis)
 
 
 def _log_axis(axes: Axes, lines: np.ndarray) -> None:
@@ -114,8 +124,3 @@ def _log_axis(axes: Axes, lines: np.ndarray) -> None:
         ticks = [tick for tick in ticks if bottom <= tick <= axes.get_ylim()[1]]
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.yaxis.set_minor_locator(NullLocator())
-
-
-def _signal_size(per_component: np.ndarray) -> int:
-    """Return the length of the signal whose components lie along the last axis."""
-    return 2 * (per_component.shape[-1] - 1)

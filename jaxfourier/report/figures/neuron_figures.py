@@ -75,8 +75,10 @@ def draw_neurons(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
     return figure
 
 
-def draw_neuron_maps(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
-    """Draw the activation of each top neuron over the plane of (a, b)."""
+def draw_neuron_maps(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure | None:
+    """Draw the activation of each top neuron over the plane of (a, b), where there is one."""
+    if not (arms := [arm for arm in arms if arm.first[Neurons].maps.shape[-1] > 1]):
+        return None
     figure, blocks = style.panel_blocks(len(arms), PATCHED // _MAP_COLUMNS, _MAP_COLUMNS, 2.2)
     for arm, block in zip(arms, blocks, strict=True):
         neurons = arm.first[Neurons]

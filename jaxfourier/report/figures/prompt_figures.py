@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from jaxfourier.analyses.spectral.module_logits import ModuleLogits
 from jaxfourier.analyses.spectral.reconstruction import Reconstruction
 from jaxfourier.fourier.bands import largest_high_components
-from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.basis import basis_over
 from jaxfourier.report.figures import style
 from jaxfourier.studies.pooling import ArmAnalysis
 
@@ -25,6 +25,7 @@ def draw_prompt(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
         result = arm.first[ModuleLogits]
         colour = palette[arm.name]
         size = int(result.periods[1])
+        basis = basis_over(size, result.classes)
         nearby = _numbers_near(result.answer, result.logits.shape[-1])
         for row, (heatmap_axes, curve_axes, spectrum_axes) in enumerate(block.T):
             name = f"{style.short(arm.first.name)}: {style.MODULES[row]}"
@@ -32,21 +33,21 @@ def draw_prompt(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
             centred = logits[:, nearby] - logits[:, nearby].mean(axis=1, keepdims=True)
             style.signed_heatmap(heatmap_axes, centred, nearby[0], "Logit", np.abs(centred).max())
             style.title(heatmap_axes, name)
-            heatmap_axes.set_xlabel("Number")
+            _label_answers(heatmap_axes, result.classes, nearby)
             heatmap_axes.plot(
                 result.answer, 0, "k^", transform=heatmap_axes.get_xaxis_transform(), clip_on=False
             )
 
-            layer = np.linalg.norm(magnitude[:, high_band_start(size) :], axis=1).argmax()
+            layer = np.linalg.norm(magnitude[:, basis.first_high_component :], axis=1).argmax()
             curve_axes.plot(logits[layer], color=colour, linewidth=0.7)
-            _number_axis(curve_axes, f"{name} {layer}", result.answer)
+            _number_axis(curve_axes, f"{name} {layer}", result, np.arange(len(logits[layer])))
 
             heights = magnitude[layer]
             spectrum_axes.plot(range(1, len(heights)), heights[1:], color=colour, linewidth=1)
-            peaks = [(size / k, heights[k]) for k in largest_high_components(heights)]
+            peaks = [(size / k, heights[k]) for k in largest_high_components(heights, basis)]
             style.label_periods(spectrum_axes, size, peaks, colour)
-            style.shade_low_band(spectrum_axes, size)
-            style.period_axis(spectrum_axes, size)
+            style.shade_low_band(spectrum_axes, basis)
+            style.period_axis(spectrum_axes, basis)
             style.title(spectrum_axes, f"{name} {layer}, spectrum")
             spectrum_axes.set(ylabel="Magnitude", ylim=(0, 1.15 * heights[1:].max() or 1))
     return figure
@@ -79,13 +80,13 @@ def draw_reconstruction(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
         )
         wave_axes.margins(y=0.3)
         name = style.short(arm.first.name)
-        _number_axis(wave_axes, f"{name}: five largest, by period", result.answer)
+        _number_axis(wave_axes, f"{name}: largest, by period", result, nearby)
 
         total = largest_waves.sum(axis=0)
         high_count = int(result.is_high.sum())
         low_count = len(result.waves) - high_count
         for axes, x, y, title in (
-            (sum_axes, numbers, total, f"Their sum: highest at {total.argmax()}"),
+            (sum_axes, numbers, total, f"Their sum: highest at {_name(result, total.argmax())}"),
             (
                 low_axes,
                 numbers,
@@ -99,10 +100,18 @@ def draw_reconstruction(arms: Sequence[ArmAnalysis], palette: style.Palette) -> 
                 f"Ten largest: the {high_count} high",
             ),
             (slowest_axes, numbers, result.slowest_wave, f"Period {len(numbers)} alone"),
-            (final_axes, numbers, result.logits, f"The final logits: highest at {result.answer}"),
+            (
+                final_axes,
+                numbers,
+                result.logits,
+                f"The final logits: highest at {_name(result, result.answer)}",
+            ),
         ):
             axes.plot(x, y[x], color=colour, linewidth=0.8)
-            _number_axis(axes, title, result.answer)
+            _number_axis(axes, title, result, x)
+        if result.classes:  # They have no low band.
+            low_axes.remove()
+            style.title(high_axes, f"The {high_count} largest")
     return figure
 
 
@@ -110,8 +119,21 @@ def _numbers_near(answer: int, count: int) -> np.ndarray:
     return np.arange(max(0, answer - _NEARBY_RADIUS), min(count, answer + _NEARBY_RADIUS + 1))
 
 
-def _number_axis(axes: Axes, title: str, answer: int) -> None:
-    axes.axvline(answer, color="k", linestyle=":", linewidth=1)
-    axes.set(xlabel="Number", ylabel="Logit")
+def _name(result: Reconstruction, index: Any) -> str:
+    return style.short(result.classes[index].strip(), 16) if result.classes else str(index)
+
+
+def _number_axis(
+    axes: Axes, title: str, result: ModuleLogits | Reconstruction, shown: np.ndarray
+) -> None:
+    axes.axvline(result.answer, color="k", linestyle=":", linewidth=1)
+    axes.set_ylabel("Logit")
+    _label_answers(axes, result.classes, shown)
     axes.margins(x=0)
     style.title(axes, title)
+
+
+def _label_answers(axes: Axes, classes: list[str] | None, shown: np.ndarray) -> None:
+    axes.set_xlabel("Class" if classes else "Number")
+    if classes:
+        style.label_classes(axes, classes[shown[0] : shown[-1] + 1], int(shown[0]))

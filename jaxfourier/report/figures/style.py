@@ -7,7 +7,7 @@ import io
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -26,7 +26,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxfourier.errors import InputError
-from jaxfourier.fourier.basis import high_band_start
+from jaxfourier.fourier.basis import Basis
 from jaxfourier.storage import PathLike, exists, locate, require_writable, write_file
 
 # The colours of the arms. Six are from Okabe and Ito, and colour-blind readers can tell them apart.
@@ -35,6 +35,8 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _OTHER_COLOURS = ("#882255", "#332288", "#117733", "#661100", "#AA4499", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _LABEL_SPACING = 0.1
+_MOST_CLASS_LABELS = 25
+_UNTURNED_CHARACTERS = 36
 _WIDTH_INCHES = 9.0
 _DPI = 150
 _CAPTION_COLUMNS = 135
@@ -155,24 +157,44 @@ def percent_axis(axes: Axes, label: str) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def period_ticks(size: int) -> tuple[list[int], list[str]]:
-    """Return tick positions and period labels for component 1 and those of the last digit."""
-    ticks = [size // 10 * multiple for multiple in range(1, 6)]
+def period_ticks(basis: Basis) -> tuple[list[int], list[str]]:
+    """Return tick positions and period labels: component 1, and those of the last digit."""
+    size = basis.size
+    if basis.is_over_classes:
+        ticks = np.unique(np.linspace(1, size // 2, 6).round().astype(int)).tolist()[1:]
+    else:
+        ticks = [size // 10 * multiple for multiple in range(1, 6)]
     return [1, *ticks], [str(size), *(f"{size / k:.3g}" for k in ticks)]
 
 
-def period_axis(axes: Axes, size: int) -> None:
-    axes.set_xticks(*period_ticks(size))
-    axes.set(xlabel="Period (even steps in frequency)", xlim=(0.5, 0.51 * size + 0.5))
+def period_axis(axes: Axes, basis: Basis) -> None:
+    axes.set_xticks(*period_ticks(basis))
+    end = basis.size // 2 if basis.is_over_classes else 0.51 * basis.size
+    axes.set(xlabel="Period (even steps in frequency)", xlim=(0.5, end + 0.5))
+
+
+def spectrum_line(basis: Basis) -> dict[str, Any]:
+    """Return the options that mark each component, if the classes have only a few."""
+    return {"marker": "."} if basis.is_over_classes and basis.size <= 100 else {}
+
+
+def label_classes(axes: Axes, labels: Sequence[str], first: int = 0) -> None:
+    """Put the user's texts along the x axis, or some of them if there are many."""
+    indices = range(0, len(labels), math.ceil(len(labels) / _MOST_CLASS_LABELS))
+    texts = [short(" ".join(labels[index].split()), 12) for index in indices]
+    rotation = 90 if sum(map(len, texts)) > _UNTURNED_CHARACTERS else 0
+    ticks = [first + index for index in indices]
+    axes.set_xticks(ticks, texts, rotation=rotation, fontsize=8, parse_math=False)
 
 
 def top_legend(figure: Figure, axes: Axes, *more: Artist) -> None:
     """Add one legend above all panels, with the labels of the panel `axes`."""
     handles = [*axes.get_legend_handles_labels()[0], *more]
     if axes.figure is not figure:
-        axes.legend(handles=handles, frameon=False)
+        show_literally(axes.legend(handles=handles, frameon=False))
         return
     legend = figure.legend(handles=handles, ncols=len(handles), **ABOVE)
+    show_literally(legend)
     for handle in legend.legend_handles:
         if isinstance(handle, Line2D):  # Grey, because it represents the lines of every arm.
             handle.set_color("0.25")
@@ -189,8 +211,8 @@ def band(axes: Axes, x: Any, mean: Any, deviation: Any, colour: str, alpha: floa
     axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=alpha, linewidth=0)
 
 
-def shade_low_band(axes: Axes, size: int) -> None:
-    axes.axvspan(0, high_band_start(size) - 0.5, color="0.93", linewidth=0, zorder=0)
+def shade_low_band(axes: Axes, basis: Basis) -> None:
+    axes.axvspan(0, basis.first_high_component - 0.5, color="0.93", linewidth=0, zorder=0)
 
 
 def label_periods(axes: Axes, size: int, peaks: Iterable[tuple[float, float]], colour: str) -> None:

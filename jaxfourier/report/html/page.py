@@ -23,6 +23,7 @@ from jaxfourier.analyses.modular.circuits import Circuit, leading
 from jaxfourier.analyses.modular.neurons import WELL_FITTED
 from jaxfourier.analyses.neurons.survey import KEPT_ACCURACY_SHARE, PATCHED
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
+from jaxfourier.config.settings import FILES, GENERATING_KEYS
 from jaxfourier.fourier.significance import LEVEL
 from jaxfourier.report import views
 from jaxfourier.report.data.documents import claims_document, study_documents
@@ -41,9 +42,8 @@ from jaxfourier.studies.arm_results import ArmResults
 from jaxfourier.studies.claims.addition import addition_claims
 from jaxfourier.studies.claims.grokking import grokking_claims
 from jaxfourier.studies.contrasts import Interval
-from jaxfourier.studies.pooling import arms_with, circuits_of
+from jaxfourier.studies.pooling import arms_with, circuits_of, notes_of
 from jaxfourier.studies.study_results import StudyResults
-from jaxfourier.tasks.dataset import example_problem
 
 _LOSSLESS_WEBP = {"lossless": True, "method": 1, "quality": 20}
 _MAX_WEBP_HEIGHT = 16_383
@@ -132,6 +132,7 @@ def write_report(
         circuits=circuits,
         detailed=detailed,
         left_out=analyses.left_out,
+        notes=notes_of(arms[:ARMS_IN_DETAIL]),
         pictures=pictures,
         shared_settings=shared,
         differing_settings=differing,
@@ -197,8 +198,11 @@ def _split_settings(arms: list[ArmResults]) -> tuple[Mapping[str, Any], list[str
     """Return the settings that all arms share, and the keys of the settings that differ."""
     first = arms[0].settings
     differing = [key for key in first if any(arm.settings[key] != first[key] for arm in arms)]
+    left_out = set(differing)
+    if all(arm.settings["task.name"] == FILES for arm in arms):
+        left_out |= {f"task.{key}" for key in GENERATING_KEYS}
     shared = {key: value for key, value in first.items() if value is not None}
-    return {key: value for key, value in shared.items() if key not in differing}, differing
+    return {key: value for key, value in shared.items() if key not in left_out}, differing
 
 
 def page_template() -> jinja2.Template:
@@ -215,7 +219,6 @@ def page_template() -> jinja2.Template:
         "field": _field_spread,
         "interval": _format_interval,
         "setting": _format_setting,
-        "example": example_problem,
     }
     environment.tests["telling"] = ablation_figures.is_informative
     constants = {

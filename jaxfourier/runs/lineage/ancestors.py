@@ -25,6 +25,11 @@ def ancestor_of(name: str, task: TaskSettings, tokenizer: Tokenizer) -> Ancestor
     return Ancestor(name=name, task=table, numbers=len(tokenizer.number_ids))
 
 
+def task_of_ancestor(ancestor: Ancestor) -> TaskSettings:
+    # A task without an order stores none, and its other keys give that default again.
+    return TaskSettings.model_validate(ancestor["task"])
+
+
 def distinct(ancestors: Iterable[Ancestor]) -> list[Ancestor]:
     """Keep the first ancestor of each task. Along a chain of runs, the list would keep doubling."""
     first_by_task: dict[tuple[str, int], Ancestor] = {}

@@ -16,6 +16,7 @@ from jaxfourier.runs.lineage.ancestors import Ancestor
 from jaxfourier.runs.lineage.leaks import leaked
 from jaxfourier.runs.lineage.parents import BASE, SOURCE, Parent, matching_numbers
 from jaxfourier.tasks.dataset import Dataset, build_dataset
+from jaxfourier.tasks.files.splitting import task_files
 
 logger = logging.getLogger(__name__)
 
@@ -74,12 +75,12 @@ def check_donor(donor: Parent, config: TransformerConfig, dataset: Dataset) -> N
 def leaked_test_prompts(
     arm: str, task: TaskSettings, ancestors: Sequence[Ancestor], dataset: Dataset
 ) -> Bool[np.ndarray, " test_prompts"]:
-    """Return which test prompts an ancestor was trained on, and warn if there is a leak."""
-    splits = ((split.operands, split.answers) for split in (dataset.validation, dataset.test))
-    validation, test = leaked(ancestors, task, *splits)
+    """Return which test prompts are in the training file or an ancestor's training set."""
+    splits = (dataset.problems.take(split.rows) for split in (dataset.validation, dataset.test))
+    validation, test = (leaked(ancestors, task, problems) for problems in splits)
     if validation.any() or test.any():
         logger.warning("Arm %s: %s", arm, _leak_warning(ancestors, validation, test))
-    return test
+    return test | task_files(task).is_leaked[dataset.test.rows] if task.files else test
 
 
 def _leak_warning(ancestors: Sequence[Ancestor], validation: np.ndarray, test: np.ndarray) -> str:

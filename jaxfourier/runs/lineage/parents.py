@@ -13,6 +13,7 @@ import safetensors.numpy
 from jaxtyping import Int
 
 from jaxfourier import storage
+from jaxfourier.config.problem_files import with_digests_of
 from jaxfourier.config.settings import BUILTIN_BASES, DEFAULT_BASE, SIBLING, Arm, ModelSettings
 from jaxfourier.config.study import Study
 from jaxfourier.errors import InputError
@@ -142,12 +143,16 @@ def with_inherited_keys(study: Study, out: RunFolder | None) -> Study:
     """Return the study with the settings that its arms inherit from their bases.
 
     An arm whose base is a run takes that run's weights and attention rate, unless it sets them
-    itself. An arm whose base was written by `export` takes its weights in the same way.
+    itself. An arm whose base was written by `export` takes its weights in the same way. A file of
+    problems that is gone takes the digest that it has in `out`, so that the folder's copy is used.
     """
     begun = out.arm_records() if out else {}
     arms = dict(study.arms)
+    if out and begun and any(arm.task.files for arm in arms.values()):
+        begun_arms = out.study().arms.values()
+        arms = {name: with_digests_of(arm, begun_arms) for name, arm in arms.items()}
     is_export = cache(_is_export)
-    for name, arm in study.with_parents(None).items():
+    for name, arm in replace(study, arms=arms).with_parents(None).items():
         model = arm.model
         if out and name in begun:
             parent = out.arm(name) if BASE in begun[name].parents else None

@@ -167,7 +167,8 @@ def _scratch_baselines(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults,
     for arm in arms:
         arm_budget = budget(arm)
         baselines = [other for other_budget, other in scratch if other_budget == arm_budget]
-        if arm.start == "frozen" and baselines and _is_addition(arm.settings["task.name"]):
+        is_pair_sum = _is_addition(arm.settings["task.name"]) and arm.settings["task.operands"] == 2
+        if arm.start == "frozen" and baselines and is_pair_sum:
             yield arm, max(baselines, key=lambda other: other.val_accuracy.mean or 0)
 
 

@@ -143,7 +143,8 @@ class NumberEncoding(Tokenizer):
 
     def teacher_forced(self, prompts: Prompts, targets: Targets) -> Shaped[np.ndarray, "prompts _"]:
         """Return the model's inputs: each prompt, followed by its answer without the end mark."""
-        return followed_by(prompts, np.where(targets != self.end_id, targets, PADDING))
+        has_next = targets[:, 1:] != PADDING
+        return followed_by(prompts, np.where(has_next, targets[:, :-1], PADDING))
 
     def target_classes(self, targets: Targets, tokens: Int[np.ndarray, " _rows"]) -> Targets:
         """Return each target's index among the logits, if those are the logits of `tokens`."""

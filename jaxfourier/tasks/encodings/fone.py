@@ -39,7 +39,7 @@ class FourierEncoding(SeparateNumbers):
         if task.reverse_answer:
             raise InputError("task.reverse_answer is for answers of several tokens. Leave it out.")
         lowest, highest = task_of(task).answer_range(task)
-        digits = max(len(str(max(highest, -lowest))), task.digits or len(str(task.max_operand)))
+        digits = max(len(str(max(highest, -lowest))), task_of(task).operand_digits(task))
         return cls(plain, digits, is_signed=lowest < 0)
 
     def check_arm(self, arm: Arm) -> None:

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import cache
 
 import jax
@@ -16,10 +17,12 @@ from jaxfourier.memory import is_out_of_memory
 from jaxfourier.models.hf.repository import Repository
 from jaxfourier.runs.arm_files import are_readable, starts_to_keep, write_arm_files
 from jaxfourier.runs.folder import RunFolder
+from jaxfourier.runs.lineage.ancestors import task_of_ancestor
 from jaxfourier.runs.lineage.parents import BASE, write_start
 from jaxfourier.runs.run import have_ended
 from jaxfourier.signals import stop_requests
 from jaxfourier.tasks.dataset import example_problem, wordings
+from jaxfourier.tasks.files.splitting import task_files
 from jaxfourier.training.loop import train_loop
 from jaxfourier.training.loop.callbacks import Callback, RunLogs
 from jaxfourier.training.loop.progress import ProgressDisplay
@@ -109,17 +112,19 @@ def _why_unreadable(base: str, revision: str | None) -> str | None:
 
 def _show_problems(arms: Iterable[ArmSpec]) -> None:
     """Log an example problem, so that a template that contradicts its task is seen at once."""
-    first_arms: dict[tuple[str, int], str] = {}
+    first_arms: dict[tuple[str, int | str], str] = {}
     for arm in itertools.islice(arms, _ARMS_SHOWN):
         first_arms.setdefault(example_problem(arm.settings.task), arm.name)
     for problem, name in first_arms.items():
         of_arm = f" of arm {name}" if len(first_arms) > 1 else ""
-        logger.info("A problem%s: %.200a has the answer %d.", of_arm, *problem)
+        logger.info("A problem%s: %.200a has the answer %.200a.", of_arm, *problem)
 
 
 def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic: bool) -> None:
     records = {arm.name: arm.record for arm in arms}
     new_arms = folder.claim(records)
+    ancestors = (task_of_ancestor(each) for arm in arms for each in arm.lineage.ancestors)
+    folder.keep_problem_files([*(arm.settings.task for arm in arms), *ancestors])
     for arm in arms:
         tokens = arm.loader.trained_tokens, arm.loader.head_tokens
         for run in (folder.run(arm.name, seed) for seed in arm.settings.seeds):
@@ -142,6 +147,9 @@ def _record(folder: RunFolder, study: Study, arms: list[ArmSpec], deterministic:
             if arm.base.embedding_model
             else None,
             "templates": wordings(arm.settings.task),
+            "overlap": asdict(task_files(arm.settings.task).overlap)
+            if arm.settings.task.files
+            else None,
         }
         for arm in arms
     }

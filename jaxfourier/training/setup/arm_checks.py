@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfourier.config.settings import (
     BUILTIN_BASES,
+    OPERAND_NAMES,
     Arm,
     ModelSettings,
     SplitSettings,
@@ -17,7 +18,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.weights import weight_shapes
 from jaxfourier.tasks.custom import is_symmetric
-from jaxfourier.tasks.dataset import Dataset, prompt_text
+from jaxfourier.tasks.dataset import Dataset
 from jaxfourier.tasks.wording import misleading_template
 
 MAX_STEPS = 1_000_000_000
@@ -36,7 +37,9 @@ def task_fault(task: TaskSettings, dataset: Dataset) -> str | None:
             "the task's function is symmetric, so its test split would hold mirror images of "
             "training pairs. Set task.symmetric = true, which keeps the two in one split."
         )
-    return None if task.modulus else misleading_template(task) or _ambiguity(task, dataset)
+    if task.modulus or task.files:  # The problems in files are counted, and not refused.
+        return None
+    return misleading_template(task) or _ambiguity(task, dataset)
 
 
 def check_steps(total_steps: int, warmup_steps: int) -> None:
@@ -94,10 +97,13 @@ def _ambiguity(task: TaskSettings, dataset: Dataset) -> str | None:
     if not clashes.any():
         return None
     one, other = (int(indices[clashes.argmax()]) for indices in (first, second))
-    (a, b), (c, d) = examples.operands[[one, other]].tolist()
-    prompt = prompt_text(task, int(examples.templates[one]), a, b)
+    [prompt] = dataset.problems.texts(examples.rows[[one]])
+    first_values, second_values = (
+        ", ".join(f"{name} = {value}" for name, value in zip(OPERAND_NAMES, row, strict=False))
+        for row in examples.operands[[one, other]].tolist()
+    )
     return (
-        f"task.templates gives the same prompt, {prompt!r:.80}, for a = {a}, b = {b} and for "
-        f"a = {c}, b = {d}. So prompts have two answers, or stand in two splits. Put a space or a "
+        f"task.templates gives the same prompt, {prompt!r:.80}, for {first_values} and for "
+        f"{second_values}. So prompts have two answers, or stand in two splits. Put a space or a "
         "sign between {a} and {b}, and keep them in one order."
     )

@@ -24,6 +24,7 @@ from jaxfourier.runs.folder import ArmRecord, RunFolder
 from jaxfourier.runs.lineage.checks import check_donor, leaked_test_prompts, parent_warnings
 from jaxfourier.runs.lineage.parents import SOURCE
 from jaxfourier.runs.lineage.resolving import Lineage
+from jaxfourier.tasks.files.splitting import task_files
 from jaxfourier.tasks.modular import form_of
 from jaxfourier.tasks.tokenizer import PADDING
 from jaxfourier.training.setup.arm_checks import check_steps, config_warnings, frozen_weights
@@ -160,6 +161,10 @@ def arm_specs(
             *parent_warnings(settings, parents, spec.loader.dataset),
         ):
             shared.once(("warning", text), partial(logger.warning, "Arm %s: %s", name, text))
+        if settings.task.files:
+            overlap = task_files(settings.task).overlap
+            log = logger.info if overlap.is_clean else logger.warning
+            shared.once(("overlap", overlap), partial(log, "Arm %s: %s", name, overlap))
         specs.append(spec)
     return specs
 
@@ -188,7 +193,8 @@ def _build(name: str, arm: Arm, task: TaskSetup, code: UserCode, shared: Shared)
     is_tabled = _is_tabled(arm, config)
     loader = _loader(name, arm, task, rows, train.pack and not is_tabled, shared)
     custom_loss, loss_fingerprint = _custom_loss(arm, config, loader, rows, code, shared)
-    has_dynamics = not arm.task.modulus and not arm.task.number_tokens
+    answers = dataset.answer_format
+    has_dynamics = answers.is_plain_number and not (arm.task.modulus or answers.has_several_tokens)
     step_config = StepConfig(
         config=replace(config, vocabulary=len(rows.embedding), head_rows=len(rows.head)),
         classes=rows.classes,

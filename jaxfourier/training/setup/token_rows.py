@@ -39,7 +39,7 @@ def choose_token_rows(
     Rows that never get a gradient are left out, if the optimiser's effect on such a row is known.
     """
     encoding = dataset.tokenizer
-    answers = encoding.answer_ids if arm.task.number_tokens else encoding.number_ids
+    answers = dataset.answer_format.tokens
     # An edited or a copied row must be in the checkpoints, even if no prompt has it.
     copied = [encoding.spaced_number_ids] if arm.embedding.is_from_a_run else []
     reached = np.concatenate([dataset.token_ids, answers, *scope.tokens.values(), *copied])

@@ -1,0 +1,1 @@
+"""Problems from the user's own files: reading them, splitting them and checking them."""
