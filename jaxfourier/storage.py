@@ -3,13 +3,11 @@
 A write is atomic: the file is either complete or absent. A finished write survives a power cut.
 """
 
-import csv
 import errno
 import json
 import os
 import re
 import tempfile
-import threading
 import uuid
 import zlib
 from collections import deque
@@ -31,8 +29,6 @@ CONCURRENT_TASKS = 32
 # A file system, or Windows, reports one of these errors if it cannot flush a folder.
 _CANNOT_FLUSH_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF)
 _BUCKET_PATH = re.compile(r"gs://[a-z0-9][\w.-]+(/[^*?#\[\]\n]*)?")
-
-_CSV_LIMIT_LOCK = threading.Lock()
 
 _guards: dict[Path, Callable[[Path], None]] = {}
 
@@ -150,17 +146,6 @@ def decoded(content: bytes, errors: str = "strict") -> str:
     PowerShell redirects output as UTF-16, and Notepad may add a byte-order mark.
     """
     return content.decode(json.detect_encoding(content), errors)
-
-
-@contextmanager
-def large_csv_cells() -> Iterator[None]:
-    """Lift the csv module's limit on a cell's size. The whole process shares that limit."""
-    with _CSV_LIMIT_LOCK:
-        previous_limit = csv.field_size_limit(2**31 - 1)
-        try:
-            yield
-        finally:
-            csv.field_size_limit(previous_limit)
 
 
 def read_json(path: Path) -> Any:

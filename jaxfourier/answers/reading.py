@@ -3,7 +3,6 @@
 import ast
 import csv
 import io
-import json
 import logging
 import re
 import shlex
@@ -16,18 +15,14 @@ from jaxfourier import storage
 from jaxfourier.answers.columns import Columns, Fields, column_name, is_cut_off
 from jaxfourier.answers.numerals import whole_number
 from jaxfourier.errors import InputError
+from jaxfourier.tasks.files import syntax
 
 MAX_FILE_BYTES = 256 * 10**6
 
-_DELIMITERS = ",;\t|"
-_LINES_BEFORE_HEADER = 100
-_COMMENT_PREFIXES = ("# ", "```")
 _SETTINGS = ("via", "shots", "chat", "step", "revision", "dtype", "route", "weights", "fingerprint")
 # For these, a line without a value differs from a line with one.
 _OPTIONAL_SETTINGS = ("reasoning_effort", "enable_thinking")
 
-# Numbers stay as they are written, so that all formats read them by the same rules.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)
 _JSON_START = re.compile(r"\s*(?:\[\s*\{|\{[ \t]*\n)")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:# |```).*)*+")
 # A comma without a space comes last, since it may stand inside a number.
@@ -72,7 +67,7 @@ def read_rows(path: Path, given: Mapping[str, str] | None = None) -> list[Row]:
     # A stray byte of another encoding is never a digit, so replacing it changes no number.
     text = storage.decoded(_content(path), errors="replace")
     lines = io.StringIO(text, newline=None).readlines()
-    with storage.large_csv_cells():
+    with syntax.large_csv_cells():
         records = list(_records(path, lines, columns))
     file_columns = list(dict.fromkeys(key for record in records for key in record.fields))
     if reply_column := columns.rival_answer_column(file_columns):
@@ -121,7 +116,7 @@ def _records(path: Path, lines: Sequence[str], columns: Columns) -> Iterator[_Re
         headers.append(list(filter(None, names or ())))
         return not columns.missing(headers[-1])
 
-    for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+    for index, line in enumerate(lines[: syntax.LINES_BEFORE_HEADER]):
         if line.strip() and _JSON_START.match("".join(lines[index : index + 10])):
             values = list(_json_values(path, "\n" * index + "".join(lines[index:])))
             if any(fits(_fields(value)) for _, _, value in values):
@@ -134,7 +129,7 @@ def _records(path: Path, lines: Sequence[str], columns: Columns) -> Iterator[_Re
             if fits(fields):
                 return _json_records(lines, index)
             continue
-        for delimiter in _DELIMITERS:
+        for delimiter in syntax.DELIMITERS:
             if fits(header := _header(line, delimiter)):
                 return _csv_records(path, lines, index, header, delimiter, columns)
     # The likely header lacks the fewest needed columns. Ties go to the first of the widest lines.
@@ -177,7 +172,7 @@ def _csv_records(
     line = start + 2
     try:
         for cells in reader:
-            is_comment = len(cells) == 1 and cells[0].startswith(_COMMENT_PREFIXES)
+            is_comment = len(cells) == 1 and cells[0].startswith(syntax.COMMENT_PREFIXES)
             if (
                 any(map(str.strip, cells))
                 and not is_comment
@@ -191,17 +186,14 @@ def _csv_records(
                     )
             line = start + 2 + reader.line_num
     except csv.Error as error:
-        raise InputError(
-            f"Line {line} of {path} is not valid CSV ({error}). Check its quotation marks: a cell "
-            "that starts with one ends with one, and those inside it are doubled."
-        ) from error
+        raise syntax.invalid_csv(str(path), line, error) from error
 
 
 def _json_records(lines: Sequence[str], start: int) -> Iterator[_Record]:
     for index, line in enumerate(map(str.strip, lines)):
         if (
             not line
-            or line.startswith(_COMMENT_PREFIXES)
+            or line.startswith(syntax.COMMENT_PREFIXES)
             or (index < start and not line.startswith("{"))
         ):
             continue
@@ -220,15 +212,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, str, Any]]:
             continue
         line += text.count("\n", counted_up_to, position)
         counted_up_to = position
-        try:
-            value, end = _JSON.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"Line {error.lineno} of {path} is not valid JSON ({error.msg}, column "
-                f"{error.colno}). Mend it there, or save the file again if it was cut short."
-            ) from error
-        except RecursionError as error:
-            raise InputError(f"Line {line} of {path} is nested too deeply.") from error
+        value, end = syntax.json_value_at(str(path), text, position, line)
         if isinstance(value, list) and position >= array_end:
             # The array is read again item by item, to get each item's line number.
             array_end = end
@@ -248,7 +232,7 @@ def _json_record(line: int, text: str, fields: Fields | None) -> _Record:
 
 def _json_object(line: str) -> dict[str, str] | None:
     try:
-        return _fields(_JSON.decode(line.lstrip("\ufeff")))
+        return _fields(syntax.JSON.decode(line.lstrip("\ufeff")))
     except (ValueError, RecursionError):
         return None
 

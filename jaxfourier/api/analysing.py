@@ -328,7 +328,7 @@ def _run(
     revision_of = {revision_name(title, revision): revision for revision in revisions}
     by_revision = [Revision.of(revision_of[run.name], run) for run in runs if revision_of]
     comparison = over_revisions(by_revision) if len(by_revision) > 1 else None
-    notes = {"notes": {"notes": notes_of(arms)}} if notes_of(arms) else {}
+    notes = {"notes": {"notes": texts}} if (texts := notes_of(arms)) else {}
     if page is not None:
         analyses = Analyses(arms, left_out, revisions=comparison)
         return write_report(page, title, analyses, pdf=pdf)[0] | notes

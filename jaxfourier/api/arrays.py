@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -25,7 +24,7 @@ from jaxfourier.analyses.core import needs
 from jaxfourier.analyses.core.eval_set import EvalSet, PromptRequest
 from jaxfourier.analyses.core.runner import run_analyses
 from jaxfourier.analyses.core.table import Inputs, Request
-from jaxfourier.analyses.core.task_choice import TaskChoice
+from jaxfourier.analyses.core.task_choice import TaskChanges, TaskChoice
 from jaxfourier.analyses.core.task_scores import TaskScores, guess_accuracy
 from jaxfourier.analyses.neurons.survey import Neurons
 from jaxfourier.analyses.probing.digit_probes import DigitProbes
@@ -646,10 +645,10 @@ def _grid_prompts(
     model: Model, task: TaskChoice, problems: ProblemSource, variables: object, place: int
 ) -> EvalSet:
     """Return the prompts of all splits, unless a built-in task can word every pair by itself."""
-    request = partial(PromptRequest, task=task, problems=problems, place=place)
-    own_task = None if variables or problems is not None else request().select(model).task
-    is_of_pairs = own_task and not own_task.files and own_task.operands == 2
-    return request(split="test" if is_of_pairs else "all").build(model)
+    uses_task = problems is None and not variables
+    is_of_pairs = uses_task and TaskChanges(task, has_shots=False).for_analysis(model).is_of_pairs
+    split = "test" if is_of_pairs else "all"
+    return PromptRequest(task=task, problems=problems, split=split, place=place).build(model)
 
 
 def steering(

@@ -234,6 +234,11 @@ class TaskSettings(_Table):
         return bool(self.digits) or self.operands > 2
 
     @property
+    def is_of_pairs(self) -> bool:
+        """Whether the problems are generated from two operands, which then identify each one."""
+        return not self.files and self.operands == 2
+
+    @property
     def operand_range(self) -> range:
         return (
             range(self.modulus) if self.modulus else range(self.min_operand, self.max_operand + 1)

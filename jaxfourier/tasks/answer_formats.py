@@ -1,6 +1,6 @@
 """Decides how a model writes the answers of some problems: as one token, or as several.
 
-`answer_format` makes that choice once, and training, the analyses and generation all follow it.
+That choice is made once, and training, the analyses and generation all follow it.
 """
 
 import itertools

@@ -144,11 +144,9 @@ def build_dataset(settings: TaskSettings, tokenizer: Tokenizer, context: int) ->
     return encode_dataset(problems, format_of_task(settings, encoding), context)
 
 
-def encode_dataset(
-    problems: Problems, answer_format: AnswerFormat, context: int, preamble: int = 0
-) -> Dataset:
+def encode_dataset(problems: Problems, answer_format: AnswerFormat, context: int) -> Dataset:
     encoding = answer_format.encoding
-    examples = encode_problems(problems, answer_format, context, preamble)
+    examples = encode_problems(problems, answer_format, context)
     prompts, table = encoding.index_prompts(examples.prompts)
     examples = replace(examples, prompts=prompts)
     splits = {name: examples.take(rows) for name, rows in problems.splits.items()}

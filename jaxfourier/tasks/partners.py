@@ -22,7 +22,7 @@ def with_partners(problems: Problems, task: TaskSettings, tokenizer: Tokenizer) 
     """
     assert problems.templates is not None
     pool, pool_answers = possible_problems(task, tokenizer)
-    is_listed = not task.digits and task.operands == 2
+    is_listed = not task.is_sampled
     listed_answers = (
         dict(zip(map(tuple, pool.tolist()), pool_answers.tolist(), strict=True))
         if is_listed

@@ -51,7 +51,7 @@ class Quiz:
     @property
     def is_of_pairs(self) -> bool:
         """Whether the operands a and b identify each question."""
-        return bool(self.task and not self.task.files and self.task.operands == 2)
+        return bool(self.task and self.task.is_of_pairs)
 
     @property
     def identity(self) -> str:

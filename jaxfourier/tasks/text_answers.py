@@ -1,6 +1,7 @@
 """Compares a generated text with the right answer, as a whole and by its last number."""
 
 import re
+from collections.abc import Sequence
 
 # What makes 12 a part of a longer number, as in 12,000, 12.5 or 12/25.
 _MORE_DIGITS = r"(?:,[0-9]{3}(?![0-9])|[./][0-9]+)"
@@ -12,6 +13,14 @@ WORD_END = rf"(?!(?<=\w)\w|(?<=[0-9]){_MORE_DIGITS})"
 def last_number(text: str) -> str | None:
     """Return the last number in a text as it is written, or None if the text has none."""
     return next(reversed(_NUMBER.findall(text)), None)
+
+
+def last_number_accuracy(given: Sequence[str], right_answers: Sequence[str]) -> float | None:
+    """Return the share of texts whose last number is right, or None if an answer has no number."""
+    if not all(numbers := list(map(last_number, right_answers))):
+        return None
+    hits = sum(last_number(text) == number for text, number in zip(given, numbers, strict=True))
+    return hits / len(numbers)
 
 
 def answer_part(generated: str, right_answer: str) -> str:

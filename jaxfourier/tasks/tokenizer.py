@@ -32,6 +32,10 @@ class PromptError(InputError):
         self.index = index
 
 
+def last_positions(prompts: Prompts) -> Int[np.ndarray, " prompts"]:
+    return (prompts != PADDING).sum(axis=1) - 1
+
+
 def padded(encoded: Sequence[Sequence[int]]) -> Prompts:
     lengths = np.array(list(map(len, encoded)), int)
     ids = list(itertools.chain(*encoded))

@@ -14,7 +14,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.tasks.answer_formats import Scale
 from jaxfourier.tasks.files.columns import PLAIN_NUMBER
 from jaxfourier.tasks.table import TASKS
-from jaxfourier.tasks.text_answers import last_number
+from jaxfourier.tasks.text_answers import last_number_accuracy
 
 Record = Mapping[str, Any]
 
@@ -41,11 +41,10 @@ def score_replies(records: Sequence[Record]) -> FileErrors:
     errors = on_scale(model_errors(rows, misses), scale)
     if scale != "numbers":
         errors = replace(errors, multiple_of_10_share=Share(None, None, None), by_last_digit=[])
-    right_numbers = [last_number(record["expected"] or "") for record in records]
-    if scale == "unordered" and all(right_numbers):
-        given = (last_number(record["answer"]) for record in records)
-        hits = sum(one == other for one, other in zip(given, right_numbers, strict=True))
-        errors = replace(errors, last_number_accuracy=hits / len(records))
+    if scale == "unordered":
+        replies = [record["answer"] for record in records]
+        expected = [record["expected"] or "" for record in records]
+        errors = replace(errors, last_number_accuracy=last_number_accuracy(replies, expected))
     return FileErrors(
         **vars(errors),
         task=first["task"],

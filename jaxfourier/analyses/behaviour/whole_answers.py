@@ -26,7 +26,7 @@ from jaxfourier.inference.model import Model
 from jaxfourier.tasks.answer_formats import AnyText, SeveralTokens
 from jaxfourier.tasks.dataset import Examples
 from jaxfourier.tasks.sampling import lengths_of
-from jaxfourier.tasks.text_answers import answer_part, last_number
+from jaxfourier.tasks.text_answers import answer_part, last_number_accuracy
 from jaxfourier.tasks.tokenizer import PADDING
 
 _LOSS_BATCH = 128
@@ -49,9 +49,7 @@ class GeneratedAnswers:
     def last_number_accuracy(self) -> float | None:
         """The share of texts whose last number is right, if every right answer has a number."""
         truths = self.examples.answers.tolist()
-        if not isinstance(truths[0], str) or not all(numbers := list(map(last_number, truths))):
-            return None
-        return float(np.mean(np.array(list(map(last_number, self.given)), object) == numbers))
+        return last_number_accuracy(self.given, truths) if isinstance(truths[0], str) else None
 
 
 class PlaceAccuracy(Result[None]):

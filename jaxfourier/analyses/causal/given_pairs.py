@@ -102,13 +102,15 @@ def _encode_corrupt(model: Model, eval_set: EvalSet, paired: Problems, clean: Pr
     except InputError as error:
         raise Unanalysable(str(error)) from error
     clean_lengths, lengths = ((ids != PADDING).sum(axis=1) for ids in (clean, corrupt))
-    if index := _first_in_file(paired, clean_lengths != lengths):
+    if (index := _first_in_file(paired, clean_lengths != lengths)) is not None:
         raise Unanalysable(
-            f"{paired.where(index[0])} has a prompt of {clean_lengths[index[0]]} tokens and a "
-            f"corrupt_prompt of {lengths[index[0]]}. Patching needs the same length in both."
+            f"{paired.where(index)} has a prompt of {clean_lengths[index]} tokens and a "
+            f"corrupt_prompt of {lengths[index]}. Patching needs the same length in both."
         )
-    if index := _first_in_file(paired, (clean[:, : corrupt.shape[1]] == corrupt).all(axis=1)):
-        raise Unanalysable(f"{paired.where(index[0])} has its prompt as its corrupt_prompt too.")
+    if (
+        index := _first_in_file(paired, (clean[:, : corrupt.shape[1]] == corrupt).all(axis=1))
+    ) is not None:
+        raise Unanalysable(f"{paired.where(index)} has its prompt as its corrupt_prompt too.")
     return corrupt
 
 
@@ -117,19 +119,21 @@ def _corrupt_answers(eval_set: EvalSet, paired: Problems) -> Int[np.ndarray, " p
     if texts is None or not any(texts):
         return None
     classes = class_indices(eval_set.answer_format, [text or "" for text in texts])
-    if index := _first_in_file(paired, (classes == PADDING) & np.array(list(map(bool, texts)))):
+    if (
+        index := _first_in_file(paired, (classes == PADDING) & np.array(list(map(bool, texts))))
+    ) is not None:
         raise Unanalysable(
-            f"{paired.where(index[0])} has the corrupt_answer {texts[index[0]]!r:.80}, which "
+            f"{paired.where(index)} has the corrupt_answer {texts[index]!r:.80}, which "
             "is not one token of the same kind as the answers."
         )
     return classes
 
 
-def _first_in_file(problems: Problems, is_faulty: np.ndarray) -> list[int]:
-    """Return the faulty problem that comes first in the user's data, as a list of at most one."""
+def _first_in_file(problems: Problems, is_faulty: np.ndarray) -> int | None:
+    """Return the index of the faulty problem that comes first in the user's data, if any."""
     faulty = np.flatnonzero(is_faulty)
     order = np.argsort(problems.origins.numbers[faulty]) if problems.origins else slice(None)
-    return faulty[order][:1].tolist()
+    return int(faulty[order][0]) if len(faulty) else None
 
 
 def _partners_within(eval_set: EvalSet) -> tuple[Rows, Rows]:

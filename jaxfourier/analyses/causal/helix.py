@@ -13,7 +13,7 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
 from jaxfourier.models.sites import stream_sites
-from jaxfourier.tasks.tokenizer import PADDING, Prompts, padded
+from jaxfourier.tasks.tokenizer import PADDING, last_positions, padded
 
 PERIODS = (2, 5, 10, 100)
 PRINCIPAL_COMPONENTS = 100
@@ -82,7 +82,7 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
     if (fit_count := len(other_answers)) < MIN_OPERANDS:
         raise Unanalysable("too few pairs are left to fit it on.")
     prompts = padded([row[row != PADDING].tolist() for row in (*other_prompts, *pairs.clean)])
-    states = pairs.patcher.states(prompts, sites, _last_positions(prompts))
+    states = pairs.patcher.states(prompts, sites, last_positions(prompts))
     answers = np.concatenate([other_answers, pairs.answers])
     shuffled = np.concatenate([random.permutation(answers[:fit_count]), pairs.answers])
     progress = Progress(f"Helix of the answer in {pairs.model.name}", 4 * len(sites))
@@ -96,7 +96,7 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
         unexplained = np.square(patches[0] - patches[1]).mean(axis=0).sum()
         explained.append(max(0.0, 1 - unexplained / variance) if variance > 1e-12 else 0.0)
         rises.append(
-            [pairs.rise(site, _last_positions(pairs.corrupt), patch, progress) for patch in patches]
+            [pairs.rise(site, last_positions(pairs.corrupt), patch, progress) for patch in patches]
         )
     full_rise, helix_rise, pca_rise, shuffled_rise = np.array(rises).T
     return AnswerHelix(
@@ -108,10 +108,6 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
         pca=pca_rise,
         shuffled=shuffled_rise,
     )
-
-
-def _last_positions(prompts: Prompts) -> Int[np.ndarray, " prompts"]:
-    return (prompts != PADDING).sum(axis=1) - 1
 
 
 def fit_helix(pairs: Counterfactuals) -> Helix:

@@ -11,7 +11,7 @@ from jaxfourier.errors import Unanalysable
 from jaxfourier.inference.patching import Positions
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import stream_sites
-from jaxfourier.tasks.tokenizer import PADDING
+from jaxfourier.tasks.tokenizer import last_positions
 
 PLACES = ("operand", "answer")
 # How many of `_PERIODS` are rotated. The shifts are even, so period 2 does not change.
@@ -97,10 +97,10 @@ def steer(pairs: Counterfactuals) -> Steering:
     fit_prompts, fit_answers = pairs.other_problems(np.random.RandomState(0))
     if len(fit_answers) < 2:
         raise Unanalysable("too few pairs are left to fit it on.")
-    answer_states = patcher.states(fit_prompts, sites, _last_positions(fit_prompts))
+    answer_states = patcher.states(fit_prompts, sites, last_positions(fit_prompts))
     fits: list[tuple[States, np.ndarray, Positions]] = [
         (pairs.operand.states, pairs.operand.values, pairs.positions),
-        (answer_states, fit_answers, _last_positions(pairs.clean)),
+        (answer_states, fit_answers, last_positions(pairs.clean)),
     ]
     predicted, other = np.zeros((2, len(PLACES), len(TURNS), len(sites)))
     progress = Progress(f"Steering {pairs.model.name}", predicted.size)
@@ -117,7 +117,3 @@ def steer(pairs: Counterfactuals) -> Steering:
                 other[place, turn, depth] = is_other_shift.mean() / (len(SHIFTS) - 1)
                 progress.advance(1)
     return Steering(len(pairs), predicted, other)
-
-
-def _last_positions(prompts: np.ndarray) -> np.ndarray:
-    return (prompts != PADDING).sum(axis=1) - 1

@@ -64,7 +64,7 @@ class EvalSet:
     @property
     def pair_task(self) -> TaskSettings | None:
         """The task, if it is a built-in one of two operands. Any other pair can then be worded."""
-        return self.task if self.task and self.task.operands == 2 else None
+        return self.task if self.task and self.task.is_of_pairs else None
 
     @cached_property
     def operation(self) -> Task:

@@ -17,16 +17,11 @@ import numpy as np
 
 from jaxfourier.config.settings import DEFAULT_SEPARATOR, OPERAND_NAMES
 from jaxfourier.errors import InputError
-from jaxfourier.storage import large_csv_cells
+from jaxfourier.tasks.files import syntax
 from jaxfourier.tasks.files.columns import Cells, ColumnNames, problems_of, require_size
 from jaxfourier.tasks.problems import Origins, Problems, column_key
 
-_DELIMITERS = ",;\t|"
-_LINES_BEFORE_HEADER = 100
-_COMMENT_PREFIXES = ("# ", "```")
 _TEXT_COLUMNS = ("prompt", "answer", "corrupt_prompt", "corrupt_answer")
-# Numbers stay as they are written, so that all formats read them by the same rules.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)
 _JSON_START = re.compile(r'[\s\ufeff]*(?:\[\s*)?\{\s*"|\s*\[\s*"')
 _BETWEEN_JSON_VALUES = re.compile(r"(?:[\s,\[\]\ufeff]|(?:# |```).*)*+")
 # After a number or a bracket, a minus is the operator.
@@ -41,7 +36,7 @@ Record = tuple[int, Mapping[str, str]]
 def parse_file(name: str, content: bytes, names: ColumnNames, separator: str) -> Problems:
     """Return the problems in a file's content."""
     try:
-        with large_csv_cells():
+        with syntax.large_csv_cells():
             cells, line_numbers = collect(name, _records(name, content, names, separator))
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 text. Save it as CSV or text in UTF-8.") from error
@@ -96,14 +91,14 @@ def _lines(content: bytes) -> Iterator[str]:
 
 def _records(name: str, content: bytes, names: ColumnNames, separator: str) -> Iterator[Record]:
     """Find the header or the first JSON value, and return the records from there on."""
-    first_lines = list(itertools.islice(_lines(content), _LINES_BEFORE_HEADER))
+    first_lines = list(itertools.islice(_lines(content), syntax.LINES_BEFORE_HEADER))
     for index, line in enumerate(first_lines):
         if line.strip() and _JSON_START.match("".join(first_lines[index : index + 10])):
             _refuse_separator(name, separator, "is JSON")
             return _json_records(
                 name, "".join(itertools.islice(_lines(content), index, None)), index, names
             )
-        for delimiter in _DELIMITERS:
+        for delimiter in syntax.DELIMITERS:
             if not names.missing(list(map(column_key, _split(line, delimiter)))):
                 _refuse_separator(name, separator, "is a table")
                 return _csv_records(name, content, index, delimiter, names)
@@ -138,7 +133,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _likely_header(lines: Sequence[str], separator: str) -> list[str] | None:
     """Return the first row of a table whose columns have other names, if these lines are one."""
     for index, line in enumerate(lines[:-1]):
-        for delimiter in _DELIMITERS:
+        for delimiter in syntax.DELIMITERS:
             header, row = (_split(text, delimiter) for text in lines[index : index + 2])
             are_names = all(len(cell.split()) <= 3 and not cell[:1].isdigit() for cell in header)
             if len(header) == len(row) > 1 and are_names and separator not in line:
@@ -172,7 +167,9 @@ def _csv_records(
     number = start + 2
     try:
         for cells in reader:
-            is_comment = width > 1 and len(cells) == 1 and cells[0].startswith(_COMMENT_PREFIXES)
+            is_comment = (
+                width > 1 and len(cells) == 1 and cells[0].startswith(syntax.COMMENT_PREFIXES)
+            )
             if not is_comment and "".join(row_lines).strip("\ufeff\n") != header_line.rstrip("\n"):
                 if any(map(str.strip, cells[width:])):
                     raise InputError(
@@ -187,10 +184,7 @@ def _csv_records(
             number += len(row_lines)
             row_lines.clear()
     except csv.Error as error:
-        raise InputError(
-            f"Line {number} of {name} is not valid CSV ({error}). Check its quotation marks: a "
-            "cell that starts with one ends with one, and those inside it are doubled."
-        ) from error
+        raise syntax.invalid_csv(name, number, error) from error
 
 
 def _refuse_unclear_spaces(
@@ -222,15 +216,7 @@ def _json_records(name: str, text: str, start: int, names: ColumnNames) -> Itera
                 '{"prompt": "1+2=", "answer": "3"}.'
             )
         counted_up_to = position
-        try:
-            value, position = _JSON.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"Line {start + error.lineno} of {name} is not valid JSON ({error.msg}, column "
-                f"{error.colno}). Mend it there, or save the file again if it was cut short."
-            ) from error
-        except RecursionError as error:
-            raise InputError(f"Line {number} of {name} is nested too deeply.") from error
+        value, position = syntax.json_value_at(name, text, position, number, lines_before=start)
         if isinstance(value, dict):  # Python would spell these with a capital.
             value |= {key: json.dumps(cell) for key, cell in value.items() if type(cell) is bool}
         yield number, cells_of(f"Line {number} of {name}", value, names)
@@ -247,7 +233,7 @@ def _text_records(name: str, content: bytes, separator: str | None) -> Iterator[
     count = 0
     for number, text in enumerate(_lines(content), 1):
         line = text.removesuffix("\n").lstrip("\ufeff")
-        if not line.strip() or line.startswith(_COMMENT_PREFIXES):
+        if not line.strip() or line.startswith(syntax.COMMENT_PREFIXES):
             continue
         if separator is None:
             yield number, {"prompt": line}
@@ -260,7 +246,7 @@ def _text_records(name: str, content: bytes, separator: str | None) -> Iterator[
             raise _line_without_answer(name, number, separator)
         if not question.strip():
             raise InputError(f"Line {number} of {name} has an empty prompt.")
-        if answer[:1] in tuple(_DELIMITERS):
+        if answer[:1] in tuple(syntax.DELIMITERS):
             raise InputError(
                 f"Line {number} of {name} looks like a row of a table, but the file has no header "
                 f"with a column prompt. Start it with prompt{answer[0]}answer, or give --column."
