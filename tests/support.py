@@ -62,6 +62,13 @@ def tiny_tokenizer():
     return tokenizer
 
 
+def digit_tokenizer():
+    """The tiny tokenizer, with a token for each digit of a number."""
+    tokenizer, parts = tiny_tokenizer(), tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = parts.Sequence([parts.Digits(True), tokenizer.pre_tokenizer])
+    return tokenizer
+
+
 NUMBER_IDS = list(map(tiny_tokenizer().token_to_id, map(str, range(NUMBERS))))
 
 

@@ -1,33 +1,26 @@
 """Greedy decoding, for answers of any number of tokens.
 
-It repeats the second stage of `decoding.py`. The KV cache has spare rows for the keys and values of
-each step.
+This module decides which tokens may be written and where an answer ends. `decoders.py` takes the
+steps.
 """
 
 import itertools
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Int
 
-from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError, require_count
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import batches, default_batch_size
-from jaxfourier.inference.decoding import Prefill
-from jaxfourier.inference.forward import forward, unembed
-from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.models.context import KVCache, LastTokens
+from jaxfourier.inference.decoders import CachedDecoder, Decoder, HookedDecoder
+from jaxfourier.inference.decoding import Prefill, SiteHooks
+from jaxfourier.inference.model import Model
 from jaxfourier.models.hf.resolving import GENERATION_CONFIG, chat_prompts
 from jaxfourier.tasks.answer_formats import AnyText, SeveralTokens
-from jaxfourier.tasks.packing import NO_ROW
 from jaxfourier.tasks.quiz import Question, as_chat, encode_shots, naming_origins
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
@@ -75,12 +68,14 @@ def generate(
     max_tokens: int,
     chat: bool = False,
     template_options: Mapping[str, Any] | None = None,
+    hooks: SiteHooks | None = None,
 ) -> Iterator[list[Generation]]:
     """Yield the greedy answers to the questions, one batch at a time.
 
     An answer ends at an end token or, outside a `chat`, at the end of its line. Without few-shot
     examples, empty lines before the answer are skipped, since nothing tells the model to answer on
     the same line. In a chat, the `template_options` are variables of the chat template.
+    A user's `hooks` get all the questions in one batch.
     """
     if not questions:
         return
@@ -100,22 +95,24 @@ def generate(
     if not run:
         model.note_unapplied_settings()
     own_format = model.answer_format
-    room = own_format.most_tokens if isinstance(own_format, SeveralTokens) else max_tokens
-    for indices, prefilled in _prefilled(model, preamble, prompts, max(room, max_tokens)):
+    if isinstance(own_format, SeveralTokens):
+        steps = own_format.most_tokens
+    else:
+        steps = 1 if own_format else max_tokens
+    for indices, decoder in _decoders(model, preamble, prompts, steps, hooks):
         if run and isinstance(own_format, AnyText):
-            answers = _decode_texts(model, prefilled, own_format, run.head)
+            answers = _decode_texts(model, decoder, own_format, run.head)
         elif run and isinstance(own_format, SeveralTokens):
             answers = [
                 (model.tokenizer.decode(ids) if value is None else str(value), is_cut)
-                for value, ids, is_cut in _decode_numbers(model, prefilled, own_format, run.head)
+                for value, ids, is_cut in _decode_numbers(model, decoder, own_format, run.head)
             ]
-        elif run and own_format:
-            answers = _one_token(
-                model, prefilled, own_format.tokens if run.head == "numbers" else None
-            )
+        elif run and own_format:  # It was never trained to stop after its one token.
+            chosen = decoder.next_tokens(own_format.tokens if run.head == "numbers" else None)
+            answers = [(model.tokenizer.decode([token]), False) for token in chosen]
         else:
             skipped = "" if shots else string.whitespace
-            answers = _decode(model, prefilled, max_tokens, skipped, chat, rules)
+            answers = _decode(model, decoder, max_tokens, skipped, chat, rules)
         yield [Generation(int(index), *answers[row]) for row, index in enumerate(indices)]
 
 
@@ -126,13 +123,29 @@ def whole_answers(
 
     Where a number is wanted, an answer that is not one is None.
     """
-    for indices, prefilled in _prefilled(model, preamble, prompts, answer_format.most_tokens):
+    for indices, decoder in _decoders(model, preamble, prompts, answer_format.most_tokens):
         if isinstance(answer_format, AnyText):
-            texts = _decode_texts(model, prefilled, answer_format, head)
+            texts = _decode_texts(model, decoder, answer_format, head)
             yield indices, [text for text, _ in texts[: len(indices)]]
         else:
-            numbers = _decode_numbers(model, prefilled, answer_format, head)
+            numbers = _decode_numbers(model, decoder, answer_format, head)
             yield indices, [value for value, _, _ in numbers[: len(indices)]]
+
+
+def _decoders(
+    model: Model,
+    preamble: Sequence[int],
+    prompts: Prompts,
+    steps: int,
+    hooks: SiteHooks | None = None,
+) -> Iterator[tuple[Int[np.ndarray, " batch"], Decoder]]:
+    """Yield the indices of each batch's prompts, and a decoder that can take this many steps."""
+    if hooks:
+        assert not preamble, "A hook must see every token."
+        yield np.arange(len(prompts)), HookedDecoder(model, prompts, hooks)
+        return
+    for indices, prefilled in _prefilled(model, preamble, prompts, steps):
+        yield indices, CachedDecoder(model, prefilled, steps)
 
 
 def _prefilled(
@@ -146,25 +159,17 @@ def _prefilled(
         yield batch.indices, decoding.prefill(model, batch, preamble=preamble)
 
 
-def _free_context(model: Model, prefilled: Prefill) -> Int[np.ndarray, " prompts"]:
-    """Return how many tokens the model's context lets it write after each prompt."""
-    preamble_length = prefilled.preamble[0].keys.shape[1] if prefilled.preamble else 0
-    return model.config.context - preamble_length - to_host(prefilled.last_tokens.positions)
-
-
 def _decode_texts(
-    model: Model, prefilled: Prefill, answer_format: AnyText, head: str
+    model: Model, decoder: Decoder, answer_format: AnyText, head: str
 ) -> list[tuple[str, bool]]:
     """Return the text of each answer up to the end mark, and whether it lacks that mark."""
     steps, end_id = answer_format.most_tokens, answer_format.end_id
-    free_context = _free_context(model, prefilled)
+    free_context = decoder.free_context
     is_restricted = head == "numbers" and len(answer_format.tokens) < model.config.vocabulary
-    prefilled = _extend_cache(model.mesh, steps, prefilled)
     written = np.zeros((len(free_context), 0), int)
     for step in range(steps):
         among = answer_format.tokens if is_restricted else None
-        prefilled, chosen = _next_tokens(model, prefilled, steps - step, among)
-        written = np.c_[written, chosen]
+        written = np.c_[written, decoder.next_tokens(among)]
         if ((written == end_id).any(axis=1) | (free_context <= step + 1)).all():
             break
     answers = []
@@ -175,7 +180,7 @@ def _decode_texts(
 
 
 def _decode_numbers(
-    model: Model, prefilled: Prefill, answer_format: SeveralTokens, head: str
+    model: Model, decoder: Decoder, answer_format: SeveralTokens, head: str
 ) -> list[tuple[int | None, list[int], bool]]:
     """Return each answer's value, its tokens, and whether it was cut off.
 
@@ -183,24 +188,20 @@ def _decode_numbers(
     token, so for it, head = "numbers" restricts only the first token.
     """
     tokenizer = model.tokenizer
-    last = prefilled.last_tokens
     if not tokenizer.is_autoregressive:
-        stream, _ = forward(model, last, cache=prefilled.cache, preamble=prefilled.preamble)
-        logits = to_host(unembed(model, stream))
+        logits = decoder.logits()
         digits = logits.reshape(len(logits), -1, len(tokenizer.answer_ids)).argmax(axis=-1).tolist()
         return [(tokenizer.read(answer_digits)[0], [], False) for answer_digits in digits]
     steps = answer_format.most_tokens
-    free_context = _free_context(model, prefilled)
+    free_context = decoder.free_context
     allowed_ids = tokenizer.answer_ids if head == "numbers" else None
-    prefilled = _extend_cache(model.mesh, steps, prefilled)
     written = np.zeros((len(free_context), 0), int)
     for step in range(steps):
         if model.training:
             classes = allowed_ids
         else:
             classes = None if step or allowed_ids is None else allowed_ids[:-1]
-        prefilled, chosen = _next_tokens(model, prefilled, steps - step, classes)
-        written = np.c_[written, chosen]
+        written = np.c_[written, decoder.next_tokens(classes)]
         if (~np.isin(written, tokenizer.answer_ids[:-1])).any(axis=1).all():
             break
     answers = []
@@ -243,34 +244,25 @@ def _encode_chats(
     return prompts[0, :common].tolist(), prompts[:, common:]
 
 
-def _one_token(
-    model: Model, prefilled: Prefill, among: Int[np.ndarray, " classes"] | None
-) -> list[tuple[str, bool]]:
-    """Return answers of one token, for a run that was never trained to stop after that token."""
-    _, chosen = _next_tokens(model, _extend_cache(model.mesh, 1, prefilled), 1, among)
-    return [(model.tokenizer.decode([token]), False) for token in chosen]
-
-
 def _decode(
     model: Model,
-    prefilled: Prefill,
+    decoder: Decoder,
     max_tokens: int,
     skipped: str,
     is_chat: bool,
     rules: GenerationRules,
 ) -> list[tuple[str, bool]]:
     tokenizer = model.tokenizer
-    prefilled = _extend_cache(model.mesh, max_tokens, prefilled)
     # In a chat, a special token may open or close the reasoning, so it stays in the text.
     end_ids = tokenizer.end_ids | set(() if is_chat else tokenizer.special_tokens.values())
-    written: list[list[int]] = [[] for _ in range(len(prefilled.last_tokens.tokens))]
+    written: list[list[int]] = [[] for _ in decoder.free_context]
     texts = [""] * len(written)
     unfinished = set(range(len(written)))
     is_suppressed = None
     if rules.suppressed:
         is_suppressed = np.isin(np.arange(model.config.vocabulary), rules.suppressed)
-    for step in range(max_tokens):
-        prefilled, chosen = _next_tokens(model, prefilled, max_tokens - step, None, is_suppressed)
+    for _ in range(max_tokens):
+        chosen = decoder.next_tokens(None, is_suppressed)
         for row in list(unfinished):
             if chosen[row] in end_ids:
                 unfinished.remove(row)
@@ -284,77 +276,3 @@ def _decode(
             break
     cut_off = set() if max_tokens == rules.answer_length else unfinished
     return [(text.strip(), row in cut_off) for row, text in enumerate(texts)]
-
-
-def _next_tokens(
-    model: Model,
-    prefilled: Prefill,
-    steps_left: int,
-    among: Int[np.ndarray, " classes"] | None,
-    is_suppressed: Bool[np.ndarray, " vocabulary"] | None = None,
-) -> tuple[Prefill, list[int]]:
-    """Decode one step, and return the updated prefill and the chosen tokens.
-
-    The keys and values of the tokens just read are written into the cache's spare rows.
-    """
-    last, cache, preamble = prefilled
-    stream, captured = forward(model, last, decoding.CACHED, cache=cache, preamble=preamble)
-    rows, prompts_per_device = (
-        len(array) // model.mesh.size for array in (cache[0].keys, last.tokens)
-    )
-    start = rows - steps_left * prompts_per_device
-    new_entries = decoding.kv_cache(captured, model.config.layers)
-    cache = [
-        _write_to_cache(model.mesh, *pair, start) for pair in zip(cache, new_entries, strict=True)
-    ]
-    logits = unembed(model, stream, among)
-    last, is_finite = _choose_tokens(model.mesh, logits, last, start, among, is_suppressed)
-    if not to_host(is_finite).all():
-        raise InputError(f"{model.name} gives logits that are not finite.")
-    return Prefill(last, cache, preamble), to_host(last.tokens).tolist()
-
-
-def _extend_cache(mesh: Mesh, steps: int, prefilled: Prefill) -> Prefill:
-    """Return the prefill with spare rows in its cache for this many more tokens a prompt."""
-    spare_rows = steps * len(prefilled.last_tokens.tokens) // mesh.size
-    cache = [_pad_cache(mesh, spare_rows, layer) for layer in prefilled.cache]
-    last = prefilled.last_tokens._replace(
-        paths=_pad_paths(mesh, steps, prefilled.last_tokens.paths)
-    )
-    return Prefill(last, cache, prefilled.preamble)
-
-
-@per_device(STATIC, SPLIT)
-def _pad_cache(spare_rows: int, cache: KVCache) -> KVCache:
-    return jax.tree.map(partial(jnp.pad, pad_width=((0, spare_rows), (0, 0))), cache)
-
-
-@per_device(STATIC, SPLIT)
-def _pad_paths(steps: int, paths: Int[Array, "prompts _"]) -> Int[Array, "prompts _"]:
-    return jnp.pad(paths, ((0, 0), (0, steps)), constant_values=NO_ROW)
-
-
-@per_device(SPLIT, SPLIT, WHOLE, donate=[1])
-def _write_to_cache(cache: KVCache, new: KVCache, start: Int[Array, ""]) -> KVCache:
-    write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-    return jax.tree.map(write, cache, new)
-
-
-@per_device(SPLIT, SPLIT, WHOLE, WHOLE, WHOLE)
-def _choose_tokens(
-    logits: Float[Array, "prompts classes"],
-    last: LastTokens,
-    start: Array,
-    allowed_ids: Array | None,
-    is_suppressed: Array | None,
-) -> tuple[LastTokens, Bool[Array, " prompts"]]:
-    """Return the likeliest next tokens, and whether each prompt's largest logit is finite."""
-    if is_suppressed is not None:
-        logits = jnp.where(is_suppressed, -jnp.inf, logits)
-    best = logits.argmax(axis=-1).astype(last.tokens.dtype)
-    prompt_indices = jnp.arange(len(logits))
-    paths = jnp.asarray(last.paths).at[prompt_indices, last.positions].set(start + prompt_indices)
-    following = LastTokens(
-        best if allowed_ids is None else allowed_ids[best], last.positions + 1, paths
-    )
-    return following, jnp.isfinite(logits.max(axis=-1))

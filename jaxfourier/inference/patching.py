@@ -1,4 +1,4 @@
-"""Activation patching: read or replace the value at one site and position of each prompt.
+"""Activation patching: read or replace the value at one site and some positions of each prompt.
 
 Prompts are padded and not packed, since a shared row could not take a value for each.
 """
@@ -17,14 +17,17 @@ from jaxfourier.inference.batching import Batch, batches
 from jaxfourier.inference.forward import forward, start_at
 from jaxfourier.inference.hooks import replace_at
 from jaxfourier.inference.model import SPLIT, Model, per_device
+from jaxfourier.inference.scoring import ScoredAnswers, log_probabilities
 from jaxfourier.models.context import Site
-from jaxfourier.tasks.tokenizer import PADDING, Prompts
+from jaxfourier.tasks.tokenizer import Prompts, followed_by, last_positions
 
 _RESIDUAL_SITES = ("embed", "resid")
 _MAX_BATCH_PROMPTS = 128
 _MAX_BATCH_TOKENS = 4_096
 
-Positions = Int[np.ndarray, " prompts"] | int
+Positions = Int[np.ndarray, " prompts"] | Int[np.ndarray, "prompts positions"] | int
+"""One position of each prompt, or several. With several, the states have an axis for them after
+the prompts. A negative position is not patched."""
 
 
 class Patcher:
@@ -39,15 +42,22 @@ class Patcher:
     def states(
         self, prompts: Prompts, sites: Sequence[Site], positions: Positions
     ) -> dict[Site, np.ndarray]:
-        """Return the value at each site, at one position of each prompt."""
+        """Return the value at each site, at the given positions of each prompt."""
         model = self._model
         batch_states = []
         names = tuple(sorted({*_RESIDUAL_SITES, *(site.name for site in sites)}))
         for batch in self._batches(prompts):
             captured = self._unpatched(prompts[batch.filled_indices], batch, names)
-            batch_positions = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
+            columns = [self._for_batch(column, batch) for column in _columns(positions, prompts)]
+            by_column = [
+                [to_host(_state_at(model.mesh, captured[site], column)) for column in columns]
+                for site in sites
+            ]
             batch_states.append(
-                [to_host(_state_at(model.mesh, captured[site], batch_positions)) for site in sites]
+                [
+                    np.stack(states, 1) if np.ndim(positions) == 2 else states[0]
+                    for states in by_column
+                ]
             )
         by_site = zip(sites, zip(*batch_states, strict=True), strict=True)
         return {site: np.concatenate(arrays)[: len(prompts)] for site, arrays in by_site}
@@ -67,25 +77,59 @@ class Patcher:
         """
         model = self._model
         batch_logits = []
+        for batch, stream in self._streams(prompts, site, positions, states, only_once):
+            last_states = _state_at(
+                model.mesh, stream, self._for_batch(last_positions(prompts), batch)
+            )
+            batch_logits.append(to_host(decoding.completion_of(model, last_states).number_logits))
+        return np.concatenate(batch_logits)[: len(prompts)]
+
+    def log_probabilities(
+        self,
+        prompts: Prompts,
+        answers: ScoredAnswers,
+        site: Site,
+        positions: Positions,
+        states: np.ndarray | None,
+    ) -> Float[np.ndarray, " prompts"]:
+        """Return each answer's log-probability with `states` in place of the site's values.
+
+        The positions are those of the prompts. The answer's tokens follow them, and see the patch.
+        """
+        sequences, ends = followed_by(prompts, answers.forced), last_positions(prompts)
+        batch_scores = []
+        for batch, stream in self._streams(sequences, site, positions, states):
+            rows = batch.filled_indices
+            scores = log_probabilities(self._model, stream, ends[rows], answers.take(rows))
+            batch_scores.append(to_host(scores))
+        return np.concatenate(batch_scores)[: len(prompts)]
+
+    def _streams(
+        self,
+        prompts: Prompts,
+        site: Site,
+        positions: Positions,
+        states: np.ndarray | None,
+        only_once: bool = False,
+    ) -> Iterator[tuple[Batch, Array]]:
+        """Yield each batch, and its residual stream after the last layer with the patch."""
+        patches = []
+        if states is not None:
+            by_column = states.swapaxes(0, 1) if np.ndim(positions) == 2 else states[None]
+            patches = list(
+                zip(_columns(positions, prompts), by_column.astype(np.float32), strict=True)
+            )
         for batch in self._batches(prompts):
-            hooks = {}
+            batch_patches = [[self._for_batch(part, batch) for part in patch] for patch in patches]
+            hooks = {site: partial(_replace_all, batch_patches)} if patches else {}
             start = None
-            if states is not None:
-                batch_positions = self._for_batch(np.broadcast_to(positions, len(prompts)), batch)
-                values = self._for_batch(states.astype(np.float32), batch)
-                hooks = {site: partial(replace_at, batch_positions, values)}
             if site.layer and len(batch.indices) == len(prompts) and not only_once:
                 unpatched = self._unpatched(prompts[batch.filled_indices], batch, _RESIDUAL_SITES)
                 start = start_at(site.layer, unpatched)
             stream, _ = forward(
-                model, batch.inputs, hooks=hooks, preamble=self._preamble, start=start
+                self._model, batch.inputs, hooks=hooks, preamble=self._preamble, start=start
             )
-            last_positions = self._for_batch((prompts != PADDING).sum(axis=1) - 1, batch)
-            completion = decoding.completion_of(
-                model, _state_at(model.mesh, stream, last_positions)
-            )
-            batch_logits.append(to_host(completion.number_logits))
-        return np.concatenate(batch_logits)[: len(prompts)]
+            yield batch, stream
 
     def _batches(self, prompts: Prompts) -> Iterator[Batch]:
         max_prompts = min(
@@ -111,6 +155,18 @@ class Patcher:
         _, captured = forward(self._model, batch.inputs, names, preamble=self._preamble)
         self._latest = prompts, captured
         return captured
+
+
+def _columns(positions: Positions, prompts: Prompts) -> list[np.ndarray]:
+    """Return the positions as a list of arrays that each have one position for every prompt."""
+    given = np.asarray(positions)
+    return list(given.T) if given.ndim == 2 else [np.broadcast_to(given, len(prompts))]
+
+
+def _replace_all(patches: Sequence[Sequence[Array]], value: Array) -> Array:
+    for positions, states in patches:
+        value = replace_at(positions, states, value)
+    return value
 
 
 @per_device(SPLIT, SPLIT)

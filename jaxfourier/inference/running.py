@@ -15,9 +15,10 @@ from jaxfourier.devices import outside_users_mesh, to_host
 from jaxfourier.errors import InputError
 from jaxfourier.inference.batching import batches, one_batch
 from jaxfourier.inference.forward import forward, logits_of
-from jaxfourier.inference.gradients import logit_gradients
+from jaxfourier.inference.gradients import log_probability_gradients, logit_gradients
 from jaxfourier.inference.hooks import without_padding, wrap_user_hooks
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.scoring import ScoredAnswers
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, site_shape, sites_of
 from jaxfourier.models.weights import outer_weights
@@ -132,16 +133,29 @@ def run(
 
 
 def gradients(
-    model: Model, prompts: Prompts, classes: Int[np.ndarray, " prompts"], keys: Sequence[SiteKey]
+    model: Model,
+    prompts: Prompts,
+    answers: Int[np.ndarray, " prompts"] | ScoredAnswers,
+    keys: Sequence[SiteKey],
 ) -> dict[SiteKey, Any]:
-    """Return the gradients of one logit of each prompt. `classes` are rows of the output layer."""
+    """Return the gradients of one score of each prompt, at the prompt's positions.
+
+    If `answers` are rows of the output layer, the score is a logit. Otherwise it is the answer's
+    log-probability.
+    """
     tokens = left_pad(prompts)
     cache = _Cache(model, keys, tokens, "The gradients")
+    if isinstance(answers, ScoredAnswers):
+        tokens = np.hstack([tokens, answers.forced])
     size = math.ceil(_GRADIENT_BATCH_TOKENS / tokens.shape[1])
     for batch in batches(model, tokens, "by_length", size):
-        by_site, _ = logit_gradients(
-            model, batch.inputs, classes[batch.filled_indices], cache.views
-        )
+        rows = batch.filled_indices
+        if isinstance(answers, ScoredAnswers):
+            by_site = log_probability_gradients(
+                model, batch.inputs, answers.take(rows), cache.views
+            )
+        else:
+            by_site, _ = logit_gradients(model, batch.inputs, answers[rows], cache.views)
         for site, gradient in by_site.items():
             cache.keep(site, to_host(gradient)[: len(batch.indices)], batch.indices)
     return cache.arrays()

@@ -15,6 +15,7 @@ from jaxfourier.inference import decoding, generation, running
 from jaxfourier.inference.batching import one_batch
 from jaxfourier.inference.conversion import from_transformer, to_transformer
 from jaxfourier.inference.forward import forward, unembed
+from jaxfourier.inference.given_answers import checked_answers
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher
 from jaxfourier.inference.running import Output
@@ -22,7 +23,6 @@ from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import SiteKey, hooks_by_site, site_at, site_keys, state_shape
 from jaxfourier.models.transformer import Transformer
-from jaxfourier.tasks.answer_formats import SeveralTokens
 from jaxfourier.tasks.quiz import Question
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, padded
 
@@ -162,7 +162,9 @@ class Subject:
 
     @explaining_lack_of_memory()
     @outside_users_mesh()
-    def generate(self, prompts: Sequence[str], max_tokens: int = 16) -> list[str]:
+    def generate(
+        self, prompts: Sequence[str], max_tokens: int = 16, hooks: object = None
+    ) -> list[str]:
         """Generate the greedy answer to each prompt.
 
         An answer ends at an end token, at the end of its line, or after `max_tokens`. A model that
@@ -170,24 +172,33 @@ class Subject:
         number of any length. That number is written in the usual way, however the task groups and
         orders its digits. One that was trained on files of text answers gives one whole answer.
 
+        With `hooks`, each token is the one that `run` would choose with those hooks, given the
+        prompt and the tokens so far. So at each step a hook gets the whole sequences, which are one
+        position longer than at the step before, and position -1 is the newest token. Nothing is
+        kept from earlier steps, which makes this slower than generating without hooks.
+
         Args:
             prompts: A list of texts.
             max_tokens: The greatest number of tokens in an answer.
+            hooks: A dictionary from sites to functions, as in `run`.
 
         Returns:
             A list with the text of each prompt's answer.
 
         Raises:
             InputError: If an argument is invalid, the prompts and answers do not fit the model's
-                context, or the model's logits are not finite.
+                context, a hook changes a shape, or the model's logits are not finite.
 
         >>> subject.generate(["Calculate 20 + 30."])[0].isdigit()
         True
+        >>> len(subject.generate(["Calculate 20 + 30."], hooks={("mlp_out", 0): lambda x: 0 * x}))
+        1
         """
         require_count("max_tokens", max_tokens, 1)
+        by_site = hooks_by_site(self._config, hooks)
         encode_prompts(self._model, prompts)
         questions = [Question(None, None, prompt, None) for prompt in prompts]
-        batches = generation.generate(self._model, [], questions, int(max_tokens))
+        batches = generation.generate(self._model, [], questions, int(max_tokens), hooks=by_site)
         texts = {answer.index: answer.text for batch in batches for answer in batch}
         return [texts[index] for index in range(len(questions))]
 
@@ -238,15 +249,27 @@ class Subject:
         prompts: Sequence[str],
         answers: Any,
         sites: Sequence[SiteKey] | SiteKey,
+        *,
+        place: int | None = None,
+        score: str | None = None,
     ) -> dict[SiteKey, np.ndarray]:
-        """Compute the gradient of each answer's logit with respect to some activations.
+        """Compute the gradient of each answer's score with respect to its prompt's activations.
+
+        If every answer is one token, the score is that token's logit. Otherwise it is the
+        log-probability of the whole answer, for every prompt. Each token of an answer is then
+        predicted from the prompt and the right tokens before it. A model that was trained here on
+        answers of several tokens is scored as in its training, so its end mark counts too.
 
         Args:
             prompts: A list of texts.
-            answers: One answer for each prompt: a number, or the text of one token. If the
-                tokenizer splits 108 into digits, give 1, or end the prompt with "10" and give 8.
+            answers: One answer for each prompt: a whole number or a text. Give a number as people
+                write it, however the model groups and orders its digits.
             sites: The site or sites, as in `run`. "attn" and "attn_out" are both accepted, as are
                 "mlp" and "mlp_out".
+            place: Score only the log-probability of this token of each answer. Place 0 is the token
+                with the lowest digits, or the first token of a text.
+            score: "logit" or "log_probability". Give it if the score must not depend on whether
+                some answer in the list has several tokens.
 
         Returns:
             A dictionary with an array for each entry of `sites`, shaped as in the cache of `run`.
@@ -254,18 +277,15 @@ class Subject:
             (name, layer).
 
         Raises:
-            InputError: If a prompt is invalid, a site is unknown, an answer is not one token, or
-                there is not one answer for each prompt.
+            InputError: If a prompt is invalid, a site is unknown, there is not one answer for each
+                prompt, or an answer has no token at `place` or does not fit the model's context.
 
         >>> subject.gradients(["Calculate 2 + 3."], [5], ["neurons"])["neurons"].shape
         (2, 1, 5, 128)
         """
-        plain_answers = answers.tolist() if hasattr(answers, "tolist") else answers
         tokens = self._encode_nonempty(prompts)
-        ids = [self._answer_token(answer) for answer in listed(plain_answers)]
-        if len(ids) != len(tokens):
-            raise InputError(f"There are {len(tokens)} prompts, and {len(ids)} answers.")
-        return running.gradients(self._model, tokens, np.array(ids, np.int32), site_keys(sites))
+        scored = checked_answers(self._model, tokens, answers, place, score)
+        return running.gradients(self._model, tokens, scored, site_keys(sites))
 
     def encode(self, prompt: str) -> list[int]:
         """Convert one prompt to token ids.
@@ -476,41 +496,6 @@ class Subject:
         tokens = encode_prompts(self._model, prompts)
         require_count("The number of prompts", len(tokens), 1)
         return tokens
-
-    def _answer_token(self, answer: Any) -> int:
-        tokenizer = self._model.tokenizer
-        if not isinstance(answer, str) or not tokenizer.is_autoregressive:
-            largest = len(tokenizer.number_ids) - 1
-            run = self._model.training
-            if (
-                isinstance(self._model.answer_format, SeveralTokens)
-                and isinstance(answer, int)
-                and not 0 <= answer <= largest
-            ):
-                wanted = "its next token" if tokenizer.is_autoregressive else "its last digit"
-                raise InputError(
-                    f"The answer {answer} has several logits, and a gradient is that of one. "
-                    f"Give {wanted}, from 0 to {largest}."
-                )
-            is_out_of_range = isinstance(answer, int | np.integer) and not 0 <= answer <= largest
-            if is_out_of_range and not run and not self._model.modulus:
-                self._refuse_several_tokens(str(answer), f" A number must be in 0..{largest}.")
-            require_count("An answer", answer, 0, largest)
-            return int(self._model.number_classes[answer])
-        self._refuse_several_tokens(answer)
-        if not (ids := tokenizer.encode_piece(answer)):
-            raise InputError(f"The answer {answer!r:.80} has 0 tokens, and must have one.")
-        return ids[0]
-
-    def _refuse_several_tokens(self, answer: str, note: str = "") -> None:
-        if len(ids := self._model.tokenizer.encode_piece(answer)) > 1:
-            first, second = (self.decode(token) for token in ids[:2])
-            raise InputError(
-                f"The answer {answer!r:.80} has {len(ids)} tokens in the tokenizer of {self.name}, "
-                f"and a gradient is that of one token's logit.{note} Give its first token, "
-                f"{first!r}. For the next, add {first!r} to the end of the prompt and give "
-                f"{second!r}."
-            )
 
     def _checked_token_ids(self, token_ids: object) -> Prompts:
         # JAX clamps an index that is out of range, which would give wrong logits silently.

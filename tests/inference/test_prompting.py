@@ -12,7 +12,8 @@ import torch
 
 import jaxfourier
 from jaxfourier import InputError
-from jaxfourier.inference import batching, decoding, generation
+from jaxfourier.inference import batching, decoding
+from jaxfourier.inference.decoders import CachedDecoder
 from jaxfourier.inference.subject import model_of
 from tests.support import NUMBER_IDS, fourier_rows, save_tiny, tiny_tokenizer
 
@@ -193,13 +194,6 @@ def test_suppressed_tokens_and_an_exported_runs_answer_length(tmp_path):
     assert all(truncated for _, truncated in replies(1))
 
 
-@pytest.mark.parametrize("answer", [108, "108"])
-def test_a_gradient_explains_an_answer_that_is_split_into_digits(tmp_path, answer):
-    save_tiny(tmp_path, "gpt2", splitting_digits())
-    with pytest.raises(InputError, match=r"has 3 tokens.*first token, '1'.*prompt and give '0'"):
-        jaxfourier.load(tmp_path).gradients(["15+93="], [answer], ["neurons"])
-
-
 def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkeypatch):
     tokenizer = splitting_digits()
     model = save_tiny(tmp_path, "gpt_neox", tokenizer, max_position_embeddings=128)
@@ -230,7 +224,7 @@ def test_greedy_decoding_matches_pytorch_where_digits_are_split(tmp_path, monkey
 
     # Without examples, a line break before any text does not end the answer.
     script = iter([newline, tokenizer.token_to_id("7"), newline])
-    monkeypatch.setattr(generation, "_next_tokens", lambda _, last, *__: (last, [next(script)] * 2))
+    monkeypatch.setattr(CachedDecoder, "next_tokens", lambda *_: [next(script)] * 2)
     assert list(ask(subject, out, task=task, limit=1, max_tokens=6).values()) == [("7", False)]
 
     with pytest.raises(InputError, match="Lower --shots or --max-tokens"):

@@ -180,8 +180,6 @@ def test_new_values_in_a_hook_compile_nothing(subject, caplog):
         (lambda it: it.run("Total 7"), "list of strings"),
         (lambda it: inspect.unwrap(encode_prompts)(model_of(it), iter(PROMPTS)), "list of strings"),
         (lambda it: it.gradients(PROMPTS, [1], "neurons"), "5 prompts, and 1 answers"),
-        (lambda it: it.gradients(["5"], [81], "neurons"), r"in 0\.\.80"),
-        (lambda it: it.gradients(["5"], ["1 2"], "neurons"), "has 2 tokens"),
         (lambda it: it.decode([10_000]), "A token id"),
     ],
 )

@@ -10,6 +10,7 @@ import transformers
 import jaxfourier
 from jaxfourier import InputError
 from jaxfourier.inference import batching, generation
+from jaxfourier.inference.decoders import CachedDecoder
 from jaxfourier.inference.subject import model_of
 from jaxfourier.models.hf.resolving import chat_prompts
 from jaxfourier.runs import exporting
@@ -50,7 +51,7 @@ def saved(folder, tokenizer, family="gpt2", **config):
 def script(monkeypatch, tokens):
     """The model writes these."""
     left = iter(tokens)
-    monkeypatch.setattr(generation, "_next_tokens", lambda _, last, *__: (last, [next(left)] * 2))
+    monkeypatch.setattr(CachedDecoder, "next_tokens", lambda *_: [next(left)] * 2)
 
 
 def test_a_prefix_space_is_before_the_prompt_alone(tmp_path):
@@ -196,12 +197,12 @@ def ask_thinker(tmp_path, monkeypatch):
     subject = jaxfourier.load(tmp_path / "model")
 
     def ask(reply, out="answers.jsonl", limit=1, **options):
-        tokens = theirs.encode(reply)
+        tokens, left = theirs.encode(reply), {}
 
-        def next_tokens(_, prefilled, steps_left, *__):
-            return prefilled, [tokens[-steps_left]] * len(prefilled.last_tokens.tokens)
+        def next_tokens(decoder, *_):
+            return [next(left.setdefault(decoder, iter(tokens)))] * len(decoder.free_context)
 
-        monkeypatch.setattr(generation, "_next_tokens", next_tokens)
+        monkeypatch.setattr(CachedDecoder, "next_tokens", next_tokens)
         options |= {"task": {"templates": ["{a}+{b}"], "max_operand": 19}, "limit": limit}
         return jaxfourier.ask(subject, tmp_path / out, chat=True, max_tokens=len(tokens), **options)
 
