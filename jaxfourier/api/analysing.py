@@ -54,7 +54,7 @@ def analyze(
     dtype: str = "float32",
     extra: Extras | None = None,
     pdf: bool = False,
-    place: int = 0,
+    place: int | None = None,
     problems: ProblemSource = None,
     columns: Mapping[str, str] | None = None,
     classes: Sequence[str] | None = None,
@@ -88,7 +88,8 @@ def analyze(
             DataFrame or a Figure.
         pdf: Whether to save the figures as PDF too. This needs `out`.
         place: If answers have several tokens, the one to analyse. Place 0 is the token with the
-            lowest digits, or the first token of a text.
+            lowest digits, or the first token of a text. By default, patching, the helices and
+            steering score the whole answer, and the other analyses take place 0.
         problems: Your own problems, in place of a task: anything that `problems` returns or reads.
         columns, classes: As in `problems`.
         variable: A variable of the problems, for the probes to read in place of the answer.

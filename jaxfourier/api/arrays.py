@@ -340,6 +340,7 @@ def patching(
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
+    place: int | None = None,
 ) -> PatchingMap:
     """Measure by activation patching where the model carries the first operand to the answer.
 
@@ -349,21 +350,30 @@ def patching(
     Args:
         subject: The model, as `load` returns it.
         task, problems, split, limit, shots: As in `analyze`.
+        place: If answers have several tokens, score only this one, counted as in `analyze`. By
+            default, the whole answer is scored.
 
     Returns:
-        The `rise` (3, layers, tokens) of the clean answer's logit under each patch. Its first axis
+        The `rise` (3, layers, tokens) of the clean answer's score under each patch. Its first axis
         is attention's output, the MLP's output and the residual stream. Its last axis is the
-        `tokens` of the prompt, from the first operand on.
+        `tokens` of the prompt, from the first operand on. `score` names what was measured: the
+        logit of an answer of one token, or the log-probability of a longer one.
 
     Raises:
-        InputError: If an argument is invalid, an operand or the answer takes several tokens, or the
-            model is one for modular arithmetic.
+        InputError: If an argument is invalid, no two prompts of the same length form a pair, or
+            the model is one for modular arithmetic.
 
     >>> patching(subject).rise.shape[:2]  # (attention, MLP or stream; layer; position)
     (3, 2)
     """
     prompts = PromptRequest(
-        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("patching", subject, prompts)
 
@@ -376,28 +386,39 @@ def helix(
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
+    place: int | None = None,
 ) -> Helix:
     """Fit a helix to the first operand's state, and test how well it can replace that state.
+
+    An operand of several tokens is patched at all of them. Each has its own helix, in the number
+    that has been read up to that token.
 
     Args:
         subject: The model, as `load` returns it.
         task, problems, split, limit, shots: As in `analyze`.
+        place: As in `patching`.
 
     Returns:
         Arrays of shape (layers + 1,). `explained` is the helix's share of the variance. `helix`,
-        `pca` and `full` are the rise of the right answer's logit when the helix, a PCA fit or the
+        `pca` and `full` are the rise of the right answer's `score` when the helix, a PCA fit or the
         full state is patched in. Entry 0 is for the embedding, and entry i + 1 for the residual
         stream after layer i.
 
     Raises:
         InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
-            the first operand or the answer takes several tokens.
+            the first operand stands twice in the prompt, or has fewer than ten values.
 
     >>> helix(subject).explained.shape  # The embedding, and each layer.
     (3,)
     """
     prompts = PromptRequest(
-        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("helix", subject, prompts)
 
@@ -410,12 +431,17 @@ def answer_helix(
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
+    place: int | None = None,
 ) -> AnswerHelix:
     """Fit a helix of the answer to the last token's state, and test how well it can replace it.
+
+    That is the last token of the prompt. With `place`, the helix is in the answer without the
+    digits below that place.
 
     Args:
         subject: The model, as `load` returns it.
         task, problems, split, limit, shots: As in `analyze`.
+        place: As in `patching`.
 
     Returns:
         The arrays `explained`, `helix`, `pca` and `full`, as in `helix`, and the control
@@ -423,14 +449,19 @@ def answer_helix(
 
     Raises:
         InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
-            the first operand or the answer takes several tokens, or the task has too few pairs to
-            fit the helix on.
+            the answers are not numbers, or the task has too few pairs to fit the helix on.
 
     >>> answer_helix(subject).helix.shape  # The embedding, and each layer.
     (3,)
     """
     prompts = PromptRequest(
-        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("answer-helix", subject, prompts)
 
@@ -659,28 +690,38 @@ def steering(
     split: str = "test",
     limit: int | None = None,
     shots: int = 0,
+    place: int | None = None,
 ) -> Steering:
     """Rotate the Fourier phases of a state, and measure how often the answer's last digit follows.
 
     Args:
         subject: The model, as `load` returns it.
         task, problems, split, limit, shots: As in `analyze`.
+        place: As in `patching`.
 
     Returns:
         Two arrays (2, 2, layers + 1). `predicted` is the share of prompts whose last digit moves by
         the intended shift, and `other` is the mean share for the other shifts. The first axis is
         the operand's state and the answer's. The second is a rotation of two periods and of four.
-        The third is the embedding, and then the residual stream after each layer.
+        The third is the embedding, and then the residual stream after each layer. For answers of
+        several tokens, `log_probability` has the same axes. It is the `score` of the answer that
+        the rotation should give, and `unsteered` (2, 1, 1) is that score without a rotation.
 
     Raises:
         InputError: If an argument is invalid, or the model is one for modular arithmetic. Also if
-            the first operand or the answer takes several tokens, or the task is not a sum.
+            the task is not a sum, or the first operand has no digit at `place`.
 
     >>> steering(subject).predicted.shape  # (operand or answer, two periods or four, depth)
     (2, 2, 3)
     """
     prompts = PromptRequest(
-        task=task, problems=problems, split=split, limit=limit, scores_answers=False, shots=shots
+        task=task,
+        problems=problems,
+        split=split,
+        limit=limit,
+        scores_answers=False,
+        shots=shots,
+        place=place,
     )
     return _run("steering", subject, prompts)
 

@@ -14,11 +14,14 @@ _ATTEMPTS = 50
 _ANY_LENGTH = 2**30
 
 
-def with_partners(problems: Problems, task: TaskSettings, tokenizer: Tokenizer) -> Problems:
+def with_partners(
+    problems: Problems, task: TaskSettings, tokenizer: Tokenizer, operand: int = 0
+) -> Problems:
     """Return the problems with a partner for each: one with another a, and another answer.
 
     A partner has the same template and as many tokens. It keeps the task's order of the operands
     and its range of answers. A problem for which no such partner is found gets None.
+    `operand` is the index of the operand that changes, if that is not a.
     """
     assert problems.templates is not None
     pool, pool_answers = possible_problems(task, tokenizer)
@@ -51,7 +54,7 @@ def with_partners(problems: Problems, task: TaskSettings, tokenizer: Tokenizer) 
         if not len(waiting):
             break
         operands = problems.operands[waiting].copy()
-        operands[:, 0] = pool[random.randint(len(pool), size=len(waiting)), 0]
+        operands[:, operand] = pool[random.randint(len(pool), size=len(waiting)), operand]
         new_answers = np.array(answers_to(operands), object)
         texts = np.array(prompt_texts(task, problems.templates[waiting], operands), object)
         is_found = np.not_equal(new_answers, np.array(None))

@@ -6,14 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 
 import jaxfourier
 from jaxfourier.report.html import page
 from jaxfourier.training.parallel.sharding import ShardingSpec
 from tests.conftest import built_once
-from tests.support import prepare, save_tiny, save_tiny_gpt2, tiny_tokenizer, write_study
+from tests.support import digit_tokenizer, prepare, save_tiny, save_tiny_gpt2, write_study
 from tests.training.test_sharding import seated
 from tests.training.test_step import inputs, train
 
@@ -131,6 +130,19 @@ def test_the_lens_at_a_place_reads_that_digit_after_the_right_ones(runs, arm):
         jaxfourier.logit_lens(subject, place=3)
 
 
+@pytest.mark.parametrize("arm", ["groups", "fone"])
+def test_hooks_act_while_a_run_writes_its_number(runs, arm):
+    subject = jaxfourier.load(runs, arm, seed=0)
+    prompts = jaxfourier.examples(subject, limit=8)[0]
+    plain = subject.generate(prompts)
+    assert subject.generate(prompts, hooks={"embed": lambda x: x}) == plain
+    same_length = ["40-12=", "13-77="]
+    length = len(subject.encode(same_length[0]))
+    swap = {"embed": lambda x: x.at[:, :length].set(x[::-1, :length])}
+    exchanged = subject.generate(same_length, hooks=swap)
+    assert exchanged == subject.generate(same_length)[::-1] and len(set(exchanged)) == 2
+
+
 def test_a_later_seed_of_fone_is_analysed_as_if_it_were_alone(runs):
     alone = jaxfourier.logit_lens(jaxfourier.load(runs, "fone", seed=1)).exact
     in_report = json.loads((runs / "results/lens.json").read_text())["arms"][1]
@@ -142,14 +154,14 @@ def test_a_later_seed_of_fone_is_analysed_as_if_it_were_alone(runs):
 def test_what_is_for_one_token_says_so(runs, caplog):
     jaxfourier.analyze(runs, arm="groups", only=["prompt"], prompt="40-12=", place=1)
     assert "--place does not apply to --prompt" in caplog.text
-    with pytest.raises(jaxfourier.InputError, match="Give its next token, from 0 to 9"):
-        jaxfourier.load(runs, "groups").gradients(["40-12="], [28], ["neurons"])
 
 
 def test_the_report_has_the_analyses_that_apply(runs):
     names = {path.stem for path in (runs / "results").glob("*.json")}
     assert {"places", "digits", "lens", "spectra", "probes", "neurons", "ablation"} <= names
-    assert not {"plane", "helix"} & names
+    assert {"helix", "answer-helix"} <= names and not {"plane", "steering"} & names
+    for arm in json.loads((runs / "results/helix.json").read_text())["arms"]:
+        assert arm["score"] == "log-probability of the whole answer" and arm["mean"]["full"][0] > 1
     fone = json.loads((runs / "results/spectra.json").read_text())["arms"][1]["pooled"]["peaks"]
     assert {peak["period"] for peak in fone if peak["over_baseline"]["mean"]} == {10}
     text = (runs / "report.html").read_text("utf-8")
@@ -171,9 +183,7 @@ def test_longer_problems_than_it_learned_get_a_row_for_each_place(runs, tmp_path
 
 
 def test_a_digit_tokenizers_answers_are_pytorchs(tmp_path):
-    tokenizer = tiny_tokenizer()
-    parts = tokenizers.pre_tokenizers
-    tokenizer.pre_tokenizer = parts.Sequence([parts.Digits(True), tokenizer.pre_tokenizer])
+    tokenizer = digit_tokenizer()
     model = save_tiny(tmp_path, "llama", tokenizer)
     subject, task = jaxfourier.load(tmp_path), {"templates": ["{a}+{b}="], "max_operand": 20}
     prompts, answers = jaxfourier.examples(subject, task=task)

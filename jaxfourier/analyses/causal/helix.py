@@ -4,11 +4,13 @@ The method follows Kantamneni and Tegmark.
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Shaped
 
 from jaxfourier.analyses.causal.counterfactuals import MIN_OPERANDS, Counterfactuals
+from jaxfourier.analyses.causal.operands import from_place
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
@@ -25,8 +27,11 @@ class Helix(Result[None]):
     """How well a helix in the first operand replaces the residual stream at that operand.
 
     Entry 0 of each array is for the embedding, and entry i + 1 for the residual stream after layer
-    i. A rise is how much a patch lifts the clean answer's logit in the corrupt prompt, relative to
-    the mean of the number logits.
+    i. A rise is how much a patch lifts the clean answer's `score` in the corrupt prompt.
+
+    If the operand has several tokens, all are patched together. Each has a helix of its own, in the
+    number that has been read up to that token. `rank`, `explained` and `chance` are then those of
+    the last token, which is the first to have seen the whole operand.
     """
 
     AXES = {"after_layer": -1}
@@ -46,10 +51,12 @@ class Helix(Result[None]):
     """The rise when the fitted helix is patched in."""
     pca: Float[np.ndarray, " depths"]
     """The rise when the first `rank` principal components are patched in."""
+    score: str
+    """What is measured of an answer, as in the result of `patching`."""
 
 
 class AnswerHelix(Result[None]):
-    """How well a helix in the answer replaces the residual stream at the last token.
+    """How well a helix in the answer replaces the residual stream at the prompt's last token.
 
     The helix is scored on prompts that it was not fitted on. The entries of the arrays and the
     meaning of a rise are the same as in `Helix`.
@@ -72,6 +79,8 @@ class AnswerHelix(Result[None]):
     """The rise when the first `rank` principal components are patched in."""
     shuffled: Float[np.ndarray, " depths"]
     """The rise for the control: a helix fitted to answers that were shuffled among the prompts."""
+    score: str
+    """What is measured of an answer, as in the result of `patching`."""
 
 
 def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
@@ -84,7 +93,8 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
     prompts = padded([row[row != PADDING].tolist() for row in (*other_prompts, *pairs.clean)])
     states = pairs.patcher.states(prompts, sites, last_positions(prompts))
     answers = np.concatenate([other_answers, pairs.answers])
-    shuffled = np.concatenate([random.permutation(answers[:fit_count]), pairs.answers])
+    answers = from_place(pairs.model.tokenizer, answers, pairs.place)
+    shuffled = np.concatenate([random.permutation(answers[:fit_count]), answers[fit_count:]])
     progress = Progress(f"Helix of the answer in {pairs.model.name}", 4 * len(sites))
     explained, rises = [], []
     for site in sites:
@@ -107,6 +117,7 @@ def fit_answer_helix(pairs: Counterfactuals) -> AnswerHelix:
         helix=helix_rise,
         pca=pca_rise,
         shuffled=shuffled_rise,
+        score=pairs.score,
     )
 
 
@@ -115,13 +126,19 @@ def fit_helix(pairs: Counterfactuals) -> Helix:
     sites = stream_sites(pairs.model.config)
     progress = Progress(f"Helix of {pairs.model.name}", 3 * len(sites))
     explained, rises = [], []
+    positions = np.stack([token.positions for token in pairs.operand], axis=1)
     for site in sites:
-        full = pairs.operand.states[site].astype(np.float64)
-        helix, pca, rank = helix_and_pca(full, pairs.operand.values)
-        explained.append(helix.var(axis=0).sum() / (full.var(axis=0).sum() or 1))
-        patches = (patch[pairs.operand.rows] for patch in (full, helix, pca))
-        rises.append([pairs.rise(site, pairs.positions, patch, progress) for patch in patches])
-    chance = rank / (len(np.unique(pairs.operand.values)) - 1)
+        by_token = []
+        for token in pairs.operand:
+            full = token.states[site].astype(np.float64)
+            helix, pca, token_rank = helix_and_pca(full, token.values)
+            by_token.append([patch[token.rows] for patch in (full, helix, pca)])
+            if token is pairs.operand[0]:
+                rank = token_rank
+                explained.append(helix.var(axis=0).sum() / (full.var(axis=0).sum() or 1))
+        patches = np.stack(by_token, axis=2)
+        rises.append([pairs.rise(site, positions, patch, progress) for patch in patches])
+    chance = rank / max(1, len(np.unique(pairs.operand[0].values)) - 1)
     full_rise, helix_rise, pca_rise = np.array(rises).T
     return Helix(
         pairs=len(pairs),
@@ -131,11 +148,12 @@ def fit_helix(pairs: Counterfactuals) -> Helix:
         full=full_rise,
         helix=helix_rise,
         pca=pca_rise,
+        score=pairs.score,
     )
 
 
 def helix_and_pca(
-    states: States, numbers: Int[np.ndarray, " numbers"], fitted: int | None = None
+    states: States, numbers: Shaped[np.ndarray, " numbers"], fitted: int | None = None
 ) -> tuple[States, States, int]:
     """Return the helix approximation of the states, their PCA approximation, and their rank.
 
@@ -151,9 +169,11 @@ def helix_and_pca(
 
 
 def helix_terms(
-    numbers: Int[np.ndarray, " numbers"], periods: Sequence[float]
+    numbers: Shaped[np.ndarray, " numbers"], periods: Sequence[float]
 ) -> Float[np.ndarray, "numbers terms"]:
     """Return the cosine and sine of each period, and then the number divided by the largest."""
-    angles = 2 * np.pi * numbers[:, None] / np.array(periods)
+    # A float cannot hold a long number, so whole cycles are taken off first.
+    moduli = np.array([Fraction(period).limit_denominator().numerator for period in periods])
+    angles = 2 * np.pi * (numbers[:, None] % moduli).astype(float) / np.array(periods)
     waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(len(numbers), -1)
-    return np.column_stack([waves, numbers / (numbers.max() or 1)])
+    return np.column_stack([waves, (numbers / (np.abs(numbers).max() or 1)).astype(float)])

@@ -15,8 +15,8 @@ from jaxfourier.tasks.tokenizer import PADDING
 class PatchingMap(Result[None]):
     """The effect of patching each state of the clean prompt into the corrupt prompt.
 
-    A rise is how much a patch lifts the clean answer's logit, relative to the mean of the number
-    logits. Pairs of different lengths are lined up at their last token.
+    A rise is how much a patch lifts the clean answer's `score`. Pairs of different lengths are
+    lined up at their prompts' last token.
     """
 
     AXES = {"site": list(PROBED_SITES), "layer": 0, "position": 0}
@@ -33,10 +33,14 @@ class PatchingMap(Result[None]):
     whole_rise: float
     """The rise from the corrupt prompt to the clean one, for comparison."""
     difference: Float[np.ndarray, "sites layers tokens"]
-    """The rise of the logit difference between the clean and the corrupt answer, for each patch. It
-    is NaN if the problems have no corrupt answers."""
+    """The rise of the difference between the clean and the corrupt answer's score, for each patch.
+    It is NaN if the problems have no corrupt answers."""
     whole_difference: float
     """The same from the corrupt prompt to the clean one."""
+    score: str
+    """What is measured of an answer. For one token it is "logit", which is taken relative to the
+    mean of the number logits. For several, it is "log-probability of the whole answer" or
+    "log-probability at place N"."""
 
 
 def patching_map(pairs: Counterfactuals) -> PatchingMap:
@@ -67,4 +71,5 @@ def patching_map(pairs: Counterfactuals) -> PatchingMap:
         whole_rise=whole.rise,
         difference=difference,
         whole_difference=whole.difference,
+        score=pairs.score,
     )

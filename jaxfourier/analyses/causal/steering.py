@@ -1,17 +1,21 @@
 """Rotates the phases in the residual stream, and tests whether the answer's last digit follows."""
 
-import numpy as np
-from jaxtyping import Float, Int
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from jaxfourier.analyses.causal.counterfactuals import Counterfactuals, States
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from jaxfourier.analyses.causal.counterfactuals import NO_PATCH, Counterfactuals, States
 from jaxfourier.analyses.causal.helix import helix_terms
+from jaxfourier.analyses.causal.operands import from_place
 from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import Unanalysable
-from jaxfourier.inference.patching import Positions
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import stream_sites
-from jaxfourier.tasks.tokenizer import last_positions
+from jaxfourier.tasks.sampling import lengths_of
+from jaxfourier.tasks.tokenizer import PADDING, Prompts, last_positions
 
 PLACES = ("operand", "answer")
 # How many of `_PERIODS` are rotated. The shifts are even, so period 2 does not change.
@@ -26,9 +30,12 @@ _MIN_EXPLAINED = 0.25
 class Steering(Result[None]):
     """How often rotating the residual stream's phases shifts the answer's last digit as predicted.
 
-    The first axis is the position: the first operand, or the answer position. The second is the set
-    of rotated periods: 10 and 5, or also 3.33 and 2.5. The third is the depth: the embedding, and
-    then the residual stream after each layer.
+    The first axis is the position: the first operand, or the prompt's last token. The second is the
+    set of rotated periods: 10 and 5, or also 3.33 and 2.5. The third is the depth: the embedding,
+    and then the residual stream after each layer.
+
+    In an answer of several tokens, the digit is the last one of the token at the chosen place, or
+    by default at place 0. It is read after the right tokens before it.
     """
 
     AXES = {"place": PLACES, "periods": list(TURNS), "after_layer": -1}
@@ -41,6 +48,20 @@ class Steering(Result[None]):
     other: Float[np.ndarray, "places turns depths"]
     """The mean share in which it moves by one of the other shifts. This is the control, since it is
     what mere damage to the state would give."""
+    score: str
+    """What is measured of an answer, as in the result of `patching`."""
+    log_probability: Float[np.ndarray, "places turns depths"] | None = None
+    """For answers of several tokens, the mean `score` of the answer that the rotation should give.
+    It comes near 0 where steering works."""
+    unsteered: Float[np.ndarray, "places 1 1"] | None = None
+    """The mean `score` of those same answers without a rotation."""
+
+    def columns(self) -> dict[str, str]:
+        return {name: name for name in self.averaged()}
+
+    def averaged(self) -> Sequence[str]:
+        has_long_answers = self.log_probability is not None
+        return [*self.AVERAGED, *(("log_probability", "unsteered") if has_long_answers else ())]
 
 
 class PhasePlanes:
@@ -50,7 +71,7 @@ class PhasePlanes:
     """
 
     def __init__(
-        self, states: Float[np.ndarray, "samples width"], numbers: Int[np.ndarray, " samples"]
+        self, states: Float[np.ndarray, "samples width"], numbers: Shaped[np.ndarray, " samples"]
     ) -> None:
         terms = np.column_stack([helix_terms(numbers, _PERIODS), np.ones(len(numbers))])
         fit = np.linalg.lstsq(terms, states.astype(np.float64), rcond=1e-9)[0]
@@ -84,36 +105,137 @@ class PhasePlanes:
         return states + change.real @ cosines + change.imag @ sines
 
 
+class _Target(NamedTuple):
+    """Where the clean prompts are steered, and the samples that the planes there are fitted on."""
+
+    positions: Int[np.ndarray, " pairs"]
+    """A position is PADDING if the prompt's operand has no token at the place."""
+    numbers: Shaped[np.ndarray, " pairs"]
+    """The number whose phases are turned in each prompt."""
+    sample_states: States
+    sample_numbers: Shaped[np.ndarray, " samples"]
+
+
+Turned = list[tuple[Site, Float[np.ndarray, "pairs width"]]]
+"""A site and its rotated states, for each depth, and within that for each of `TURNS`."""
+
+
 def steer(pairs: Counterfactuals) -> Steering:
-    """Steer the residual stream at each depth, at the first operand and at the answer position."""
+    """Steer the residual stream at each depth, at the first operand and at the prompt's end."""
     if not pairs.is_sum:
         raise Unanalysable("it predicts the last digit of sums alone.")
-    patcher = pairs.patcher
-    sites = stream_sites(pairs.model.config)
     shifts = np.resize(SHIFTS, len(pairs))
-    before = patcher.logits(pairs.clean, Site("embed"), 0, None).argmax(axis=1)
+    prompts, has_digit = _asking_for_the_digit(pairs)
+    targets = _at_operand(pairs), _at_answer(pairs)
+    turn_count = len(PLACES) * len(TURNS) * len(stream_sites(pairs.model.config))
+    progress = Progress(
+        f"Steering {pairs.model.name}", turn_count * (2 if pairs.long_format else 1)
+    )
+    before = pairs.patcher.logits(prompts, *NO_PATCH).argmax(axis=1)
+    shares, scores, unsteered = [], [], []
+    for target in targets:
+        turned = _turned_states(pairs, target, shifts)
+        is_counted = has_digit & (target.positions != PADDING)
+        for site, states in turned:
+            after = pairs.patcher.logits(prompts, site, target.positions, states).argmax(axis=1)
+            moved = (after - before) % 10
+            is_other_shift = np.isin(moved, SHIFTS) & (moved != shifts)
+            shares.append([_mean(hits, is_counted) for hits in (moved == shifts, is_other_shift)])
+            progress.advance(1)
+        if pairs.long_format:
+            without_turn, *with_turns = _log_probabilities(pairs, target, shifts, turned, progress)
+            unsteered.append(without_turn)
+            scores += with_turns
 
-    # The planes at the answer position are fitted on pairs that are not steered.
-    fit_prompts, fit_answers = pairs.other_problems(np.random.RandomState(0))
-    if len(fit_answers) < 2:
+    def by_axis(values: Sequence[float] | np.ndarray) -> Float[np.ndarray, "places turns depths"]:
+        return np.reshape(values, (len(PLACES), -1, len(TURNS))).swapaxes(1, 2)
+
+    predicted, other = map(by_axis, np.transpose(shares))
+    return Steering(
+        prompts=len(pairs),
+        predicted=predicted,
+        other=other / (len(SHIFTS) - 1),
+        score=pairs.score,
+        log_probability=by_axis(scores) if scores else None,
+        unsteered=np.reshape(unsteered, (-1, 1, 1)) if scores else None,
+    )
+
+
+def _asking_for_the_digit(pairs: Counterfactuals) -> tuple[Prompts, Bool[np.ndarray, " pairs"]]:
+    """Return the clean prompts up to the steered digit, and whether that is in a number token."""
+    if not pairs.long_format:
+        return pairs.clean, np.ones(len(pairs), bool)
+    if pairs.answers.min() < 0:
+        raise Unanalysable("it predicts the last digit of sums that are not negative.")
+    if pairs.place and not pairs.model.tokenizer.group_digits:
+        raise Unanalysable(
+            f"its tokens hold varying numbers of digits, so place {pairs.place} is not the same "
+            "digit in an operand and in an answer. Steer place 0."
+        )
+    _, targets = pairs.long_format.encode(pairs.answers)
+    assert targets is not None
+    prompts, classes = pairs.long_format.at_place(pairs.clean, targets, pairs.place or 0)
+    return prompts, classes != PADDING
+
+
+def _at_operand(pairs: Counterfactuals) -> _Target:
+    """Return the target at the operand's token that has the steered digit."""
+    index = (pairs.place or 0) if pairs.model.tokenizer.is_autoregressive else 0
+    if index >= len(pairs.operand) or not pairs.operand[index].values.any():
+        raise Unanalysable(f"the first operand has no digit at place {pairs.place}.")
+    token = pairs.operand[index]
+    return _Target(token.positions, token.values[token.rows], token.states, token.values)
+
+
+def _at_answer(pairs: Counterfactuals) -> _Target:
+    """Return the target at the prompt's last token, with samples that are not steered."""
+    prompts, answers = pairs.other_problems(np.random.RandomState(0))
+    if len(answers) < 2:
         raise Unanalysable("too few pairs are left to fit it on.")
-    answer_states = patcher.states(fit_prompts, sites, last_positions(fit_prompts))
-    fits: list[tuple[States, np.ndarray, Positions]] = [
-        (pairs.operand.states, pairs.operand.values, pairs.positions),
-        (answer_states, fit_answers, last_positions(pairs.clean)),
-    ]
-    predicted, other = np.zeros((2, len(PLACES), len(TURNS), len(sites)))
-    progress = Progress(f"Steering {pairs.model.name}", predicted.size)
-    for place, (samples, numbers, position) in enumerate(fits):
-        states = patcher.states(pairs.clean, sites, position)
-        for depth, site in enumerate(sites):
-            dials = PhasePlanes(samples[site], numbers)
-            for turn, periods in enumerate(TURNS.values()):
-                rotated = dials.turned(states[site], shifts, periods)
-                after = patcher.logits(pairs.clean, site, position, rotated).argmax(axis=1)
-                moved = (after - before) % 10
-                is_other_shift = np.isin(moved, SHIFTS) & (moved != shifts)
-                predicted[place, turn, depth] = (moved == shifts).mean()
-                other[place, turn, depth] = is_other_shift.mean() / (len(SHIFTS) - 1)
-                progress.advance(1)
-    return Steering(len(pairs), predicted, other)
+    tokenizer, sites = pairs.model.tokenizer, stream_sites(pairs.model.config)
+    return _Target(
+        positions=last_positions(pairs.clean),
+        numbers=from_place(tokenizer, pairs.answers, pairs.place),
+        sample_states=pairs.patcher.states(prompts, sites, last_positions(prompts)),
+        sample_numbers=from_place(tokenizer, answers, pairs.place),
+    )
+
+
+def _turned_states(
+    pairs: Counterfactuals, target: _Target, shifts: Int[np.ndarray, " pairs"]
+) -> Turned:
+    states = pairs.patcher.states(pairs.clean, list(target.sample_states), target.positions.clip(0))
+    turned = []
+    for site, samples in target.sample_states.items():
+        planes = PhasePlanes(samples, target.sample_numbers)
+        turned += [(site, planes.turned(states[site], shifts, count)) for count in TURNS.values()]
+    return turned
+
+
+def _log_probabilities(
+    pairs: Counterfactuals,
+    target: _Target,
+    shifts: Int[np.ndarray, " pairs"],
+    turned: Turned,
+    progress: Progress,
+) -> list[float]:
+    """Return the mean score of the predicted answers without a turn, and then with each turn."""
+    # These periods know a number only modulo 10, so its digit goes round without a carry.
+    digits = (target.numbers % 10).astype(int)
+    unit = 10 ** ((pairs.model.tokenizer.group_digits or 0) * (pairs.place or 0))
+    predicted = pairs.answers + ((digits + shifts) % 10 - digits).astype(object) * unit
+    # With more digits, it might not fit the model. With fewer, it might lack the place.
+    is_counted = (lengths_of(predicted) == lengths_of(pairs.answers)) & (predicted >= 0)
+    answers = pairs.scored(np.where(is_counted, predicted, pairs.answers).tolist())
+    is_counted &= answers.is_scored & (target.positions != PADDING)
+    scores = [pairs.patcher.log_probabilities(pairs.clean, answers, *NO_PATCH)]
+    for site, states in turned:
+        scores.append(
+            pairs.patcher.log_probabilities(pairs.clean, answers, site, target.positions, states)
+        )
+        progress.advance(1)
+    return [_mean(by_prompt, is_counted) for by_prompt in scores]
+
+
+def _mean(values: Shaped[np.ndarray, " pairs"], is_counted: Bool[np.ndarray, " pairs"]) -> float:
+    return float(values[is_counted].mean(dtype=np.float64)) if is_counted.any() else np.nan

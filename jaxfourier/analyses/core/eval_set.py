@@ -24,6 +24,7 @@ from jaxfourier.tasks.table import TASKS, Pairs, Task, task_fitting
 
 ALL = "all"
 FEW_PROMPTS = 30
+LOGIT = "logit"
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,23 @@ class EvalSet:
     """The number of problems in `whole` that the model was trained on, although they are not in the
     training split."""
     limit: int | None = None
+    scored_place: int | None = None
+    """The one token of a longer answer that patching scores, if the user chose a place. Otherwise
+    patching scores the whole answer, while `place` is 0."""
+
+    @property
+    def score(self) -> str:
+        """The name of what patching measures of an answer."""
+        if self.place is None:
+            return LOGIT
+        if self.scored_place is None:
+            return "log-probability of the whole answer"
+        return f"log-probability at place {self.scored_place}"
+
+    @property
+    def scored_examples(self) -> Examples:
+        """The examples of `whole` that patching can score: those that have its place, if any."""
+        return self.whole if self.scored_place is None else self.whole.take(self.examples.rows)
 
     @property
     def pair_task(self) -> TaskSettings | None:
@@ -120,7 +138,7 @@ class PromptRequest:
         limit: int | None = None,
         head: str | None = None,
         shots: int = 0,
-        place: int = 0,
+        place: int | None = None,
         problems: ProblemSource = None,
         columns: Mapping[str, str] | None = None,
         classes: Any = None,
@@ -131,8 +149,10 @@ class PromptRequest:
         If `scores_answers` is False, the analysis reads only the logits of the possible answers.
         The others are then not computed.
         """
-        require_count("place", place, 0)
-        self.place = int(place)
+        if place is not None:
+            require_count("place", place, 0)
+        self.place = int(place or 0)
+        self._has_place = place is not None
         require_choice("split", split, [*SPLITS, ALL])
         if head is not None:
             require_choice("head", head, get_args(Head))
@@ -196,6 +216,7 @@ class PromptRequest:
                 f"No answer of {model.name} has a number token at place {self.place}. Places "
                 "count a number's tokens from its lowest, and a text's from its first, which is 0."
             )
+        place = self.place if answer_format.has_several_tokens else None
         return EvalSet(
             task=built_in_task,
             name=task.name if task else problems.name,
@@ -208,9 +229,10 @@ class PromptRequest:
             preamble=preamble,
             whole=whole,
             example=example,
-            place=self.place if answer_format.has_several_tokens else None,
+            place=place,
             leaked=warn_of_leak(model, task, selection.split, problems) or _own_leaks(selection),
             limit=self._limit,
+            scored_place=place if self._has_place else None,
         )
 
     def _format_and_head(self, model: Model, selection: ChosenProblems) -> tuple[AnswerFormat, str]:

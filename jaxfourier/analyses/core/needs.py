@@ -6,10 +6,6 @@ from jaxfourier.tasks.files.columns import PLAIN_NUMBER
 _LARGEST_PLANE_OPERAND = 2_000
 
 
-def one_token(eval_set: EvalSet) -> str | None:
-    return None if eval_set.place is None else "it is for answers of one token."
-
-
 def several_tokens(eval_set: EvalSet) -> str | None:
     return "it is for answers of several tokens. Use `plane`." if eval_set.place is None else None
 

@@ -195,6 +195,7 @@ def _method(inputs: Inputs) -> dict[str, Any]:
         "prompts": len(eval_set.examples),
         "whole_prompts": len(eval_set.whole),
         "place": eval_set.place,
+        "score": None if eval_set.place is None else eval_set.score,
         "shots": eval_set.shots,
         "head": eval_set.head,
         "unembedding": request.unembedding,

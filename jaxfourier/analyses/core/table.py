@@ -22,6 +22,7 @@ from jaxfourier.analyses.causal.counterfactuals import Counterfactuals, TaskPair
 from jaxfourier.analyses.causal.filters import FilterSettings
 from jaxfourier.analyses.causal.given_pairs import GivenPairs
 from jaxfourier.analyses.causal.helix import fit_answer_helix, fit_helix
+from jaxfourier.analyses.causal.long_task_pairs import LongTaskPairs
 from jaxfourier.analyses.causal.patching_map import patching_map
 from jaxfourier.analyses.causal.steering import steer
 from jaxfourier.analyses.core import needs
@@ -48,7 +49,7 @@ from jaxfourier.tasks.tokenizer import PADDING
 
 ABLATION, CIRCUIT, ERRORS = "ablation", "circuit", "errors"
 # Groups of settings, for `Analysis.depends_on`.
-_PAIR_KEYS = "task", "split", "shots"
+_PAIR_KEYS = "task", "split", "shots", "score"
 _ANSWER_KEYS = "task", "split", "prompts", "shots", "head"
 _PROMPT_KEYS = "task", "split", "prompts", "shots", "place"
 _SPECTRUM_KEYS = "unembedding", "basis"
@@ -125,6 +126,8 @@ class Inputs:
 
     @cached_property
     def counterfactuals(self) -> Counterfactuals:
+        if self.eval_set.task and self.eval_set.place is not None:
+            return LongTaskPairs(self.model, self.eval_set)
         return (TaskPairs if self.eval_set.pair_task else GivenPairs)(self.model, self.eval_set)
 
 
@@ -180,7 +183,7 @@ def _groups(inputs: Inputs) -> Result | Observer:
 
 def _patching_analysis(
     run: Callable[[Counterfactuals], Result],
-    *more_needs: Callable[[EvalSet], str | None],
+    *requirements: Callable[[EvalSet], str | None],
     is_default: bool = True,
 ) -> Analysis:
     return Analysis(
@@ -189,7 +192,7 @@ def _patching_analysis(
         command="analyze",
         is_default=is_default,
         may_not_apply=True,
-        needs=[needs.one_token, *more_needs],
+        needs=requirements,
     )
 
 

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from jaxfourier.analyses.causal.patching_map import PatchingMap
-from jaxfourier.analyses.causal.steering import PLACES, TURNS
+from jaxfourier.analyses.causal.steering import PLACES, TURNS, Steering
+from jaxfourier.analyses.core.eval_set import LOGIT
 from jaxfourier.analyses.core.seed_statistics import Spreads
 from jaxfourier.analyses.probing.probes import Probes
 from jaxfourier.report.figures import style
@@ -87,32 +88,44 @@ def draw_helix(arms: Sequence[ArmAnalysis], palette: style.Palette, name: str = 
         for index, form in enumerate(form for form in _HELIX_FORMS if form in spreads.mean):
             _draw_by_layer(axes, spreads, form, (), index, _HELIX_FORMS[form], palette[arm.name])
         style.title(axes, style.short(arm.name))
-        axes.set_ylabel("Rise of the right logit")
+        axes.set_ylabel(_rise_label(vars(arm.first.results[name])["score"]))
     style.top_legend(figure, panels[0])
     return figure
 
 
 def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
-    figure, panels = style.panel_list(len(arms) * len(PLACES), 4, 2.3)
-    for number, axes in enumerate(panels):
-        arm, position = arms[number // len(PLACES)], number % len(PLACES)
+    shown = [
+        (arm, field, position)
+        for arm in arms
+        for field in ("predicted", "log_probability")
+        if field in arm.spreads["steering"].mean
+        for position in range(len(PLACES))
+    ]
+    figure, panels = style.panel_list(len(shown), 4, 2.3)
+    unsteered_lines = []
+    for (arm, field, position), axes in zip(shown, panels, strict=True):
+        spreads = arm.spreads["steering"]
         for rotation, periods in enumerate(TURNS):
             _draw_by_layer(
                 axes,
-                arm.spreads["steering"],
-                "predicted",
+                spreads,
+                field,
                 selection=(position, rotation),
                 line_index=rotation,
                 label=f"periods {periods.replace(',', ', ')}",
                 colour=palette[arm.name],
             )
-        other_shift = arm.spreads["steering"].mean["other"][position].max(axis=0)
-        axes.plot(
-            np.arange(len(other_shift)) - 1, other_shift, ":", color="0.4", label="by another shift"
-        )
         style.title(axes, f"{style.short(arm.name, 20)}\nat the {PLACES[position]}")
-        style.percent_axis(axes, "Moves as predicted")
-    style.top_legend(figure, panels[0])
+        if field == "predicted":
+            other = spreads.mean["other"][position].max(axis=0)
+            axes.plot(np.arange(len(other)) - 1, other, ":", color="0.4", label="by another shift")
+            style.percent_axis(axes, "Moves as predicted")
+        else:
+            level = spreads.mean["unsteered"][position].item()
+            unsteered_lines = [axes.axhline(level, ls="-.", lw=1, color="0.4", label="not steered")]
+            axes.set_ylabel(_on_two_lines(arm.first[Steering].score).capitalize())
+            axes.set_ylim(top=0)
+    style.top_legend(figure, panels[0], *unsteered_lines)
     return figure
 
 
@@ -120,15 +133,24 @@ def draw_patching(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
     figure, rows = style.panels(len(arms), len(_SITES), 2.6)
     for arm, row in zip(arms, rows, strict=True):
         rise = arm.spreads["patching"].mean["rise"]
-        tokens = arm.first[PatchingMap].tokens
+        tokens, score = arm.first[PatchingMap].tokens, arm.first[PatchingMap].score
+        label = "Rise of the logit" if score == LOGIT else _rise_label(score)
         limit = np.abs(rise).max()
         for site, axes in enumerate(row):
-            style.signed_heatmap(axes, rise[site], 0, "Rise of the logit", limit)
+            style.signed_heatmap(axes, rise[site], 0, label, limit)
             labels = [repr(token) for token in tokens]
             axes.set_xticks(range(len(tokens)), labels, rotation=90, parse_math=False)
             axes.set_xlabel("Position")
             style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
     return figure
+
+
+def _rise_label(score: str) -> str:
+    return "Rise of the right logit" if score == LOGIT else f"Rise of the {_on_two_lines(score)}"
+
+
+def _on_two_lines(score: str) -> str:
+    return score.replace(" ", "\n", 1)
 
 
 def _draw_by_layer(
