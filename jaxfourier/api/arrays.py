@@ -51,7 +51,7 @@ from jaxfourier.inference.running import require_memory
 from jaxfourier.inference.subject import Subject, encode_prompts, model_of
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import SITES
-from jaxfourier.models.sites import site_at, state_shape
+from jaxfourier.models.sites import WIDE_SITES, site_at, state_shape
 from jaxfourier.tasks.answer_formats import OneToken, single_tokens
 from jaxfourier.tasks.dataset import possible_problems, prompt_texts, templates_of
 from jaxfourier.tasks.files.columns import checked_labels
@@ -603,8 +603,8 @@ def operand_grid(
     Args:
         subject: The model, as `load` returns it. It may be one for modular arithmetic, if `task` is
             not given.
-        site: The name of any site except "attn_pattern". "attn" and "attn_out" are both accepted,
-            as are "mlp" and "mlp_out".
+        site: The name of any site with one vector for each position. "attn" and "attn_out" are both
+            accepted, as are "mlp" and "mlp_out".
         layer: The site's layer. A negative layer counts from the last.
         units: The indices of the site's units to keep. By default, all.
         task, problems, place: As in `analyze`.
@@ -630,7 +630,9 @@ def operand_grid(
     chosen_site = site_at(model.config, site, layer)
     eval_set = None
     require_choice(
-        "site with units", chosen_site.name, [name for name in SITES if name != "attn_pattern"]
+        "site with units",
+        chosen_site.name,
+        [name for name in SITES if name not in ("attn_pattern", *WIDE_SITES)],
     )
     if model.modulus and task is None and problems is None:
         settings: TaskSettings | None = (

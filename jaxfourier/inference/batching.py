@@ -50,6 +50,8 @@ class PaddedBatch(NamedTuple):
     targets: Int[AnyArray, "prompts targets"] | None = None
     """If given, each prompt answers at its last rows, with one row for each target."""
     shared: SharedPrefixes | None = None
+    cache_paths: Int[AnyArray, "prompts earlier"] | None = None
+    """If the tokens go on from earlier ones, the rows of those in the key-value cache."""
 
 
 class Batch(NamedTuple):

@@ -21,8 +21,16 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.inference.batching import PaddedBatch, microbatch_count
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.context import LAYER_SITES, BlockContext, Hooks, KVCache, LastTokens, Site
-from jaxfourier.models.precision import EXACT, Precision
+from jaxfourier.models.context import (
+    HEAD_INPUT_SITES,
+    LAYER_SITES,
+    BlockContext,
+    Hooks,
+    KVCache,
+    LastTokens,
+    Site,
+)
+from jaxfourier.models.precision import EXACT, Precision, with_gradient_of
 from jaxfourier.models.sites import Hook
 from jaxfourier.models.weights import bind, bind_block, block_weights, outer_weights
 from jaxfourier.tasks import packing
@@ -35,7 +43,7 @@ KVCaches = Sequence[Any]
 """A KVCache for each layer, or an empty sequence."""
 
 _EMBEDDING_LAYER = -1
-_MLP_SITES = {"neuron_inputs", "neurons", "mlp_out"}
+_MLP_SITES = {"mlp_in", "neuron_inputs", "neurons", "mlp_out"}
 
 
 class Start(NamedTuple):
@@ -75,13 +83,14 @@ def forward(
         inputs: The batch.
         capture: The sites to keep, after any hook. A name alone stands for every layer.
         hooks: A function for each site whose value should be replaced.
-        cache: The keys and values of the tokens before `LastTokens`.
+        cache: The keys and values of the tokens before `LastTokens`, or of the batch's
+            `cache_paths`.
         preamble: The keys and values of tokens that stand before every prompt.
         start: Where to begin, if not at the embedding.
         needs_stream: If false, the last layer does only what the captures need.
         answers_only: Whether the last layer runs only where the prompts answer.
         record: Gets each captured value at once, so that the devices need not hold them all.
-        offsets: Arrays that are added at their sites. `gradients` differentiates by them.
+        offsets: Zeros that are added at their sites, so that a caller can differentiate by them.
 
     Returns:
         The residual stream after the last layer, and the captured values unless `record` is given.
@@ -183,7 +192,11 @@ def _run_with_hooks(
         if name not in hooks and end < len(names):
             continue
         if outputs := tuple(output for output in names[:end] if output in needed - values.keys()):
-            values |= run(program._replace(outputs=outputs), inputs._replace(known=dict(values)))
+            # Heads need no inputs of their own unless a hook has changed those.
+            known = {
+                key: values[key] for key in values if key in hooks or key not in HEAD_INPUT_SITES
+            }
+            values |= run(program._replace(outputs=outputs), inputs._replace(known=known))
         if name in hooks:
             values[name] = hooks[name](values[name])
     return values
@@ -200,7 +213,8 @@ def _compiled_layer(
     program: _Program, inputs: _LayerInputs, weights: Any, layer: Any
 ) -> dict[str, Array]:
     batch = inputs.batch
-    count = microbatch_count(*batch.tokens.shape) if isinstance(batch, PaddedBatch) else 1
+    is_divisible = isinstance(batch, PaddedBatch) and batch.cache_paths is None
+    count = microbatch_count(*batch.tokens.shape) if is_divisible else 1
     if count == 1:
         return _layer_values(program, inputs, weights, layer)
 
@@ -225,14 +239,20 @@ def _layer_values(
         return value + inputs.offsets[name].reshape(value.shape)
 
     changed = {name: partial(change, name) for name in inputs.known | inputs.offsets}
-    hooks = Hooks(program.outputs, changed)
+    hooks = Hooks(
+        program.outputs, changed, differentiated=inputs.offsets.keys() - inputs.known.keys()
+    )
     rows = inputs.batch
     precision = EXACT
-    preamble = None
+    preamble = cache_paths = None
     if is_padded := isinstance(batch := inputs.batch, PaddedBatch):
         rows = packing.pad_one(batch.tokens, batch.features)
         rows = rows if batch.targets is None else packing.with_queries(rows, batch.targets)
         precision = EXACT if batch.shared is None else _SharedMatmuls(shared=batch.shared)
+        if (cache_paths := batch.cache_paths) is not None:
+            cached_lengths = (cache_paths != packing.NO_ROW).sum(axis=1)
+            earlier = cached_lengths.repeat(batch.tokens.shape[1])
+            rows = rows._replace(positions=rows.positions + earlier)
     if inputs.preamble:
         preamble = KVCache(inputs.preamble.keys[0], inputs.preamble.values[0])
         rows = rows._replace(positions=rows.positions + len(preamble.keys))
@@ -243,6 +263,7 @@ def _layer_values(
         precision=precision,
         hooks=hooks,
         cache=inputs.cache,
+        cache_paths=cache_paths,
         preamble=preamble,
     )
     if program.is_embedding:
@@ -251,7 +272,7 @@ def _layer_values(
         stream = inputs.stream.reshape(-1, program.config.width)
         bind_block(program.config, weights)(stream, context)
     return {
-        name: value.reshape(len(batch.tokens), -1, value.shape[-1])
+        name: value.reshape(len(batch.tokens), -1, *value.shape[1:])
         if is_padded and name != "attn_pattern"
         else value
         for name, value in hooks.captured.items()
@@ -266,18 +287,4 @@ class _SharedMatmuls(Precision):
 
     def linear(self, state: Array, weight: Array) -> Array:
         shared_result = super().linear(state[self.shared.distinct], weight)[self.shared.indices]
-        return _with_gradient_of(
-            jax.lax.stop_gradient(shared_result), super().linear(state, weight)
-        )
-
-
-@jax.custom_jvp
-def _with_gradient_of(value: Array, _equal: Array) -> Array:
-    """Return `value`, with the gradient of `_equal`.
-
-    Nothing reads the value of `_equal`, so the compiler drops its matrix multiplication.
-    """
-    return value
-
-
-_with_gradient_of.defjvp(lambda values, tangents: (values[0], tangents[1]))
+        return with_gradient_of(jax.lax.stop_gradient(shared_result), super().linear(state, weight))

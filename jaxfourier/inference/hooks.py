@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.positions import position_axis
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import Hook
 
@@ -43,13 +44,13 @@ def without_padding(
     xp: Any = np if isinstance(value, np.ndarray) else jnp
     if name == "attn_pattern":
         return xp.where(is_token[:, None, :, None] & is_token[:, None, None], value, fill)
-    return xp.where(is_token[..., None], value, fill)
+    return xp.where(is_token.reshape(*is_token.shape, *[1] * (value.ndim - 2)), value, fill)
 
 
-@jax.jit
-def replace_at(positions: Int[Array, " prompts"], states: Array, value: Array) -> Array:
+@partial(jax.jit, static_argnums=0)
+def replace_at(name: str, positions: Int[Array, " prompts"], states: Array, value: Array) -> Array:
     """Put one state for each prompt at its position. With `partial`, this is a hook."""
-    is_target = jnp.arange(value.shape[-2]) == positions[:, None]
-    # In an attention pattern, the attention heads come before the positions.
-    is_target = is_target[:, None] if value.ndim == 4 else is_target
-    return jnp.where(is_target[..., None], states[..., None, :], value)
+    axis = position_axis(name)
+    is_target = jnp.arange(value.shape[axis]) == positions[:, None]
+    other_axes = [other for other in range(1, value.ndim) if other != axis]
+    return jnp.where(jnp.expand_dims(is_target, other_axes), jnp.expand_dims(states, axis), value)

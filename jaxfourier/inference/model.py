@@ -255,6 +255,14 @@ class Model:
         """Return the Fourier basis over `number_classes`."""
         return basis_over(len(self.number_classes), self.classes, name)
 
+    def with_weights(self, name: str, weights: Iterable[tuple[str, np.ndarray]]) -> "Model":
+        """Return a model that has other weights, and is otherwise read like this one."""
+        other = copy.copy(self)
+        vars(other).pop("weights_on_one_device", None)
+        other.name = name
+        other.weights = {key: self.replicate(weight) for key, weight in weights}
+        return other
+
     def for_length(self, length: int) -> "Model":
         """Return the model as it runs on sequences of this many tokens."""
         view = copy.copy(self)

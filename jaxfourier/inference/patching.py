@@ -16,7 +16,8 @@ from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import Batch, batches
 from jaxfourier.inference.forward import forward, start_at
 from jaxfourier.inference.hooks import replace_at
-from jaxfourier.inference.model import SPLIT, Model, per_device
+from jaxfourier.inference.model import SPLIT, STATIC, Model, per_device
+from jaxfourier.inference.positions import position_axis
 from jaxfourier.inference.scoring import ScoredAnswers, log_probabilities
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.tokenizer import Prompts, followed_by, last_positions
@@ -50,7 +51,10 @@ class Patcher:
             captured = self._unpatched(prompts[batch.filled_indices], batch, names)
             columns = [self._for_batch(column, batch) for column in _columns(positions, prompts)]
             by_column = [
-                [to_host(_state_at(model.mesh, captured[site], column)) for column in columns]
+                [
+                    to_host(_state_at(model.mesh, site.name, captured[site], column))
+                    for column in columns
+                ]
                 for site in sites
             ]
             batch_states.append(
@@ -79,7 +83,7 @@ class Patcher:
         batch_logits = []
         for batch, stream in self._streams(prompts, site, positions, states, only_once):
             last_states = _state_at(
-                model.mesh, stream, self._for_batch(last_positions(prompts), batch)
+                model.mesh, "resid", stream, self._for_batch(last_positions(prompts), batch)
             )
             batch_logits.append(to_host(decoding.completion_of(model, last_states).number_logits))
         return np.concatenate(batch_logits)[: len(prompts)]
@@ -121,7 +125,7 @@ class Patcher:
             )
         for batch in self._batches(prompts):
             batch_patches = [[self._for_batch(part, batch) for part in patch] for patch in patches]
-            hooks = {site: partial(_replace_all, batch_patches)} if patches else {}
+            hooks = {site: partial(_replace_all, site.name, batch_patches)} if patches else {}
             start = None
             if site.layer and len(batch.indices) == len(prompts) and not only_once:
                 unpatched = self._unpatched(prompts[batch.filled_indices], batch, _RESIDUAL_SITES)
@@ -163,12 +167,14 @@ def _columns(positions: Positions, prompts: Prompts) -> list[np.ndarray]:
     return list(given.T) if given.ndim == 2 else [np.broadcast_to(given, len(prompts))]
 
 
-def _replace_all(patches: Sequence[Sequence[Array]], value: Array) -> Array:
+def _replace_all(name: str, patches: Sequence[Sequence[Array]], value: Array) -> Array:
     for positions, states in patches:
-        value = replace_at(positions, states, value)
+        value = replace_at(name, positions, states, value)
     return value
 
 
-@per_device(SPLIT, SPLIT)
-def _state_at(value: Array, positions: Int[Array, " prompts"]) -> Float[Array, "prompts ..."]:
-    return value[jnp.arange(len(value)), ..., positions, :]
+@per_device(STATIC, SPLIT, SPLIT)
+def _state_at(
+    name: str, value: Array, positions: Int[Array, " prompts"]
+) -> Float[Array, "prompts ..."]:
+    return jnp.moveaxis(value, position_axis(name), 1)[jnp.arange(len(value)), positions]

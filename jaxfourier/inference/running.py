@@ -18,9 +18,10 @@ from jaxfourier.inference.forward import forward, logits_of
 from jaxfourier.inference.gradients import log_probability_gradients, logit_gradients
 from jaxfourier.inference.hooks import without_padding, wrap_user_hooks
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.positions import position_axis
 from jaxfourier.inference.scoring import ScoredAnswers
 from jaxfourier.models.context import Site
-from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, site_shape, sites_of
+from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, head_index, site_shape, sites_of
 from jaxfourier.models.weights import outer_weights
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 
@@ -77,44 +78,48 @@ class _Cache:
     def __init__(self, model: Model, keys: Sequence[SiteKey], tokens: Prompts, what: str) -> None:
         self.mask = tokens != PADDING
         self._sites = {key: sites_of(model.config, key) for key in keys}
-        shapes = {
-            key: (len(sites), *site_shape(model.config, sites[0].name, *tokens.shape))
-            for key, sites in self._sites.items()
-        }
+        self._heads = {key: head_index(model.config, key) for key in keys}
+        shapes = {}
+        for key, sites in self._sites.items():
+            whole = np.broadcast_to(0, site_shape(model.config, sites[0].name, *tokens.shape))
+            shapes[key] = len(sites), *whole[self._heads[key]].shape
         require_memory(what, sum(map(math.prod, shapes.values())))
         self._arrays = {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
         self._traced: dict[Site, Any] = {}
-        self.views: dict[Site, list[np.ndarray]] = {}
+        self.views: dict[Site, list[tuple[np.ndarray, Any]]] = {}
+        """For each site, the arrays to fill, each with the index of its attention head."""
         for key, sites in self._sites.items():
             for site, view in zip(sites, self._arrays[key], strict=True):
-                self.views.setdefault(site, []).append(view)
+                self.views.setdefault(site, []).append((view, self._heads[key]))
 
     def keep(self, site: Site, value: Any, chosen: Any = slice(None)) -> None:
         """Store a site's value for the `chosen` prompts.
 
         `value` may be shorter than the cache, if all these prompts have padding at the start.
         """
-        last_positions = slice(-value.shape[-2], None)
+        is_pattern = site.name == "attn_pattern"
+        last_positions = slice(-value.shape[position_axis(site.name)], None)
         mask = self.mask[chosen, last_positions]
         if isinstance(value, jax.core.Tracer):
             self._traced[site] = without_padding(site.name, value, mask)
             return
         value = np.asarray(value)
         value = value if mask.all() else without_padding(site.name, value, mask)
-        index = (
-            (slice(None), last_positions, last_positions)
-            if site.name == "attn_pattern"
-            else (last_positions,)
-        )
-        for view in self.views[site]:
-            view[chosen, *index] = value
+        index = (..., last_positions, last_positions) if is_pattern else (last_positions,)
+        for view, head in self.views[site]:
+            view[chosen, *index] = value[head]
 
     def arrays(self) -> dict[SiteKey, Any]:
         arrays: dict[SiteKey, Any] = {}
         for key, sites in self._sites.items():
             layers: Any = self._arrays[key]
             if self._traced.keys() & sites:
-                layers = jnp.stack(list(map(self._traced.get, sites, layers)))
+                layers = jnp.stack(
+                    [
+                        self._traced[site][self._heads[key]] if site in self._traced else layer
+                        for site, layer in zip(sites, layers, strict=True)
+                    ]
+                )
             arrays[key] = layers if has_layer_axis(key) else layers[0]
         return arrays
 
@@ -207,8 +212,9 @@ def _run_as_trees(
         chosen = batch.filled_indices
         prompt, position = np.nonzero(paths >= 0)
         for site, views in cache.views.items():
-            for view in views:
-                view[chosen[prompt], position] = to_host(captured[site])[rows[prompt, position]]
+            for view, head in views:
+                by_row = to_host(captured[site])[head]
+                view[chosen[prompt], position] = by_row[rows[prompt, position]]
         last_states[chosen] = to_host(stream)[rows[:, -1]]
     return last_states
 

@@ -215,8 +215,9 @@ class Subject:
         This is the general way to read and change activations, and it works under `jax.grad`. The
         prompts are padded on the left, so position -1 is the last token of every prompt.
 
-        A site is given by its name, which stands for every layer, or as (name, layer). "attn" and
-        "attn_out" are both accepted, as are "mlp" and "mlp_out".
+        A site is given by its name, which stands for every layer, or as (name, layer), or as
+        (name, layer, attention head). "attn" and "attn_out" are both accepted, as are "mlp" and
+        "mlp_out".
 
         Args:
             prompts: A list of texts, which may have different lengths.
@@ -402,7 +403,8 @@ class Subject:
                 index counts from the end of each prompt.
 
         Returns:
-            An array (prompts, units), or (prompts, heads, length) for "attn_pattern".
+            An array (prompts, units). It is (prompts, heads, length) for "attn_pattern", and
+            (prompts, heads, width) for a site such as "head_out".
 
         Raises:
             InputError: If a prompt is invalid, or there is no such site, layer or position.

@@ -10,10 +10,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.context import BlockContext, KVCache, LastTokens, Layer
-from jaxfourier.models.layers import Linear, RmsNorm, fused_linear
-from jaxfourier.models.precision import Precision
+from jaxfourier.models.context import BlockContext, LastTokens, Layer
+from jaxfourier.models.layers import Linear, Norm, RmsNorm, fused_linear
+from jaxfourier.models.precision import Precision, widened, with_gradient_of
 from jaxfourier.models.rotary import apply_rope
 from jaxfourier.tasks.packing import NO_ROW, PackedBatch
 
@@ -46,29 +47,35 @@ class Attention(nnx.Module):
         self.config = config
 
     def __call__(
-        self, state: Float[Array, "rows width"], context: BlockContext
-    ) -> Float[Array, "queries width"]:
-        """Compute attention for every row, block by block, or only for the rows that answer."""
+        self, state: Float[Array, "rows width"], norm: Norm, context: BlockContext
+    ) -> Float[Array, "queries query_width"]:
+        """Return each attention head's weighted values. The block applies the output matrix.
+
+        They are computed for every row, block by block, or only for the rows that answer.
+        """
         rows, hooks, answers_only = context.rows, context.hooks, context.answers_only
         positions = jnp.asarray(rows.positions)
         precision = context.precision
         query_rows = answer_rows(rows) if answers_only else slice(None)
+        normed = norm(state)
         if precision.is_mixed:
             projections = self.query, self.key, self.value
-            queries, keys, values = fused_linear(projections, state, precision)
+            queries, keys, values = fused_linear(projections, normed, precision)
             queries = queries[query_rows]
         else:
-            keys, values = self.key(state, precision), self.value(state, precision)
-            queries = self.query(state[query_rows], precision)
-        queries, keys = _normed(self.query_norm, queries), _normed(self.key_norm, keys)
+            keys, values = self.key(normed, precision), self.value(normed, precision)
+            queries = self.query(normed[query_rows], precision)
+        queries = self._with_own_inputs("query", queries, state[query_rows], norm, context)
+        keys = self._with_own_inputs("key", keys, state, norm, context)
+        values = self._with_own_inputs("value", values, state, norm, context)
+        queries, keys = _normed(self.query_norm, queries), self._normed_keys(keys)
         keys, values = hooks("key", self._apply_rope(keys, positions)), hooks("value", values)
         queries = hooks("query", self._apply_rope(queries, positions[query_rows]))
         drop = partial(context.dropout.on_rows, per_prompt=True)
         if isinstance(rows, LastTokens):
-            assert context.cache is not None
             queries = queries.reshape(len(rows.paths), -1, queries.shape[-1])
-            preamble_length = len(context.preamble.keys) if context.preamble else 0
-            sources = _cached_and_current(context.cache, keys, values, rows, preamble_length)
+            # Two sources, so that the copies of a prompt share one gather of its earlier tokens.
+            sources = [_cached(context, jnp.asarray(rows.paths)), _current(keys, values, rows)]
         elif answers_only:
             queries = queries.reshape(len(rows.paths), -1, queries.shape[-1])
             visible = jnp.asarray(rows.paths != NO_ROW)[:, None]
@@ -93,6 +100,8 @@ class Attention(nnx.Module):
             drop = partial(
                 context.dropout.on_blocks, key_rows=_key_rows(rows), positions=rows.positions
             )
+        if context.cache_paths is not None:
+            sources.insert(0, _cached(context, context.cache_paths))
         if preamble := context.preamble:
             count = len(preamble.keys)
             preamble_source = _Source(
@@ -110,7 +119,59 @@ class Attention(nnx.Module):
 
         pattern = self._pattern(queries, sources, context.layer, precision)
         heads = self._weighted_values(drop(hooks("attn_pattern", pattern)), sources, precision)
-        return self.output(hooks("heads", heads), precision)
+        return hooks("heads", heads)
+
+    def output_by_head(
+        self, heads: Float[Array, "rows query_width"], precision: Precision
+    ) -> Float[Array, "rows heads width"]:
+        """Apply each attention head's rows of the output matrix, without the bias."""
+        matrix = widened(self.output.weight[...]).reshape(self.config.heads, -1, self.config.width)
+        return precision.einsum("rhd,hdw->rhw", self._by_head(heads), matrix)
+
+    def _with_own_inputs(
+        self,
+        name: str,
+        projected: Float[Array, "rows _units"],
+        state: Float[Array, "rows width"],
+        norm: Norm,
+        context: BlockContext,
+    ) -> Float[Array, "rows _new_units"]:
+        """Project again if a hook gives each attention head an input of its own.
+
+        Heads that share a key and a value then get one each.
+        """
+        config, hooks, site = self.config, context.hooks, f"{name}_in"
+        if not hooks.visits(site):
+            return projected
+        inputs = hooks(site, jnp.repeat(state[:, None], config.heads, axis=1))
+        if not hooks.changes(site):
+            return projected
+        if projected.shape[1] != config.query_width and hooks.visits(name):
+            raise InputError(
+                f"The attention heads of this model share their {name}s, and a change at {site} "
+                f"gives each head its own. So the site {name} of that layer cannot be used with it."
+            )
+        linear = getattr(self, name)
+        matrix = self._by_head(widened(linear.weight[...]))
+        project = partial(context.precision.einsum, "rhw,whd->rhd")
+        if site in hooks.differentiated:
+            # The heads' inputs are all equal, so only the backward pass need treat them apart.
+            normed = jax.vmap(jax.linearize(norm, jax.lax.stop_gradient(state))[1], 1, 1)(inputs)
+            shared = jax.lax.stop_gradient(self._by_head(projected))
+            by_head = with_gradient_of(shared, project(normed, matrix))
+        else:
+            by_head = project(jax.vmap(norm, 1, 1)(inputs), matrix)
+            by_head += 0 if linear.bias is None else self._by_head(linear.bias[...])
+        return by_head.reshape(len(state), -1)
+
+    def _normed_keys(self, keys: Float[Array, "rows units"]) -> Float[Array, "rows units"]:
+        config = self.config
+        if config.query_key_norm != "all_heads" or keys.shape[1] == config.key_width:
+            return _normed(self.key_norm, keys)
+        # Each head has a key of its own here, but the norm has one gain for each group of heads.
+        assert self.key_norm
+        scale = jax.lax.rsqrt(jnp.square(keys).mean(axis=-1, keepdims=True) + config.norm_epsilon)
+        return keys * scale * self._by_head(self.key_norm.gain[...]).ravel()
 
     def _pattern(
         self,
@@ -188,30 +249,27 @@ def _apply_window(
     return source._replace(visible=source.visible & is_near)
 
 
-def _cached_and_current(
-    cache: KVCache, keys: Array, values: Array, rows: LastTokens, first_position: int
-) -> list[_Source]:
-    """Return two sources: the cached earlier tokens, and the last tokens themselves.
-
-    They are separate so that the copies of a prompt share one gather of its earlier tokens.
-    """
-    paths = jnp.asarray(rows.paths)
-    cached = _Source(
+def _cached(context: BlockContext, paths: Int[Array, "prompts earlier"]) -> _Source:
+    assert context.cache is not None
+    first_position = len(context.preamble.keys) if context.preamble else 0
+    return _Source(
         axes="bk",
-        keys=cache.keys[paths],
-        values=cache.values[paths],
+        keys=context.cache.keys[paths],
+        values=context.cache.values[paths],
         visible=(paths != NO_ROW)[:, None],
         positions=lambda: first_position + jnp.arange(paths.shape[1])[None, None],
     )
-    by_copy = len(paths), -1, 1, keys.shape[-1]
-    current = _Source(
+
+
+def _current(keys: Array, values: Array, rows: LastTokens) -> _Source:
+    by_copy = len(rows.paths), len(keys) // len(rows.paths), 1
+    return _Source(
         axes="bqk",
-        keys=keys.reshape(by_copy),
-        values=values.reshape(by_copy),
+        keys=keys.reshape(*by_copy, -1),
+        values=values.reshape(*by_copy, -1),
         visible=jnp.ones((1, 1, 1), bool),
-        positions=lambda: jnp.reshape(rows.positions, by_copy[:3]),
+        positions=lambda: jnp.reshape(rows.positions, by_copy),
     )
-    return [cached, current]
 
 
 def _in_blocks(per_row: Array, rows: PackedBatch) -> Array:

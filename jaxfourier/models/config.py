@@ -202,6 +202,11 @@ class TransformerConfig:
         return self.fourier_places > 0
 
     @property
+    def is_parallel(self) -> bool:
+        """Return whether a block's MLP reads the block's input, and not attention's output."""
+        return self.block in ("parallel", "parallel_one_norm")
+
+    @property
     def query_width(self) -> int:
         return self.inner_width or self.width
 

@@ -11,9 +11,12 @@ from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.precision import EXACT, Precision
 from jaxfourier.tasks.packing import PackedBatch
 
+HEAD_INPUT_SITES = ("query_in", "key_in", "value_in")
+"""Each attention head's own copy of the residual stream, before the norm."""
 LAYER_SITES = (
-    *("query", "key", "value", "attn_pattern", "heads", "attn_out"),
-    *("resid_mid", "neuron_inputs", "neurons", "mlp_out", "resid"),
+    *HEAD_INPUT_SITES,
+    *("query", "key", "value", "attn_pattern", "heads", "head_out", "attn_out"),
+    *("resid_mid", "mlp_in", "neuron_inputs", "neurons", "mlp_out", "resid"),
 )
 """The sites of one layer, in the order in which a block computes them."""
 SITES = ("embed", *LAYER_SITES)
@@ -37,6 +40,8 @@ class Hooks:
     capture: Collection[str] = ()
     functions: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     captured: dict[str, Array] = field(default_factory=dict)
+    differentiated: Collection[str] = ()
+    """The sites whose functions keep the values as they are, and serve only to take gradients."""
 
     def __call__(self, name: str, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         if name in self.functions:
@@ -44,6 +49,12 @@ class Hooks:
         if name in self.capture:
             self.captured[name] = value
         return value
+
+    def changes(self, name: str) -> bool:
+        return name in self.functions
+
+    def visits(self, name: str) -> bool:
+        return name in self.functions or name in self.capture
 
 
 class KVCache(NamedTuple):
@@ -78,6 +89,8 @@ class BlockContext:
     dropout: Dropout = field(default_factory=Dropout)
     hooks: Hooks = field(default_factory=Hooks)
     cache: KVCache | None = None
-    """The keys and values of the tokens before `LastTokens`."""
+    """The keys and values of the tokens before `LastTokens`, or of those in `cache_paths`."""
+    cache_paths: Int[Array, "prompts earlier"] | None = None
+    """For padded prompts that go on from cached tokens, the rows of those tokens in the cache."""
     preamble: KVCache | None = None
     """The keys and values of the tokens that stand before every prompt."""

@@ -49,6 +49,11 @@ class LayerNorm(nnx.Module):
         variance = jnp.square(centred).mean(axis=-1, keepdims=True)
         return centred * jax.lax.rsqrt(variance + self.epsilon) * self.gain[...] + self.bias[...]
 
+    def share(self, part: Array, state: Array) -> Array:
+        """Return what one part of a state adds to the output. The scale is the whole state's."""
+        scale = jax.lax.rsqrt(state.var(axis=-1, keepdims=True) + self.epsilon)
+        return (part - part.mean(axis=-1, keepdims=True)) * scale * self.gain[...]
+
 
 class RmsNorm(nnx.Module):
     def __init__(self, width: int, epsilon: float, offset: float = 0.0) -> None:
@@ -56,17 +61,26 @@ class RmsNorm(nnx.Module):
         self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, state: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        return self.share(state, state)
+
+    def share(self, part: Array, state: Array) -> Array:
         mean_square = jnp.square(state).mean(axis=-1, keepdims=True)
         gain = widened(self.gain[...]) + self.offset if self.offset else self.gain[...]
-        return state * jax.lax.rsqrt(mean_square + self.epsilon) * gain
+        return part * jax.lax.rsqrt(mean_square + self.epsilon) * gain
 
 
 class NoNorm(nnx.Module):
     def __call__(self, state: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
         return state
 
+    def share(self, part: Array, state: Array) -> Array:
+        return part
 
-def norm_for(config: TransformerConfig) -> LayerNorm | RmsNorm | NoNorm:
+
+Norm = LayerNorm | RmsNorm | NoNorm
+
+
+def norm_for(config: TransformerConfig) -> Norm:
     if config.norm == "none":
         return NoNorm()
     if config.norm == "layer":

@@ -88,6 +88,18 @@ def rounded(array: Array) -> Array:
     return array.astype(jnp.bfloat16)
 
 
+@jax.custom_jvp
+def with_gradient_of(value: Array, _equal: Array) -> Array:
+    """Return `value`, with the gradient of `_equal`.
+
+    Nothing reads the value of `_equal`, so the compiler drops its matrix multiplication.
+    """
+    return value
+
+
+with_gradient_of.defjvp(lambda values, tangents: (values[0], tangents[1]))
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _mixed(multiply: _Multiply, gradients: _Gradients, left: Array, right: Array) -> Array:
     """Multiply with custom gradients, since JAX's own would multiply by a float32 cotangent."""

@@ -11,12 +11,16 @@ from jaxtyping import Array
 
 from jaxfourier.errors import InputError, listed, require_count, suggestion
 from jaxfourier.models.config import TransformerConfig
-from jaxfourier.models.context import MODULE_SITES, SITES, Hooks, Site
+from jaxfourier.models.context import HEAD_INPUT_SITES, MODULE_SITES, SITES, Hooks, Site
 
-SiteKey = str | tuple[str, int]
-"""A site's name, which stands for every layer, or a name and one layer."""
+SiteKey = str | tuple[str, int] | tuple[str, int, int]
+"""A site's name, which stands for every layer, or with one layer, or also one attention head."""
 Hook = Callable[[Any], Any]
 """Takes the array at a site, and returns the array of the same shape that replaces it."""
+
+WIDE_SITES = (*HEAD_INPUT_SITES, "head_out")
+"""The sites that have a vector of the model's width for each attention head."""
+HEAD_SITES = (*HEAD_INPUT_SITES, "query", "key", "value", "attn_pattern", "heads", "head_out")
 
 
 def site_at(config: TransformerConfig, name: object, layer: object = 0) -> Site:
@@ -32,17 +36,42 @@ def site_at(config: TransformerConfig, name: object, layer: object = 0) -> Site:
 
 def sites_of(config: TransformerConfig, key: object) -> list[Site]:
     """Return the sites that a key stands for: one, or one in each layer."""
-    if isinstance(key, tuple) and len(key) == 2:
-        return [site_at(config, *key)]
+    if isinstance(key, tuple) and len(key) in (2, 3):
+        return [site_at(config, *key[:2])]
     name = site_at(config, key).name
     return [Site(name, layer) for layer in range(1 if name == "embed" else config.layers)]
+
+
+def head_count(config: TransformerConfig, name: str) -> int:
+    """Return the number of attention heads at a site. Shared keys and values count once."""
+    return config.heads // (config.heads_per_key if name in ("key", "value") else 1)
+
+
+def head_index(config: TransformerConfig, key: object) -> tuple[Any, ...]:
+    """Return the index that takes a key's attention head from its site's array, or else all."""
+    if not isinstance(key, tuple) or len(key) != 3:
+        return (...,)
+    name, head = site_at(config, key[0]).name, key[2]
+    if name not in HEAD_SITES:
+        raise InputError(
+            f"The site {name} has no attention heads. These have: {', '.join(HEAD_SITES)}."
+        )
+    count = head_count(config, name)
+    shared = "" if count == config.heads else f", which groups of {config.heads_per_key} share,"
+    require_count(f"The attention head of {name}{shared}", head, -count, count - 1)
+    head = int(head) % count
+    if name == "attn_pattern":
+        return slice(None), head
+    if name in WIDE_SITES:
+        return ..., head, slice(None)
+    return ..., slice(head * config.head_width, (head + 1) * config.head_width)
 
 
 def site_keys(key_or_keys: Any) -> list[SiteKey]:
     """Return a list of keys, for a list or for a single key."""
     is_one_key = (
         isinstance(key_or_keys, tuple)
-        and len(key_or_keys) == 2
+        and len(key_or_keys) in (2, 3)
         and not isinstance(key_or_keys[1], str | tuple)
     )
     keys = [key_or_keys] if is_one_key else listed(key_or_keys)
@@ -57,6 +86,8 @@ def state_shape(config: TransformerConfig, name: str, length: int) -> tuple[int,
     """Return the shape of a site's value at one position."""
     if name == "attn_pattern":
         return config.heads, length
+    if name in WIDE_SITES:
+        return config.heads, config.width
     widths = dict.fromkeys(("neuron_inputs", "neurons"), config.mlp_width)
     widths |= dict.fromkeys(("key", "value"), config.key_width)
     widths |= dict.fromkeys(("query", "heads"), config.query_width)
@@ -79,12 +110,12 @@ def hooks_by_site(config: TransformerConfig, hooks: object) -> dict[Site, Hook]:
     """Check a user's hooks, and return one for each site. Several at a site run in their order."""
     if not isinstance(by_key := {} if hooks is None else hooks, Mapping):
         raise InputError('hooks maps sites to functions, as in {("mlp_out", 0): function}.')
-    functions: dict[Site, list[Hook]] = {}
+    functions: dict[Site, list[tuple[Hook, Any]]] = {}
     for key, hook in by_key.items():
         if not callable(hook):
             raise InputError(f"The hook at {key!r:.80} must be a function; got {hook!r:.80}.")
         for site in sites_of(config, key):
-            functions.setdefault(site, []).append(hook)
+            functions.setdefault(site, []).append((hook, head_index(config, key)))
     return {site: partial(_call_hooks, site, site_hooks) for site, site_hooks in functions.items()}
 
 
@@ -97,41 +128,55 @@ class Recorder:
         self._config, self._shape = config, shape
         self._keys = {key: sites_of(config, key) for key in site_keys(capture)}
         self._hooks = hooks_by_site(config, hooks)
-        self._values: dict[Site, Array] = {}
+        self._layers: dict[int, Hooks] = {}
 
     def at_layer(self, layer: int) -> Hooks:
-        wanted = {*self._hooks, *(site for sites in self._keys.values() for site in sites)}
-        layer_sites = (site for site in wanted if site.layer == layer)
-        return Hooks(functions={site.name: partial(self._visit, site) for site in layer_sites})
+        captured = (site for sites in self._keys.values() for site in sites)
+        hooked = (site for site in self._hooks if site.layer == layer)
+        hooks = Hooks(
+            capture={site.name for site in captured if site.layer == layer},
+            functions={site.name: partial(self._change, site) for site in hooked},
+        )
+        return self._layers.setdefault(layer, hooks)
 
     def cache(self) -> dict[SiteKey, Array]:
-        layers = {key: [self._values[site] for site in sites] for key, sites in self._keys.items()}
         # JAX would sort a plain dictionary's keys, and cannot compare names with tuples.
-        return OrderedDict(
-            (key, jnp.stack(values) if has_layer_axis(key) else values[0])
-            for key, values in layers.items()
-        )
+        cache: dict[SiteKey, Array] = OrderedDict()
+        for key, sites in self._keys.items():
+            values = [
+                self._by_prompt(site, self._layers[site.layer].captured[site.name])
+                for site in sites
+            ]
+            index = head_index(self._config, key)
+            cache[key] = jnp.stack(values) if has_layer_axis(key) else values[0][index]
+        return cache
 
-    def _visit(self, site: Site, rows: Array) -> Array:
-        value = rows.reshape(site_shape(self._config, site.name, *self._shape))
-        self._values[site] = self._hooks[site](value) if site in self._hooks else value
-        return self._values[site].reshape(rows.shape)
+    def _change(self, site: Site, rows: Array) -> Array:
+        return self._hooks[site](self._by_prompt(site, rows)).reshape(rows.shape)
+
+    def _by_prompt(self, site: Site, rows: Array) -> Array:
+        return rows.reshape(site_shape(self._config, site.name, *self._shape))
 
 
-def _call_hooks(site: Site, hooks: list[Hook], value: Array) -> Array:
-    for hook in hooks:
-        try:
-            result = hook(value)
-        except Exception as error:  # Keep its type, since a hook may raise to end a pass early.
-            error.add_note(
-                f"The hook at {tuple(site)} raised this, given an array of {value.shape}."
-            )
-            raise
-        if (shape := getattr(result, "shape", None)) != value.shape:
-            got = f"shape {tuple(shape)}" if shape is not None else f"{result!r:.80}"
-            raise InputError(
-                f"The hook at {tuple(site)} returned {got}. It must return an array of the shape "
-                f"that it was given, {value.shape}."
-            )
-        value = jnp.asarray(result, value.dtype)
+def _call_hooks(site: Site, hooks: list[tuple[Hook, Any]], value: Array) -> Array:
+    for hook, index in hooks:
+        if index == (...,):
+            value = _call_hook(site, hook, value)
+        else:
+            value = value.at[index].set(_call_hook(site, hook, value[index]))
     return value
+
+
+def _call_hook(site: Site, hook: Hook, value: Array) -> Array:
+    try:
+        result = hook(value)
+    except Exception as error:  # Keep its type, since a hook may raise to end a pass early.
+        error.add_note(f"The hook at {tuple(site)} raised this, given an array of {value.shape}.")
+        raise
+    if (shape := getattr(result, "shape", None)) != value.shape:
+        got = f"shape {tuple(shape)}" if shape is not None else f"{result!r:.80}"
+        raise InputError(
+            f"The hook at {tuple(site)} returned {got}. It must return an array of the shape "
+            f"that it was given, {value.shape}."
+        )
+    return jnp.asarray(result, value.dtype)

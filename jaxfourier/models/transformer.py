@@ -19,7 +19,7 @@ from jaxfourier.models.context import BlockContext
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.embedding.initial import fourier_head
 from jaxfourier.models.initialisation import initialise, weight_name
-from jaxfourier.models.layers import Linear, norm_for
+from jaxfourier.models.layers import Linear, NoNorm, norm_for
 from jaxfourier.models.precision import EXACT, Precision, widened
 from jaxfourier.tasks import packing
 
@@ -50,17 +50,16 @@ class Block(nnx.Module):
         hooks, precision = context.hooks, context.precision
         drop = partial(context.dropout.on_rows, per_prompt=context.answers_only)
         is_post_norm = self.config.block == "post_norm"
-        attended = self.attention(state if is_post_norm else self.attention_norm(state), context)
-        attended = self.attention_norm(attended) if is_post_norm else attended
+        heads = self.attention(state, NoNorm() if is_post_norm else self.attention_norm, context)
+        attended = self._attention_output(heads, context)
         if context.answers_only:
             state = state[answer_rows(context.rows)]
         block_input = state
         state = hooks("resid_mid", state + hooks("attn_out", drop(attended)))
 
         norm = self.attention_norm if self.mlp_norm is None else self.mlp_norm
-        normed = (
-            state if is_post_norm else norm(state if self.config.block == "serial" else block_input)
-        )
+        mlp_in = hooks("mlp_in", block_input if self.config.is_parallel else state)
+        normed = mlp_in if is_post_norm else norm(mlp_in)
         inputs = hooks("neuron_inputs", self.mlp_input(normed, precision))
         neurons = ACTIVATIONS[self.config.activation](inputs)
         if self.mlp_factor is not None:
@@ -68,6 +67,22 @@ class Block(nnx.Module):
         mlp_output = self.mlp_output(hooks("neurons", neurons), precision)
         state += hooks("mlp_out", drop(norm(mlp_output) if is_post_norm else mlp_output))
         return hooks("resid", state)
+
+    def _attention_output(
+        self, heads: Float[Array, "rows query_width"], context: BlockContext
+    ) -> Float[Array, "rows width"]:
+        """Return what attention adds to the residual stream, by head if a hook needs that."""
+        is_post_norm = self.config.block == "post_norm"
+        output = self.attention.output(heads, context.precision)
+        if not context.hooks.visits("head_out"):
+            return self.attention_norm(output) if is_post_norm else output
+        by_head = self.attention.output_by_head(heads, context.precision)
+        bias = 0 if self.attention.output.bias is None else self.attention.output.bias[...]
+        if is_post_norm:
+            # The norm's scale varies, so the bias is no constant here. The heads divide it.
+            by_head = self.attention_norm.share(by_head + bias / self.config.heads, output[:, None])
+            bias = self.attention_norm(jnp.zeros_like(output))
+        return context.hooks("head_out", by_head).sum(axis=1) + bias
 
 
 class Transformer(nnx.Module):
@@ -175,8 +190,9 @@ class Transformer(nnx.Module):
 
         Args:
             token_ids, mask, features: As in calling the model.
-            capture: The sites to keep. Each is a name, for every layer, or (name, layer). "attn"
-                and "attn_out" are both accepted, as are "mlp" and "mlp_out".
+            capture: The sites to keep. Each is a name, for every layer, or (name, layer), or
+                (name, layer, attention head). "attn" and "attn_out" are both accepted, as are "mlp"
+                and "mlp_out".
             hooks: A dictionary from sites to functions. Each takes the site's array at one layer,
                 (batch, length, ...), and returns the array of that shape that replaces it.
 

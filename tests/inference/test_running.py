@@ -99,8 +99,9 @@ def test_every_site_is_that_of_each_prompt_alone_in_any_batches(subject, monkeyp
     alone = subject.activations([subject.encode(PROMPTS[2])], SITES)
     length = padded.mask[2].sum()
     for name in rows:
+        layers = [] if name == "embed" else [slice(None)]
         np.testing.assert_allclose(
-            padded.cache[name][..., 2, -length:, :], alone[name][..., 0, :, :], atol=1e-5
+            padded.cache[name][*layers, 2, -length:], alone[name][*layers, 0], atol=1e-5
         )
     pattern = padded.cache["attn_pattern"][:, 2, :, -length:, -length:]
     np.testing.assert_allclose(pattern, alone["attn_pattern"][:, 0], atol=1e-5)

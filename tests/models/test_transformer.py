@@ -6,7 +6,7 @@ import torch
 from jax.tree_util import Partial
 
 import jaxfourier
-from jaxfourier.models.context import SITES
+from jaxfourier.models.context import HEAD_INPUT_SITES, SITES
 from jaxfourier.models.dropout import Dropout
 from jaxfourier.models.hf.families import gpt2
 from jaxfourier.models.weights import random_weights
@@ -68,6 +68,14 @@ def test_every_site_matches_pytorch(tmp_path, config):
     np.testing.assert_allclose(subject.logits(IDS), logits, atol=1e-5, rtol=0)
     values = subject.activations(IDS, SITES)
     expected["embed"] = expected["embed"][0]
+    expected["mlp_in"] = expected["resid_mid"]
+    block_inputs = np.array([expected["embed"], *expected["resid"][:-1]])
+    expected |= dict.fromkeys(HEAD_INPUT_SITES, block_inputs[..., None, :].repeat(2, axis=-2))
+    for block, heads in zip(model.transformer.h, expected["heads"], strict=True):
+        matrices = np.split(block.attn.c_proj.weight.detach().numpy(), 2)
+        expected["head_out"].append(
+            np.stack(list(map(np.matmul, np.split(heads, 2, -1), matrices)), -2)
+        )
     for name in SITES:
         np.testing.assert_allclose(values[name], expected[name], atol=1e-5, rtol=0, err_msg=name)
     written = values["embed"] + np.cumsum(values["attn_out"] + values["mlp_out"], axis=0)
