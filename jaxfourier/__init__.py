@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.answer_files import file_errors
     from jaxfourier.api.arrays import *  # noqa: F403
     from jaxfourier.api.asking import ask
+    from jaxfourier.api.circuits import *  # noqa: F403
     from jaxfourier.api.comparing import compare
     from jaxfourier.api.datasets import dataset
     from jaxfourier.api.exporting import export
@@ -44,6 +45,8 @@ __all__ = [  # noqa: RUF022
     "steering", "module_logits", "reconstruct_logits", "number_clusters", "filtered_logits",
     "neurons", "answer_helix", "accuracy_plane", "operand_grid", "digit_probes", "place_accuracy",
     "group_accuracy",
+    "attention_patterns", "logit_attribution", "head_patching", "head_ablation", "path_patching",
+    "edge_attribution", "das",
     "metrics", "results", "compare", "plot",
 ]  # fmt: skip
 
@@ -55,6 +58,8 @@ _HOMES = {
     "module_logits module_spectra number_clusters probes reconstruct_logits steering neurons "
     "answer_helix accuracy_plane operand_grid digit_probes place_accuracy group_accuracy",
     "api.asking": "ask",
+    "api.circuits": "attention_patterns logit_attribution head_patching head_ablation "
+    "path_patching edge_attribution das",
     "api.comparing": "compare",
     "api.datasets": "dataset",
     "api.exporting": "export",

@@ -8,6 +8,7 @@ from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.errors import InputError
 from jaxfourier.report.data.document import Document
 from jaxfourier.report.figures import style
+from jaxfourier.report.figures.circuits import FIGURES
 from jaxfourier.report.views import VIEWS, main_figure
 from jaxfourier.studies.pooling import by_arm
 
@@ -37,6 +38,8 @@ def plot(result: object, ax: Axes | None = None) -> Figure:
     with style.first_panel_in(ax):
         if isinstance(result, Document):
             figure = result.draw()
+        elif type(result) in FIGURES:
+            figure = FIGURES[type(result)](result)
         elif isinstance(result, Result):
             names = [name for name, view in VIEWS.items() if view.result is type(result)]
             if names:

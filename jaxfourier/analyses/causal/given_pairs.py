@@ -52,7 +52,7 @@ class GivenPairs(Counterfactuals):
             # At one place, the partners' answers must differ in the token at that place.
             compared = examples if eval_set.scored_place is None else eval_set.examples
             searched = replace(eval_set, examples=replace(examples, answers=compared.answers))
-            self._rows, partners = _partners_within(searched, most_pairs)
+            self._rows, partners = partners_within(searched, most_pairs)
             corrupt, corrupt_answers = examples.prompts[partners], examples.answers[partners]
         else:
             # The user's limit asks for that many pairs. Otherwise a sample is enough.
@@ -60,7 +60,9 @@ class GivenPairs(Counterfactuals):
             rows = np.flatnonzero([text is not None for text in problems.corrupt_prompts or []])
             if not len(rows):
                 raise Unanalysable(f"no problem of {problems.name} has a corrupt_prompt.")
-            corrupt = _encode_corrupt(model, eval_set, problems.take(rows), examples.prompts[rows])
+            corrupt = encode_corrupt(
+                model, len(eval_set.preamble), problems.take(rows), examples.prompts[rows]
+            )
             self._rows, corrupt = rows[:count], corrupt[:count]
             corrupt_answers = _corrupt_answers(eval_set, problems.take(self._rows))
         width = (corrupt != PADDING).sum(axis=1).max()
@@ -110,12 +112,11 @@ class GivenPairs(Counterfactuals):
         )
 
 
-def _encode_corrupt(model: Model, eval_set: EvalSet, paired: Problems, clean: Prompts) -> Prompts:
+def encode_corrupt(model: Model, preamble: int, paired: Problems, clean: Prompts) -> Prompts:
     """Encode the corrupt prompts, and check that each lines up with its clean prompt."""
     texts = [text or "" for text in paired.corrupt_prompts or []]
-    context, preamble = model.config.context, len(eval_set.preamble)
     try:
-        corrupt = encode_texts(paired, texts, model.tokenizer, context, preamble)
+        corrupt = encode_texts(paired, texts, model.tokenizer, model.config.context, preamble)
     except InputError as error:
         raise Unanalysable(str(error)) from error
     clean_lengths, lengths = ((ids != PADDING).sum(axis=1) for ids in (clean, corrupt))
@@ -163,7 +164,7 @@ def _first_in_file(problems: Problems, is_faulty: np.ndarray) -> int | None:
     return int(faulty[order][0]) if len(faulty) else None
 
 
-def _partners_within(eval_set: EvalSet, count: int = MAX_PAIRS) -> tuple[Rows, Rows]:
+def partners_within(eval_set: EvalSet, count: int = MAX_PAIRS) -> tuple[Rows, Rows]:
     """Return the indices of some problems, and of another problem for each to be patched into."""
     numeric = eval_set.problems.whole_variables
     if not numeric:

@@ -152,7 +152,7 @@ class PromptRequest:
         if place is not None:
             require_count("place", place, 0)
         self.place = int(place or 0)
-        self._has_place = place is not None
+        self.has_place = place is not None
         require_choice("split", split, [*SPLITS, ALL])
         if head is not None:
             require_choice("head", head, get_args(Head))
@@ -232,7 +232,7 @@ class PromptRequest:
             place=place,
             leaked=warn_of_leak(model, task, selection.split, problems) or _own_leaks(selection),
             limit=self._limit,
-            scored_place=place if self._has_place else None,
+            scored_place=place if self.has_place else None,
         )
 
     def _format_and_head(self, model: Model, selection: ChosenProblems) -> tuple[AnswerFormat, str]:

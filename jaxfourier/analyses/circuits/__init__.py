@@ -1,0 +1,1 @@
+"""Finds the attention heads, the edges between them, and the subspaces that a model uses."""

@@ -1,0 +1,101 @@
+"""Scores every edge by attribution patching: EAP (Syed et al.) and EAP-IG (Hanna et al.)."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxfourier.analyses.circuits.graph import EMBED, Graph
+from jaxfourier.analyses.circuits.passes import Passes, ScoredPrompts, SenderOutputs, by_node
+from jaxfourier.devices import to_host
+from jaxfourier.inference.forward import Start
+from jaxfourier.inference.running import require_memory
+from jaxfourier.models.context import Site
+
+Scores = Float[np.ndarray, "senders receivers"]
+
+
+def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, float]:
+    """Return each edge's score, and the metric on the clean and on the corrupt prompts."""
+    graph = prompts.graph
+    senders, receivers = len(graph.senders), len(graph.receivers)
+    require_memory("The scores of the edges", 8 * senders * receivers)
+    scores, metrics = np.zeros((senders, receivers)), np.zeros(2)
+    for batch in prompts.batches("Edge attribution", 2 + steps, 3 * senders + 3 * receivers):
+        clean_metric, clean = batch.run(batch.clean, graph.sender_sites)
+        corrupt_metric, corrupt = batch.run(batch.corrupt, graph.sender_sites)
+        embeddings = corrupt[Site(EMBED)], clean[Site(EMBED)]
+        shapes = _receiver_shapes(graph, clean)
+        differences = _differences(list(clean.values()), list(corrupt.values()))
+        del clean, corrupt
+        # Plain EAP takes the gradient on the clean prompt, and EAP-IG on the way there.
+        fractions = [1.0] if steps == 1 else (np.arange(steps) / steps).tolist()
+        gradients = _summed_gradients(batch, shapes, embeddings, fractions)
+        for site, columns in graph.receiver_sites.items():
+            scores[:, columns] += to_host(_products(differences, gradients.pop(site))) / steps
+        metrics += [float(clean_metric), float(corrupt_metric)]
+    clean_mean, corrupt_mean = prompts.mean(metrics).tolist()
+    return prompts.mean(np.where(graph.edges, scores, 0)), clean_mean, corrupt_mean
+
+
+def _receiver_shapes(graph: Graph, outputs: dict[Site, Array]) -> dict[Site, tuple[int, ...]]:
+    """Return the shape at each receiver's site, from the senders' outputs in one pass."""
+    every_position = outputs[Site(EMBED)].shape[:2]
+    shapes = {}
+    for site in graph.receiver_sites:
+        is_module = site.name in ("mlp_in", "resid")
+        shape = outputs[Site("mlp_out" if is_module else "head_out", site.layer)].shape
+        is_attended = site.name in ("key_in", "value_in")
+        shapes[site] = (*every_position, *shape[2:]) if is_attended else shape
+    return shapes
+
+
+def _summed_gradients(
+    batch: Passes,
+    shapes: dict[Site, tuple[int, ...]],
+    embeddings: tuple[Array, Array],
+    fractions: list[float],
+) -> dict[Site, Array]:
+    """Sum the metric's gradients over embeddings that lie between the corrupt and the clean."""
+    zeros = {
+        shape: batch.model.shard_batch(np.zeros(shape, embeddings[0].dtype))
+        for shape in set(shapes.values())
+    }
+    offsets = {site: zeros[shape] for site, shape in shapes.items()}
+
+    def metric(offsets: dict[Site, Array], embedding: Array) -> Array:
+        return batch.run(batch.clean, start=Start(0, embedding), offsets=offsets)[0]
+
+    total: dict[Site, Array] = {}
+    for fraction in fractions:
+        gradients = jax.grad(metric)(offsets, _between(*embeddings, fraction))
+        total = _add(total, gradients) if total else gradients
+        del gradients
+    return total
+
+
+@jax.jit
+def _between(corrupt: Array, clean: Array, fraction: float) -> Array:
+    return corrupt + fraction * (clean - corrupt)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _add(total: dict[Site, Array], gradients: dict[Site, Array]) -> dict[Site, Array]:
+    return jax.tree.map(jnp.add, total, gradients)
+
+
+@jax.jit
+def _differences(clean: list[Array], corrupt: list[Array]) -> SenderOutputs:
+    length = clean[0].shape[1]
+    pairs = zip(clean, corrupt, strict=True)
+    return jnp.concatenate([by_node(first - second, length) for first, second in pairs], axis=2)
+
+
+@jax.jit
+def _products(differences: SenderOutputs, gradient: Array) -> Float[Array, "senders nodes"]:
+    by_receiver = by_node(gradient, differences.shape[1])
+    # Summing over the tokens afterwards spares the compiler from transposing the large arrays.
+    products = jnp.einsum("plsw,plrw->plsr", differences, by_receiver, precision="highest")
+    return products.sum(axis=(0, 1))

@@ -1,0 +1,1 @@
+"""Finds the subspace that carries a variable, by distributed alignment search."""
