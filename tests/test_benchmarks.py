@@ -86,6 +86,13 @@ def test_the_gpus_spectra_are_the_same_on_both_sides(tmp_path):
     np.testing.assert_allclose(peer().evidence, spectra.ours(base, 32)().evidence, rtol=1e-3)
 
 
+@pytest.mark.parametrize("case", ["head-patching", "eap-ig"])
+def test_the_circuit_cases_are_the_same_on_both_sides(tmp_path, case):
+    base = write_stand_in(tmp_path, n_embd=16, n_layer=2, n_head=2, vocab_size=1_200)
+    ours, peer, _ = cases.circuit_sides(case, base, 8, "cpu")
+    np.testing.assert_allclose(peer()().evidence, ours()().evidence, rtol=1e-3)
+
+
 @pytest.mark.download
 def test_the_stand_in_has_the_shapes_and_the_rows_of_gpt2(tmp_path):
     real, stand_in = (

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from flax import nnx
 
@@ -16,6 +17,7 @@ from tests.analyses.planting import subject_with
 from tests.support import GPT2, write_study
 
 ROOT = Path(__file__).parents[1]
+GREATER_THAN = ROOT.parent / "shared/data/greater_than/greater_than_data.csv"
 SCRIPTS = sorted([*ROOT.glob("train/*.py"), *ROOT.glob("analysis/*.py")])
 
 
@@ -138,3 +140,24 @@ def test_digit_features(run, tiny_gpt2, tmp_path):
     power = np.square(np.abs(np.fft.fft(digits, axis=0))).sum(axis=1)
     shares = np.array([2 * power[1], 2 * power[2], power[5]]) / power[1:].sum()
     assert [line.split()[2] for line in lines] == [f"{share:.0%}" for share in shares]
+
+
+@pytest.mark.download
+@pytest.mark.skipif(not GREATER_THAN.exists(), reason="The authors' file is not here.")
+def test_greater_than_gives_the_values_of_a_plain_pytorch_version(run):
+    whole = "clean 0.8519, corrupt -0.4702"
+    assert run("analysis/greater_than.py", GREATER_THAN, "--rows", 32) == [
+        f"EAP: {whole}, circuit 0.7500 with 157 of 32,491 edges; the largest score is 0.1702, m10 "
+        "to logits",
+        f"EAP-IG: {whole}, circuit 0.7906 with 150 of 32,491 edges; the largest score is 1.1054, "
+        "embed to m0",
+    ]
+
+
+def test_period_circuits(run, smoke, tmp_path):
+    options = "--out", tmp_path, "--limit", 8, "--das-layers", -1, "--das-steps", 2
+    *_, lowest, _ = run("analysis/period_circuits.py", smoke, smoke, *options)
+    assert lowest.split() == ["min", "1.0", "1.0", "1.0"]  # A model agrees with itself.
+    circuits = pd.read_csv(tmp_path / "circuits.csv")
+    assert (circuits.faithfulness >= 0.9).all() and (circuits.edges < circuits.of).all()
+    assert len(pd.read_csv(tmp_path / "edges-0-low.csv")) == circuits.edges[2]

@@ -25,6 +25,8 @@ RACES = {
     "ablation": "analyses.ablation",
     "cached-run": "analyses.cached_run",
     "gradient": "analyses.gradient",
+    "head-patching": "circuits.head_patching",
+    "eap-ig": "circuits.eap_ig",
     "grokking-step": "training.grokking_step",
     "own-step": "library.own_step",
     "dft": "library.dft",
@@ -34,6 +36,7 @@ OVERHEADS = {"host-work": "overheads.host_work", "saving": "overheads.saving"}
 OTHERS = {
     "adamw": "training.adamw",
     "spectra-scale": "analyses.spectra_scale",
+    "circuits-scale": "circuits.scale",
     "report-scale": "reports.report_scale",
     "problems-scale": "problem_files.problems_scale",
     "file-sweep": "problem_files.file_sweep",

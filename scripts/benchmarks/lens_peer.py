@@ -23,7 +23,7 @@ Filter = tuple[np.ndarray, np.ndarray]
 
 def spectra(name: str, prompts: np.ndarray, reader: np.ndarray) -> Callable[[], Turn]:
     """`reader` is (cosine or sine, component, width), and `prompts` is padded with -1."""
-    model, batches = _load(name), _by_length(prompts)
+    model, batches = load(name), _by_length(prompts)
     matrix = torch.from_numpy(reader.reshape(-1, reader.shape[-1]).T).float()
     layers = model.cfg.n_layers
 
@@ -46,7 +46,7 @@ def ablation(
     name: str, prompts: np.ndarray, answers: np.ndarray, head: np.ndarray, filters: Sequence[Filter]
 ) -> Callable[[], Turn]:
     """The loss under each filter. `head` is the number tokens' rows of the unembedding."""
-    model, batches = _load(name), _by_length(prompts)
+    model, batches = load(name), _by_length(prompts)
     numbers, truths = torch.from_numpy(head.T).float(), torch.from_numpy(answers).long()
 
     def project(projector: torch.Tensor, output: torch.Tensor, hook: object) -> torch.Tensor:
@@ -70,7 +70,7 @@ def neurons(
     name: str, prompts: np.ndarray, numbers: np.ndarray, answers: np.ndarray | None
 ) -> Callable[[], Turn]:
     """Every neuron at every position, or with `answers`, the gradient of their logits there."""
-    model, batches = _load(name).requires_grad_(False), _by_length(prompts)
+    model, batches = load(name).requires_grad_(False), _by_length(prompts)
     layers, head = model.cfg.n_layers, model.W_U[:, torch.from_numpy(numbers).long()].detach()
     names = [f"blocks.{layer}.mlp.out.hook_in" for layer in range(layers)]
 
@@ -97,7 +97,7 @@ def neurons(
     return turn
 
 
-def _load(name: str) -> Any:
+def load(name: str) -> Any:
     fast = {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
     return TransformerBridge.boot_transformers(name, fast, device="cpu").eval()
 

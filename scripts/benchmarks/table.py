@@ -23,6 +23,8 @@ ROWS = {
     "ablation": ("The ablation table, a pass of 256 prompts", 6, None),
     "cached-run": ("`run` with every neuron cached, 256 prompts", 1, None),
     "gradient": ("`gradients` at every neuron, 256 prompts", 1, None),
+    "head-patching": ("Patching all 144 attention heads, 64 pairs", 4, None),
+    "eap-ig": ("EAP-IG with 5 steps, 256 pairs", 2, None),
     "grokking-step": ("Grokking step", 12, 0.7),
     "grokking-step-trimmed": ("The same, against a trimmed model", None, None),
     "own-step": ("A step of `own_loop.py`, five seeds", 1, None),

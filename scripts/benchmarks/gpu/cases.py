@@ -17,9 +17,17 @@ from jaxfourier.training.parallel.ensemble import Ensemble
 from jaxfourier.training.parallel.sharding import ShardingSpec
 from jaxfourier.training.planning import costs
 from jaxfourier.training.setup.arm_spec import arm_specs
-from scripts.benchmarks import analyses, own_analyses, own_training, torch_training, training
+from scripts.benchmarks import (
+    analyses,
+    circuit_peer,
+    circuits,
+    own_analyses,
+    own_training,
+    torch_training,
+    training,
+)
 from scripts.benchmarks.gpu import graphs, spectra, stacked
-from scripts.benchmarks.hosts import Host
+from scripts.benchmarks.hosts import Host, Maker
 from scripts.benchmarks.machine import Cost, machine_name
 from scripts.benchmarks.plain_gpt2 import Shape
 from scripts.benchmarks.race import OURS, Race
@@ -32,6 +40,7 @@ EAGER, COMPILED, GRAPHED = (
 )
 STACKED_GRAPHED = "PyTorch, stacked with vmap, in a CUDA graph"
 STACKED_COMPILED = "PyTorch, stacked with vmap, compiled"
+WITH_HOOKS = "PyTorch, with hooks"
 _XL = {"n_embd": 1_600, "n_layer": 48, "n_head": 25}
 _TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 1_200}
 
@@ -86,13 +95,34 @@ def xl_spectra(setup: Setup) -> dict[str, Any]:
     reader, cost = analyses.spectra_work(shallow, config, prompts)
     first = {name: np.asarray(weight) for name, weight in shallow.weights.items()}
     peer = Shape(config.layers, config.heads), first, prompts, reader, setup.device
-    hooks = "PyTorch, with hooks"
     with Race(cost, "pass", device=setup.device) as race:
         race.enter_at_once(
-            {OURS: partial(spectra.ours, base, limit), hooks: partial(spectra.with_hooks, *peer)}
+            {
+                OURS: partial(spectra.ours, base, limit),
+                WITH_HOOKS: partial(spectra.with_hooks, *peer),
+            }
         )
         race.run(setup.rounds)
-        return race.result([OURS], [hooks])
+        return race.result([OURS], [WITH_HOOKS])
+
+
+def circuit_case(case: str, setup: Setup) -> dict[str, Any]:
+    ours, peer, cost = circuit_sides(
+        case, setup.base(), setup.sized(circuits.PAIRS[case], 8), setup.device
+    )
+    with Race(cost, "call", device=setup.device) as race:
+        race.enter_at_once({OURS: ours, WITH_HOOKS: peer})
+        race.run(setup.rounds)
+        return race.result([OURS], [WITH_HOOKS])
+
+
+def circuit_sides(case: str, base: str, count: int, device: str) -> tuple[Maker, Maker, Cost]:
+    """The peer takes all the prompts of one length at once."""
+    model = spectra.model_from(base)
+    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
+    shape = Shape(model.config.layers, model.config.heads)
+    network = partial(circuit_peer.PlainGpt2, weights, shape, device)
+    return circuits.sides(case, partial(spectra.subject_from, base), network, count, count)
 
 
 def sweep(setup: Setup) -> dict[str, Any]:
@@ -115,6 +145,7 @@ CASES = {
     "grokking-step": grokking_step,
     "xl-step": xl_step,
     "xl-spectra": xl_spectra,
+    **{case: partial(circuit_case, case) for case in circuits.PAIRS},
 }
 
 

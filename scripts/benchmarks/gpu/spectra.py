@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.subject import Subject
 from jaxfourier.models.embedding.initial import random_embedding
 from jaxfourier.models.hf.pretrained import Pretrained
 from jaxfourier.models.weights import EMBEDDING, Weights, random_weights
@@ -23,6 +24,10 @@ def model_from(base: str, layers: int | None = None) -> Model:
     first = random_weights(replace(config, layers=1), 0, _STD)
     first[EMBEDDING] = random_embedding(config.vocabulary, config.width, 0, _STD)
     return Model(base, config, _repeated(first, config.layers), lambda: stored.tokenizer)
+
+
+def subject_from(base: str) -> Subject:
+    return Subject(model_from(base))
 
 
 def ours(base: str, limit: int | None) -> Callable[[], Turn]:

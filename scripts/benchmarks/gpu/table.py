@@ -18,6 +18,8 @@ ROWS = {
     "grokking-step": ("`grokking`, 100 seeds at once", {"ratio": 5}),
     "xl-step": ("GPT-2-XL's step on one card", {"share_of_limit": 0.6}),
     "xl-spectra": ("GPT-2-XL's module spectra", {"share_of_limit": 0.6, "ratio": 3}),
+    "head-patching": ("Patching all 144 attention heads of GPT-2-small, 64 pairs", {"ratio": 4}),
+    "eap-ig": ("EAP-IG with 5 steps, 256 pairs", {"ratio": 2}),
 }
 _FIGURES = {
     "share_of_limit": "{:.0%} of the limit",
