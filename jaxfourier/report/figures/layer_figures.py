@@ -124,7 +124,7 @@ def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
             level = spreads.mean["unsteered"][position].item()
             unsteered_lines = [axes.axhline(level, ls="-.", lw=1, color="0.4", label="not steered")]
             axes.set_ylabel(_on_two_lines(arm.first[Steering].score).capitalize())
-            axes.set_ylim(top=0)
+            axes.set_ylim(top=-0.03 * axes.get_ylim()[0])  # Room for a marker at 0.
     style.top_legend(figure, panels[0], *unsteered_lines)
     return figure
 
@@ -138,7 +138,7 @@ def draw_patching(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
         limit = np.abs(rise).max()
         for site, axes in enumerate(row):
             style.signed_heatmap(axes, rise[site], 0, label, limit)
-            labels = [repr(token) for token in tokens]
+            labels = [repr(style.short(token, 16)) for token in tokens]
             axes.set_xticks(range(len(tokens)), labels, rotation=90, parse_math=False)
             axes.set_xlabel("Position")
             style.title(axes, f"{style.short(arm.name, 18)}: {_SITES[site]}")
