@@ -124,7 +124,8 @@ def draw_steering(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure
             level = spreads.mean["unsteered"][position].item()
             unsteered_lines = [axes.axhline(level, ls="-.", lw=1, color="0.4", label="not steered")]
             axes.set_ylabel(_on_two_lines(arm.first[Steering].score).capitalize())
-            axes.set_ylim(top=-0.03 * axes.get_ylim()[0])  # Room for a marker at 0.
+            lowest = axes.get_ylim()[0]
+            axes.set_ylim(1.03 * lowest, -0.03 * lowest)  # Room for markers at both ends.
     style.top_legend(figure, panels[0], *unsteered_lines)
     return figure
 
