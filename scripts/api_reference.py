@@ -16,7 +16,7 @@ import typer
 
 import jaxfourier
 from jaxfourier.analyses.behaviour.file_errors import FileErrors
-from jaxfourier.analyses.causal.ablation import AblationRow, ArmRow
+from jaxfourier.analyses.causal.ablation_rows import AblationRow, ArmRow
 from jaxfourier.analyses.modular.circuits import Circuit
 from jaxfourier.analyses.spectral.embedding_spectra import Spectrum
 from jaxfourier.api.datasets import Dataset

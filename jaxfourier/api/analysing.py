@@ -6,9 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxfourier.analyses.causal.filters import CONTROLS, FILTER_SITES, FilterSettings, Layers
+from jaxfourier.analyses.causal.filters import (
+    CONTROLS,
+    FILTER_SITES,
+    FilterSettings,
+    Layers,
+    WholeNumbers,
+    whole_numbers,
+)
 from jaxfourier.analyses.core.eval_set import PromptRequest
-from jaxfourier.analyses.core.runner import analyse_model
+from jaxfourier.analyses.core.runner import RunAnalysis, analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
 from jaxfourier.analyses.core.task_choice import TaskChoice
 from jaxfourier.api.loading import loaders_of, revision_loaders, revision_name
@@ -25,11 +32,14 @@ from jaxfourier.report.views import documents_of
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.sources import Selection, find_runs
 from jaxfourier.storage import PathLike, locate
+from jaxfourier.studies.ablating import ALL_STEPS, ablate_each, checkpoint_loaders
 from jaxfourier.studies.analysing import Analyses, Loader, analyse_each, history_of
 from jaxfourier.studies.extras import Extras, checked_extras, with_extras
 from jaxfourier.studies.pooling import by_arm, notes_of
 from jaxfourier.studies.revisions import Revision, RevisionChoice, over_revisions, revisions_in
 from jaxfourier.tasks.files.sources import ProblemSource
+
+_KEPT_ROWS_FOLDER = "ablation-rows"
 
 
 @explaining_lack_of_memory()
@@ -154,7 +164,7 @@ def ablate(
     layers: Layers = None,
     by_layer: bool = False,
     position: str = "answer",
-    tau: int | None = None,
+    tau: WholeNumbers | None = None,
     controls: int = CONTROLS,
     unembedding: str = "raw",
     basis: str = "default",
@@ -165,7 +175,7 @@ def ablate(
     shots: int = 0,
     arm: str | None = None,
     seed: int | None = None,
-    step: int | None = None,
+    step: WholeNumbers | None = None,
     revision: str | None = None,
     dtype: str = "float32",
     pdf: bool = False,
@@ -176,15 +186,18 @@ def ablate(
 ) -> dict[str, Any]:
     """Filter Fourier bands out of the outputs of attention and the MLPs, and measure the effect.
 
-    Each band is removed at each site, for every model at `source`.
+    Each band is removed at each site, for each `tau`, and for every model at `source` at each
+    `step`. The table may have up to 50,000 rows.
 
     Args:
         source: A `Subject`, or anything that `load` takes.
-        out: A folder to write ablation.html, figures/ and results/ into. By default, nothing is
+        out: A folder to write ablation.html, figures/ and results/ into. Finished rows are kept
+            there too, so the same call resumes a table that was stopped. By default, nothing is
             written.
         bands: The bands to remove. Each is "low", "high", "modular", or a set of periods such as
-            "10,5". "keep:BAND" removes everything except that band and the constant. By default,
-            the three names, or with classes each of their six longest periods.
+            "10,5". "each" gives a band for every single component. "keep:BAND" removes everything
+            except that band and the constant. By default, "low", "high" and "modular", or with
+            classes each of their six longest periods.
         sites: The outputs to filter. Each is "attn", "mlp" or "both". "attn" and "attn_out" are
             both accepted, as are "mlp" and "mlp_out".
         layers: The layers to filter: one layer, a `range`, or the first and the last as in "0-3".
@@ -192,28 +205,32 @@ def ablate(
         by_layer: Whether to filter these layers one at a time.
         position: "answer" to filter only at the last token of each prompt, or "all" to filter at
             every token.
-        tau: The first component of the high band. By default, the first whose period is 10.4 or
-            less.
+        tau: The first component of the high band, or a list of values to try. By default, the first
+            whose period is 10.4 or less.
         controls: The number of control subspaces, of the same rank, that each filter is compared
             with. For a set of periods, they are made of other components that are not peaks, if
             there are enough of those. With classes, they are the same periods of the classes in a
             shuffled order. Otherwise they are random.
         unembedding, basis, task, split, limit, head, shots, pdf, place: As in `analyze`.
         problems, columns, classes: As in `analyze`.
-        arm, seed, step, revision, dtype: As in `load`, but several runs may match.
+        arm, seed, revision, dtype: As in `load`, but several runs may match.
+        step: In a run folder, the step of a saved checkpoint, a list of steps, or "all" for every
+            saved one. By default, the last.
 
     Returns:
         A dictionary of JSON values. Its "rows" have an entry for each model and filter, and each
         model's first entry is the one without a filter. "arms" has the same results over the seeds
-        of each arm, and "scores" says how well each arm does the task. Its `to_frame()` method
-        gives a table, and `plot` draws it.
+        of each arm, at each step, and "scores" says how well each arm does the task at the last of
+        these steps. Its `to_frame()` method gives a table, and `plot` draws it.
 
     Raises:
-        InputError: If an argument is invalid, no model at `source` can be analysed, or `out` is a
-            run folder.
+        InputError: If an argument is invalid, the table is too large, no model at `source` can be
+            analysed, or `out` is a run folder.
 
     >>> [row["band"] for row in ablate(subject, bands=["10,5"], sites=["mlp"])["rows"]]
     ['none', '10,5']
+    >>> [row["tau"] for row in ablate(subject, bands=["low"], sites=["mlp"], tau=[3, 5])["rows"]]
+    [None, 3, 5]
     """
     filters = FilterSettings(
         bands=None if bands is None else listed(bands),
@@ -239,8 +256,9 @@ def ablate(
         names=[ABLATION], prompts=prompts, unembedding=unembedding, basis=basis, filters=filters
     )
     page = _page_path(out, "ablation.html", pdf)
-    loaders = loaders_of(source, Selection(arm, seed, step, revision, dtype)).values()
-    return _run(source, loaders, request, page, pdf, {})[ABLATION]
+    loaders = _loaders_by_arm(source, Selection(arm, seed, None, revision, dtype), _steps_in(step))
+    runs, left_out = ablate_each(loaders, request, page and page.parent / _KEPT_ROWS_FOLDER)
+    return _documents(source, runs, left_out, page, pdf)[ABLATION]
 
 
 @explaining_lack_of_memory()
@@ -299,6 +317,31 @@ def _split_at_commas(entries: Sequence[str]) -> list[str]:
     return [word.strip() for entry in listed(entries) for word in str(entry).split(",")]
 
 
+def _steps_in(step: WholeNumbers | None) -> list[int] | str | None:
+    """Return the steps in ascending order, ALL_STEPS, or None for the last step."""
+    if step is None:
+        return None
+    entries = step if isinstance(step, list | tuple) else [step]
+    is_all = [isinstance(entry, str) and entry.strip().lower() == ALL_STEPS for entry in entries]
+    if entries and all(is_all):
+        return ALL_STEPS
+    try:
+        return whole_numbers("step", step)
+    except InputError as error:
+        raise InputError(f"{error} For every saved step, give {ALL_STEPS} alone.") from None
+
+
+def _loaders_by_arm(
+    source: PathLike | Subject, selection: Selection, steps: list[int] | str | None
+) -> dict[str, list[Loader]]:
+    """Return a function that loads each model at a source at each of the steps."""
+    # Any step will do to make `loaders_of` refuse a source that has no steps.
+    loaders = loaders_of(source, selection._replace(step=None if steps is None else 0))
+    if not isinstance(source, Subject) and (folder_and_runs := find_runs(source, selection)):
+        return checkpoint_loaders(*folder_and_runs, steps)
+    return {name: [loader] for name, loader in loaders.items()}
+
+
 def _page_path(out: PathLike | None, name: str, pdf: bool) -> Path | None:
     """Return the path of the report's page in `out`, or None if nothing is to be written."""
     if (folder := figure_folder(out, pdf)) is None:
@@ -320,10 +363,22 @@ def _run(
     extra: Extras,
     revisions: Sequence[str] = (),
 ) -> dict[str, Any]:
-    title = source.name if isinstance(source, Subject) else os.fspath(source)
     runs, left_out = analyse_each(
         loaders, lambda model: with_extras(analyse_model(model, request), model, extra)
     )
+    return _documents(source, runs, left_out, page, pdf, revisions)
+
+
+def _documents(
+    source: PathLike | Subject,
+    runs: Sequence[RunAnalysis],
+    left_out: Sequence[str],
+    page: Path | None,
+    pdf: bool,
+    revisions: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Pool the seeds, write the report if there is a `page`, and return the documents by name."""
+    title = source.name if isinstance(source, Subject) else os.fspath(source)
     arms = by_arm(runs)
     revision_of = {revision_name(title, revision): revision for revision in revisions}
     by_revision = [Revision.of(revision_of[run.name], run) for run in runs if revision_of]

@@ -1,5 +1,6 @@
 """Defines the commands that analyse or export models."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -81,8 +82,9 @@ def ablate(
         list[str] | None,
         option(
             "BAND",
-            "low, high, modular, or periods such as 10,5. keep:BAND removes all else. "
-            "Repeat it for more rows. Default: the three names, or the classes' periods.",
+            "low, high, modular, periods such as 10,5, or each for every single component. "
+            "keep:BAND removes all else. Repeat it for more rows. Default: low, high and modular, "
+            "or the classes' periods.",
             "--band",
         ),
     ] = None,
@@ -97,7 +99,8 @@ def ablate(
     ] = False,
     position: Annotated[str, option("NAME", "answer or all.")] = "answer",
     tau: Annotated[
-        int | None, option("K", "The high band's first component. Default: period 10.4.")
+        list[str] | None,
+        option("K,...", "The high band's first component, or several. Default: period 10.4."),
     ] = None,
     controls: Annotated[
         int | None, option("N", "Random subspaces for each row. Default: 5.")
@@ -115,14 +118,21 @@ def ablate(
     place: options.Place = 0,
     arm: options.Arm = None,
     seed: options.Seed = None,
-    step: options.Step = None,
+    step: Annotated[
+        list[str] | None, option("N,...", "Saved steps, or all. Default: the last.")
+    ] = None,
     revision: options.Revision = None,
     dtype: options.Dtype = "float32",
     pdf: options.Pdf = False,
+    all_rows: Annotated[
+        bool, typer.Option("--all-rows", help="Print every row of a long table, not a summary.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Filter Fourier bands out of attention and MLP outputs, and compare with random controls."""
-    show(jaxfourier.ablate(**forwarded(locals())), tables.ablation, as_json)
+    arguments = forwarded(locals())
+    del arguments["all_rows"]
+    show(jaxfourier.ablate(**arguments), partial(tables.ablation, all_rows=all_rows), as_json)
     point_to_report(out, "ablation.html")
 
 

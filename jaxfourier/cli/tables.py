@@ -9,6 +9,9 @@ from typing import Any
 from jaxfourier.cli.output import aligned, number, spread
 from jaxfourier.cli.summaries import caveats, summary
 
+_MAX_FILTERS_IN_FULL = 50
+_FILTERS_IN_SUMMARY = 20
+
 
 def embeddings(spectra: dict[str, Any]) -> str:
     sections = []
@@ -45,18 +48,38 @@ def _onsets(document: dict[str, Any]) -> list[str]:
     return [aligned(rows, "<><")]
 
 
-def ablation(table: dict[str, Any]) -> str:
-    sections = []
+def ablation(table: dict[str, Any], all_rows: bool = False) -> str:
     scores = {arm["name"]: arm for arm in table["scores"]}
-    for _, group in itertools.groupby(table["arms"], itemgetter("name")):
-        unfiltered, *filters = group
-        columns = "band", "site", "layers", "rank", "loss", "accuracy", "control", "its accuracy"
-        rows = [[*columns, "over draws", "variance"]]
-        rows += [_ablation_row(row) for row in (unfiltered, *filters)]
-        heading = _heading(unfiltered, unfiltered["seeds"])
-        notes = caveats(unfiltered["name"], scores[unfiltered["name"]])
-        sections.append("\n".join([heading, *notes, aligned(rows, "<<>>>><>>>")]))
-    return "\n\n".join(sections)
+    return "\n\n".join(
+        _arm_ablation(list(rows), scores[name], all_rows)
+        for name, rows in itertools.groupby(table["arms"], itemgetter("name"))
+    )
+
+
+def _arm_ablation(rows: list[dict[str, Any]], scores: dict[str, Any], all_rows: bool) -> str:
+    unfiltered = [row for row in rows if row["first_layer"] is None]  # One for each step.
+    filters = [row for row in rows if row["first_layer"] is not None]
+    swept = [key for key in ("step", "tau") if len({row[key] for row in filters}) > 1]
+    steps = {"step": f"{rows[0]['step']} to {rows[-1]['step']}"} if "step" in swept else {}
+    lines = [_heading(unfiltered[-1] | steps, max(row["seeds"] for row in unfiltered))]
+    lines += caveats(scores["name"], scores)
+    notes = []
+    if len(filters) > _MAX_FILTERS_IN_FULL and not all_rows:
+        scored = [row for row in filters if not row["degenerate"]]
+        scored.sort(key=lambda row: -abs(row["accuracy_lost"]["mean"]))
+        shown = scored[:_FILTERS_IN_SUMMARY]
+        shown_steps = {rows[-1]["step"], *(row["step"] for row in shown)}
+        rows = [row for row in unfiltered if row["step"] in shown_steps] + shown
+        notes.append(
+            f"These {len(shown)} of {len(filters):,} filters differ most from their control. "
+            "--all-rows, --json and --out give all."
+        )
+        if degenerate := len(filters) - len(scored):
+            notes.append(f"Degenerate filters, which have no scores: {degenerate:,}.")
+    columns = "band", "site", "layers", "rank", "loss", "accuracy", "control", "its accuracy"
+    cells = [[*swept, *columns, "over draws", "variance"]]
+    cells += [[*(number(row[key], "d") for key in swept), *_ablation_row(row)] for row in rows]
+    return "\n".join([*lines, aligned(cells, ">" * len(swept) + "<<>>>><>>>"), *notes])
 
 
 def analyses(documents: dict[str, Any]) -> str:

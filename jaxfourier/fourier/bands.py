@@ -1,5 +1,6 @@
 """Bands, the sets of Fourier components that users name as "low", "10,5,2" or "keep:modular"."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from jaxfourier.errors import InputError
 from jaxfourier.fourier.basis import Basis
 
 NAMED_BANDS = ("low", "high", "modular")
+EACH = "each"
 KEEP = "keep:"
 PERIOD_TOLERANCE = 0.005
 OUTLIERS = 10
@@ -27,15 +29,35 @@ class Band:
 
     name: str
     removed: tuple[int, ...]
+    component: int | None = None
+    """If the name gives a single period, to remove or to keep, the k of that period."""
 
     @property
     def is_set_of_periods(self) -> bool:
         return self.name not in ("low", "high") and not self.name.startswith(KEEP)
 
 
+def band_name(text: object) -> str:
+    """Return the name of a band as results show it: in lower case and without spaces."""
+    return "".join(str(text).lower().split())
+
+
+def expand_each(name: str, size: int) -> list[str]:
+    """Replace "each" or "keep:each" by a band for each component. Other names stay as they are."""
+    if name.removeprefix(KEEP) != EACH:
+        return [name]
+    return [name.removesuffix(EACH) + period_name(k, size) for k in range(1, size // 2 + 1)]
+
+
+def period_name(component: int, size: int) -> str:
+    """Return a component's period as text, with enough digits to tell it from its neighbours."""
+    names = (f"{size / component:.{digits}g}" for digits in itertools.count(4))
+    return next(name for name in names if _nearest_components(float(name), size)[0] == component)
+
+
 def parse_band(text: str, size: int, tau: int) -> Band:
     """Return the band that `text` names. The high band starts at component `tau`."""
-    name = "".join(text.lower().split())
+    name, component = band_name(text), None
     everything = range(1, size // 2 + 1)  # The constant is in no band, so it always stays.
     match name.removeprefix(KEEP):
         case "low":
@@ -46,7 +68,9 @@ def parse_band(text: str, size: int, tau: int) -> Band:
             chosen = set(everything[size // 10 - 1 :: size // 10])
         case periods:
             chosen = {_component(period, size, text) for period in periods.split(",")}
-    return Band(name, tuple(sorted(set(everything) - chosen if name.startswith(KEEP) else chosen)))
+            component = min(chosen) if len(chosen) == 1 else None
+    removed = set(everything) - chosen if name.startswith(KEEP) else chosen
+    return Band(name, tuple(sorted(removed)), component)
 
 
 def off_peak_components(
@@ -95,9 +119,10 @@ def _component(word: str, size: int, band: str) -> int:
     if not 0 < period < math.inf:
         raise InputError(
             f"There is no band {band!r:.80}. A band is {', '.join(NAMED_BANDS)}, or periods with "
-            f"commas between, such as 10,5,2.5. Put {KEEP} before it to keep only that band."
+            f"commas between, such as 10,5,2.5. {EACH} gives a band for every single component. "
+            f"Put {KEEP} before a band to keep only that band."
         )
-    nearest, *others = sorted(range(1, size // 2 + 1), key=lambda k: abs(size / k - period))
+    nearest, *others = _nearest_components(period, size)
     if abs(size / nearest - period) > PERIOD_TOLERANCE * size / nearest:
         raise InputError(
             f"Period {period:g} is not on a bin. Valid periods are {size}/k for k = 1.."
@@ -105,3 +130,10 @@ def _component(word: str, size: int, band: str) -> int:
             f"{' and '.join(f'{size / k:.4g}' for k in [nearest, *others[:1]])}."
         )
     return nearest
+
+
+def _nearest_components(period: float, size: int) -> list[int]:
+    """Return the few components around a period, with the nearest first."""
+    middle = int(min(size / period, size // 2))
+    around = range(max(1, middle - 1), min(size // 2, middle + 2) + 1)
+    return sorted(around, key=lambda k: abs(size / k - period))

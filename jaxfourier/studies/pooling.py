@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from jaxfourier.analyses.core.result import Pooled, Result
@@ -45,6 +45,13 @@ class ArmAnalysis:
     """The means and standard deviations over seeds, by the name of the analysis."""
     pooled: Mapping[str, object]
     """The statistics over seeds that are not simple means, by the name of the analysis."""
+    by_step: Sequence["ArmAnalysis"] = ()
+    """If runs were analysed at several checkpoints, the arm at each step, in ascending order. The
+    other fields then describe the last analysed checkpoint of each run."""
+
+    @property
+    def at_each_step(self) -> Sequence["ArmAnalysis"]:
+        return self.by_step or [self]
 
     @property
     def first(self) -> RunAnalysis:
@@ -73,7 +80,7 @@ class ArmAnalysis:
 def by_arm(runs: Iterable[RunAnalysis]) -> list[ArmAnalysis]:
     """Group consecutive runs of the same arm, and compute the statistics over their seeds."""
     groups = itertools.groupby(runs, lambda run: run.arm or run.name)
-    return [_pool_seeds(name, list(group)) for name, group in groups]
+    return [_pool_arm(name, list(group)) for name, group in groups]
 
 
 def arms_with(arms: Sequence[ArmAnalysis], analysis: str) -> list[ArmAnalysis]:
@@ -93,6 +100,17 @@ def circuits_of(arms: Sequence[ArmAnalysis], distinct: bool = False) -> list[Cir
     """
     runs = (run for arm in arms for run in (arm.compared if distinct else arm.runs))
     return [circuit for run in runs if (circuit := run.find(Circuit))]
+
+
+def _pool_arm(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:
+    in_order = sorted(runs, key=lambda run: run.step or 0)
+    latest = {run.name: run for run in in_order}
+    if len(latest) == len(runs):
+        return _pool_seeds(name, runs)
+    steps = itertools.groupby(in_order, lambda run: run.step)
+    by_step = [_pool_seeds(name, list(group)) for _, group in steps]
+    arm = _pool_seeds(name, [run for run in runs if run is latest[run.name]])
+    return replace(arm, by_step=by_step)
 
 
 def _pool_seeds(name: str, runs: list[RunAnalysis]) -> ArmAnalysis:

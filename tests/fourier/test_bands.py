@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxfourier import InputError
-from jaxfourier.fourier.bands import off_peak_components, parse_band
+from jaxfourier.fourier.bands import expand_each, off_peak_components, parse_band
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,15 @@ def test_what_a_band_removes(text, removed):
 def test_refuses(text, message):
     with pytest.raises(InputError, match=message):
         parse_band(text, 520, 50)
+
+
+@pytest.mark.parametrize("size", [2, 7, 520, 6000])
+def test_each_names_every_component_once(size):
+    bands = [parse_band(name, size, 1) for name in expand_each("each", size)]
+    assert [(band.removed, band.component) for band in bands] == [
+        ((k,), k) for k in range(1, size // 2 + 1)
+    ]
+    assert expand_each("keep:each", size) == [f"keep:{band.name}" for band in bands]
 
 
 def test_a_control_has_as_many_components_of_each_band_away_from_every_peak():

@@ -1,26 +1,32 @@
 """Removes a band of Fourier components from the modules' outputs, and scores the answers."""
 
+import logging
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors, ErrorObserver
-from jaxfourier.analyses.causal import filters
-from jaxfourier.analyses.causal.filters import FILTER_SITES, FilterSettings, FilterTarget, Subspace
+from jaxfourier.analyses.causal.ablation_rows import Ablation, AblationRow, RowStore
+from jaxfourier.analyses.causal.filters import (
+    FILTER_SITES,
+    Filter,
+    FilterSettings,
+    FilterTarget,
+    Subspace,
+    SubspaceBuilder,
+    choose_filters,
+)
 from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.observers import Labels, labels_of, require_finite
 from jaxfourier.analyses.core.progress import Progress
-from jaxfourier.analyses.core.result import Result, frame_of
-from jaxfourier.analyses.core.seed_statistics import Spread, spread
+from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.devices import to_host
 from jaxfourier.fourier.projection import ProjectionFilter
 from jaxfourier.inference import decoding
@@ -28,120 +34,19 @@ from jaxfourier.inference.batching import batches, default_batch_size
 from jaxfourier.inference.decoding import Completion, Prefill, SiteHooks
 from jaxfourier.inference.forward import Start, start_at
 from jaxfourier.inference.model import Model
+from jaxfourier.memory import GB, ModelTooLarge, device_memory_bytes
 from jaxfourier.models.context import MODULE_SITES
 
-UNFILTERED = "none"
 _CAPTURED = (*MODULE_SITES.values(), "resid")
 _MAX_COPIES = 8
 _CACHED_COVARIANCES = len(FILTER_SITES)
+# Rows are computed and saved in groups. A larger group shares each prefill among more rows, but
+# holds more projectors and loses more work if it is stopped. The default table is one group.
+_GROUP_PASSES = 64
+_GROUP_BYTES = 2**28
+_MIN_GROUP_PROJECTORS = 20
 
-
-@dataclass(frozen=True)
-class AblationRow:
-    """The scores of one model with one band removed from one set of modules.
-
-    The unfiltered row has no layers and no control. A degenerate row has no scores.
-    """
-
-    site: str = UNFILTERED
-    """The filtered modules: "attn", "mlp" or "both". It is "none" in the unfiltered row."""
-    band: str = UNFILTERED
-    """The name of the band. It is "none" in the unfiltered row."""
-    first_layer: int | None = None
-    """The first filtered layer."""
-    last_layer: int | None = None
-    """The last filtered layer, inclusive."""
-    tau: int | None = None
-    """The first component of the high band."""
-    rank: int = 0
-    """The dimension of the removed subspace."""
-    degenerate: bool = False
-    """Whether removing this subspace would remove all other components too."""
-    loss: float | None = None
-    """The loss with the band removed."""
-    accuracy: float | None = None
-    """The accuracy with the band removed."""
-    control_loss: float | None = None
-    """The mean loss over the draws of the control, which removes another subspace of this rank."""
-    control_accuracy: float | None = None
-    """The mean accuracy over the draws of the control."""
-    variance_removed: float | None = None
-    """The subspace's share of the unfiltered modules' variance at the answer position."""
-    control_variance_removed: float | None = None
-    """The same share for the control, as the mean over its draws."""
-    errors: AnswerErrors | None = None
-    """The sizes of the errors with the band removed."""
-    control: str | None = None
-    """The kind of control: "off-peak" for other Fourier components, "shuffled" for the same
-    periods of the classes in another order, or "random" for a random subspace."""
-    control_spread: float | None = None
-    """The standard deviation of the control's accuracy over its draws."""
-
-
-@dataclass(frozen=True)
-class ArmRow:
-    """An `AblationRow` summarised over the seeds of an arm.
-
-    The fields mean the same as there. The scores leave out the seeds in which the row is
-    degenerate.
-    """
-
-    site: str
-    band: str
-    first_layer: int | None
-    last_layer: int | None
-    rank: Spread
-    degenerate: bool
-    """Whether the row is degenerate in every seed."""
-    seeds: int
-    """The number of seeds in which the row is not degenerate."""
-    loss: Spread
-    accuracy: Spread
-    control_loss: Spread
-    control_accuracy: Spread
-    variance_removed: Spread
-    control_variance_removed: Spread
-    errors: AnswerErrors | None
-    """The errors of those seeds, counted together."""
-    control: str | None
-    """The kind of control, or "mixed" if the seeds have different kinds."""
-    control_spread: Spread
-
-
-class Ablation(Result[list[ArmRow]]):
-    """The ablation table of one model."""
-
-    AVERAGED = ()
-
-    rows: list[AblationRow]
-    """The unfiltered row, followed by a row for each band and each set of modules."""
-
-    def to_frame(self) -> pd.DataFrame:
-        return frame_of([vars(row) | {"errors": None} for row in self.rows]).drop(columns="errors")
-
-    @classmethod
-    def pool(cls, name: str, seeds: Sequence[Self]) -> list[ArmRow]:
-        return [_pool_rows(name, rows) for rows in zip(*(seed.rows for seed in seeds), strict=True)]
-
-
-def _pool_rows(name: str, rows: Sequence[AblationRow]) -> ArmRow:
-    first = rows[0]
-    errors = [row.errors for row in rows if row.errors]
-    names = (field.name for field in fields(ArmRow) if field.type is Spread)
-    scores: Any = {key: spread([getattr(row, key) for row in rows]) for key in names}
-    pooled = AnswerErrors.pool(name, errors) if errors else None
-    kinds = {row.control for row in rows if row.control}
-    scores["control"] = "mixed" if len(kinds) > 1 else min(kinds, default=None)
-    return ArmRow(
-        site=first.site,
-        band=first.band,
-        first_layer=first.first_layer,
-        last_layer=first.last_layer,
-        degenerate=not errors,
-        seeds=len(errors),
-        errors=pooled,
-        **scores,
-    )
+logger = logging.getLogger(__name__)
 
 
 class _Trial:
@@ -161,49 +66,116 @@ class _Trial:
 
 
 def ablation_table(
-    model: Model, eval_set: EvalSet, settings: FilterSettings, unembedding: str, basis: str
+    model: Model,
+    eval_set: EvalSet,
+    settings: FilterSettings,
+    unembedding: str,
+    basis: str,
+    store: RowStore | None = None,
 ) -> Ablation:
-    """Score the model unfiltered, and with each band and its controls removed."""
-    targets = filters.choose_targets(model, settings)
-    subspaces = filters.choose_subspaces(model, settings, unembedding, basis)
-    depth, scale = model.config.layers, eval_set.answer_format.scale
+    """Score the model unfiltered, and with each band and its controls removed.
+
+    The rows that `store` has are not computed again, and new rows are added to it as they finish.
+    """
+    filters = choose_filters(model, settings, basis)
+    keys = [AblationRow().key, *(_unscored_row(each).key for each in filters)]
+    rows = {row.key: row for row in store.read()} if store else {}
+    missing = [each for each, key in zip(filters, keys[1:], strict=True) if key not in rows]
+    if kept := sum(key in rows for key in keys):
+        logger.info("%s: %d of %d rows were computed earlier.", model.name, kept, len(keys))
+    if kept < len(keys):
+        for group in _scored_groups(model, eval_set, missing, settings, unembedding, basis):
+            rows |= {row.key: row for row in group}
+            if store:
+                store.add(group)
+    return Ablation([rows[key] for key in keys])
+
+
+def _scored_groups(
+    model: Model,
+    eval_set: EvalSet,
+    filters: Sequence[Filter],
+    settings: FilterSettings,
+    unembedding: str,
+    basis: str,
+) -> Iterator[list[AblationRow]]:
+    """Yield the filters' rows, one group at a time. The first group has the unfiltered row too."""
+    scale, size = eval_set.answer_format.scale, model.basis(basis).size
     everywhere = settings.position == "all"
     # A band (None) and its controls share passes, unless each needs a prefill of its own.
     draws = [None, *range(settings.controls)]
     passes = len(draws) if everywhere else math.ceil(len(draws) / _MAX_COPIES)
-    trials: dict[tuple[Subspace, FilterTarget], list[_Trial]] = {}
-    for subspace in subspaces:
-        if not subspace.degenerate:
-            projectors = np.stack(list(map(subspace.projector, draws)))
-            stacks = model.replicate(np.array_split(projectors, passes))
-            for target in targets:
-                trials[subspace, target] = [_Trial(stack, target, scale) for stack in stacks]
+    groups = _groups_of(filters, len(draws), model.config.width, everywhere)
+    most_bands = max(len({(each.band, each.tau) for each in group}) for group in groups)
+    _require_room(model, most_bands * len(draws))
+    builder = SubspaceBuilder(model, unembedding, basis, settings.controls)
+    total_passes = 1 + len(filters) * len(draws)
+    progress = Progress(f"Ablating {model.name}", len(eval_set.examples) * total_passes)
+    runner = _TrialRunner(model, eval_set, everywhere, math.ceil(len(draws) / passes), progress)
 
-    filtered = [trial for row in trials.values() for trial in row]
-    unfiltered, covariance = _run_trials(model, eval_set, filtered, everywhere)
-    covariance_of = lru_cache(_CACHED_COVARIANCES)(
-        lambda target: covariance.summed(target.modules(depth))
-    )
+    @lru_cache(1)  # The rows of a band are adjacent.
+    def projectors_of(band: str, tau: int) -> tuple[Subspace, list[Array]]:
+        subspace = builder.build(band, tau)
+        if subspace.degenerate:
+            return subspace, []
+        projectors = np.stack(list(map(subspace.projector, draws)))
+        return subspace, model.replicate(np.array_split(projectors, passes))
 
-    rows = [_with_errors(AblationRow(), unfiltered)]
-    for subspace in subspaces:
-        for target in targets:
-            row = AblationRow(
-                site=target.site,
-                band=subspace.band,
-                first_layer=target.layers[0],
-                last_layer=target.layers[-1],
-                tau=subspace.tau,
-                rank=subspace.rank,
-            )
+    @lru_cache(_CACHED_COVARIANCES)
+    def covariance_of(target: FilterTarget) -> Float[np.ndarray, "width width"]:
+        return runner.covariance.summed(target.modules(model.config.layers))
+
+    def score(group: Sequence[Filter]) -> list[AblationRow]:
+        rows, trials = {}, {}
+        for each in group:
+            subspace, stacks = projectors_of(each.band, each.tau)
+            rows[each] = _with_subspace(_unscored_row(each), subspace, size)
             if subspace.degenerate:
-                rows.append(replace(row, degenerate=True))
+                progress.advance(len(eval_set.examples) * len(draws))
             else:
-                row = replace(row, control=subspace.control)
-                rows.append(
-                    _with_trial_scores(row, trials[subspace, target], covariance_of(target))
-                )
-    return Ablation(rows)
+                trials[each] = [_Trial(stack, each.target, scale) for stack in stacks]
+        runner.run([trial for row_trials in trials.values() for trial in row_trials])
+        for each, row_trials in trials.items():
+            rows[each] = _with_trial_scores(rows[each], row_trials, covariance_of(each.target))
+        return list(rows.values())
+
+    first_rows = score(groups[0])
+    yield [_with_errors(AblationRow(), runner.unfiltered.result()), *first_rows]
+    yield from map(score, groups[1:])
+
+
+def _groups_of(
+    filters: Sequence[Filter], draws: int, width: int, everywhere: bool
+) -> list[list[Filter]]:
+    """Divide the filters into groups, with a limit on the passes and the projectors of each."""
+    # Filters at every position share no prefill, so they gain nothing from a group.
+    most_rows = 1 if everywhere else max(1, _GROUP_PASSES // draws)
+    most_projectors = max(_MIN_GROUP_PROJECTORS, _GROUP_BYTES // _matrix_bytes(width))
+    groups: list[list[Filter]] = [[]]
+    for each in filters:
+        bands = {(member.band, member.tau) for member in (*groups[-1], each)}
+        if len(groups[-1]) == most_rows or len(bands) > max(1, most_projectors // draws):
+            groups.append([])
+        groups[-1].append(each)
+    return groups
+
+
+def _matrix_bytes(width: int) -> int:
+    return np.dtype(np.float32).itemsize * width**2
+
+
+def _require_room(model: Model, projectors: int) -> None:
+    """Refuse an ablation whose matrices do not fit on a device beside the weights."""
+    covariances = len(MODULE_SITES) * model.config.layers
+    matrices = (covariances + projectors) * _matrix_bytes(model.config.width)
+    weights = sum(weight.nbytes for weight in model.weights.values())
+    if weights + matrices > (limit := device_memory_bytes(model.mesh.local_devices[0])):
+        raise ModelTooLarge(
+            f"The ablation of {model.name} needs {matrices / GB:,.1f} GB for {covariances} "
+            f"covariances and {projectors} projectors, beside {weights / GB:,.1f} GB of weights, "
+            f"and the device has {limit / GB:,.1f} GB. It may fit with fewer --controls, or with a "
+            "Hugging Face model in 16 bits (--dtype bfloat16)."
+        )
 
 
 class _Covariance:
@@ -242,53 +214,89 @@ class _Covariance:
         return total
 
 
-def _run_trials(
-    model: Model, eval_set: EvalSet, trials: list[_Trial], everywhere: bool
-) -> tuple[AnswerErrors, _Covariance]:
-    """Score the trials, and return the errors and the covariance of the unfiltered pass."""
-    unfiltered = ErrorObserver(eval_set.answer_format.scale)
-    covariance = _Covariance(model)
-    passes = 1 + sum(len(trial.errors) for trial in trials)
-    progress = Progress(f"Ablating {model.name}", len(eval_set.examples) * passes)
-    prompts = eval_set.examples.prompts
-    batch_size = default_batch_size(model.config, prompts.shape[1])
-    if eval_set.head == "vocabulary":  # Logits over the whole vocabulary take most of the memory.
-        batch_size = math.ceil(batch_size / max((len(trial.errors) for trial in trials), default=1))
-    all_batches = list(batches(model, prompts, "prefill", batch_size))
+class _TrialRunner:
+    """Runs groups of trials over the prompts. The first run also measures the unfiltered model."""
 
-    def prefill_batches(hooks: SiteHooks | None) -> Iterator[tuple[Prefill, Labels]]:
-        preamble = decoding.read_preamble(model, eval_set.preamble, hooks)
-        for batch in all_batches:
-            prefilled = decoding.prefill(model, batch, hooks, preamble)
-            yield prefilled, labels_of(batch, eval_set)
+    def __init__(
+        self, model: Model, eval_set: EvalSet, everywhere: bool, copies: int, progress: Progress
+    ) -> None:
+        self.unfiltered = ErrorObserver(eval_set.answer_format.scale)
+        self.covariance = _Covariance(model)
+        self._model = model
+        self._eval_set = eval_set
+        self._everywhere = everywhere
+        self._progress = progress
+        self._is_first_run = True
+        prompts = eval_set.examples.prompts
+        # The batches are the same for every group, so a row does not depend on its neighbours.
+        batch_size = default_batch_size(model.config, prompts.shape[1])
+        if eval_set.head == "vocabulary":  # Logits over the whole vocabulary take most memory.
+            batch_size = math.ceil(batch_size / copies)
+        self._batches = list(batches(model, prompts, "prefill", batch_size))
 
-    def score(trial: _Trial, prefilled: Prefill, labels: Labels, start: Start | None) -> None:
+    def run(self, trials: Sequence[_Trial]) -> None:
+        if self._everywhere:
+            self._run_unfiltered([])
+            for trial in trials:
+                for prefilled, labels in self._prefills(trial.hooks):
+                    self._score(trial, prefilled, labels, None)
+        else:
+            # Filters at the answer position do not affect earlier tokens, so they share a prefill.
+            self._run_unfiltered(trials)
+
+    def _run_unfiltered(self, trials: Sequence[_Trial]) -> None:
+        """Run each batch without a filter, and start these trials from its states."""
+        if not trials and not self._is_first_run:
+            return
+        for prefilled, labels in self._prefills(None):
+            completion = decoding.complete(self._model, prefilled, self._eval_set.head, _CAPTURED)
+            if self._is_first_run:
+                require_finite(self._model, completion)
+                self.covariance.add(completion, labels)
+                self.unfiltered.add(completion, labels)
+                self._progress.advance(len(labels.indices))
+            for trial in trials:
+                start = start_at(trial.first_layer, completion.states)
+                self._score(trial, prefilled, labels, start)
+        self._is_first_run = False
+
+    def _prefills(self, hooks: SiteHooks | None) -> Iterator[tuple[Prefill, Labels]]:
+        preamble = decoding.read_preamble(self._model, self._eval_set.preamble, hooks)
+        for batch in self._batches:
+            prefilled = decoding.prefill(self._model, batch, hooks, preamble)
+            yield prefilled, labels_of(batch, self._eval_set)
+
+    def _score(
+        self, trial: _Trial, prefilled: Prefill, labels: Labels, start: Start | None
+    ) -> None:
+        copies = len(trial.errors)
         filtered = decoding.complete(
-            model,
+            self._model,
             prefilled,
-            eval_set.head,
+            self._eval_set.head,
             hooks=trial.hooks,
             start=start,
-            copies=len(trial.errors),
+            copies=copies,
         )
         trial.add(filtered, labels)
-        progress.advance(len(labels.indices) * len(trial.errors))
+        self._progress.advance(len(labels.indices) * copies)
 
-    for prefilled, labels in prefill_batches(None):
-        completion = decoding.complete(model, prefilled, eval_set.head, _CAPTURED)
-        require_finite(model, completion)
-        covariance.add(completion, labels)
-        unfiltered.add(completion, labels)
-        progress.advance(len(labels.indices))
-        if not everywhere:
-            # Filters at the answer position do not affect earlier tokens, so reuse this prefill.
-            for trial in trials:
-                score(trial, prefilled, labels, start_at(trial.first_layer, completion.states))
-    if everywhere:
-        for trial in trials:
-            for prefilled, labels in prefill_batches(trial.hooks):
-                score(trial, prefilled, labels, None)
-    return unfiltered.result(), covariance
+
+def _unscored_row(chosen: Filter) -> AblationRow:
+    band, tau, target = chosen
+    first, last = target.layers[0], target.layers[-1]
+    return AblationRow(site=target.site, band=band, first_layer=first, last_layer=last, tau=tau)
+
+
+def _with_subspace(row: AblationRow, subspace: Subspace, basis_size: int) -> AblationRow:
+    return replace(
+        row,
+        rank=subspace.rank,
+        degenerate=subspace.degenerate,
+        control=None if subspace.degenerate else subspace.control,
+        component=subspace.component,
+        period=basis_size / subspace.component if subspace.component else None,
+    )
 
 
 def _with_errors(row: AblationRow, errors: AnswerErrors) -> AblationRow:
@@ -306,6 +314,7 @@ def _with_trial_scores(
         control_loss=statistics.fmean(control.loss for control in controls),
         control_accuracy=accuracy.mean,
         control_spread=accuracy.deviation,
+        accuracy_lost=statistics.fmean(control.accuracy - errors.accuracy for control in controls),
     )
     if (variance := np.trace(covariance)) <= 0:
         return row

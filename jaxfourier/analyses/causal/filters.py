@@ -1,14 +1,27 @@
 """Chooses the subspaces that an ablation removes, and the modules that it removes them from."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfourier.errors import InputError, Unanalysable, require_choice, require_count
-from jaxfourier.fourier.bands import KEEP, NAMED_BANDS, Band, off_peak_components, parse_band
+from jaxfourier.fourier.bands import (
+    EACH,
+    KEEP,
+    NAMED_BANDS,
+    Band,
+    band_name,
+    expand_each,
+    off_peak_components,
+    parse_band,
+    period_name,
+)
 from jaxfourier.fourier.basis import Basis
 from jaxfourier.fourier.projection import directions, projector_without, random_directions
 from jaxfourier.inference.model import Model
@@ -19,13 +32,34 @@ FILTER_SITES = (*MODULE_SITES, "both")
 _SHORT_NAMES = {site: name for name, site in MODULE_SITES.items()}
 POSITIONS = ("answer", "all")
 CONTROLS = 5
-MAX_BANDS = 64
+# Each row has a histogram of its errors, and all rows are held in memory and written as JSON.
+MAX_ROWS = 50_000
 MAX_CONTROLS = 20
 OFF_PEAK, RANDOM, SHUFFLED = "off-peak", "random", "shuffled"
 _DEFAULT_CLASS_PERIODS = 6
 _SHUFFLE_ATTEMPTS = 100
 
 Layers = str | int | range | None
+WholeNumbers = int | str | Iterable[int | str]
+"""One number or several. A text may hold several numbers with commas between."""
+
+
+def whole_numbers(name: str, given: WholeNumbers) -> list[int]:
+    """Return the distinct numbers of an option, in ascending order."""
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    entries = list(itertools.islice(values, MAX_ROWS + 1))  # A range may be too long to list.
+    if not 0 < len(entries) <= MAX_ROWS:
+        raise InputError(f"{name} must have 1 to {MAX_ROWS:,} values; got {given!r:.80}.")
+    numbers = set()
+    for entry in entries:
+        for value in entry.split(",") if isinstance(entry, str) else [entry]:
+            is_digits = isinstance(value, str) and re.fullmatch(r"\s*-?\d{1,18}\s*", value)
+            if not is_digits and not isinstance(value, Integral):
+                raise InputError(
+                    f"{name} must be a whole number, or several such as 25,50; got {entry!r:.80}."
+                )
+            numbers.add(int(value))
+    return sorted(numbers)
 
 
 @dataclass(frozen=True)
@@ -38,7 +72,8 @@ class FilterSettings:
     layers: Layers = None
     by_layer: bool = False
     position: str = "answer"
-    tau: int | None = None
+    tau: WholeNumbers | None = None
+    """By default, the first component of the basis's high band."""
     controls: int = CONTROLS
 
     def __post_init__(self) -> None:
@@ -48,7 +83,9 @@ class FilterSettings:
         require_choice("position", self.position, POSITIONS)
         require_count("The number of sites", len(self.sites), 1)
         if self.bands is not None:
-            require_count("The number of bands", len(self.bands), 1, MAX_BANDS)
+            require_count("The number of bands", len(self.bands), 1, MAX_ROWS)
+        if self.tau is not None:
+            object.__setattr__(self, "tau", whole_numbers("tau", self.tau))
         require_count("controls", self.controls, 1, MAX_CONTROLS)
 
     @property
@@ -63,7 +100,6 @@ class Subspace:
     """The directions of the residual stream that write one band into the number logits."""
 
     band: str
-    tau: int
     span: Float[np.ndarray, "rank width"]
     degenerate: bool
     """Whether the span includes every direction that changes the differences between number logits.
@@ -71,6 +107,8 @@ class Subspace:
     control_spans: Sequence[Float[np.ndarray, "rank width"]] = ()
     """The span of each draw of the control. If there are none, the controls are random."""
     control: str = RANDOM
+    component: int | None = None
+    """See `Band.component`."""
 
     @property
     def rank(self) -> int:
@@ -105,46 +143,109 @@ class FilterTarget:
         return {Site(name, layer): hook for name in names for layer in self.layers}
 
 
-def choose_subspaces(
-    model: Model, settings: FilterSettings, unembedding: str, basis_name: str
-) -> list[Subspace]:
-    """Return the subspace of each distinct band in the settings, with its controls."""
-    matrix = model.unembedding(unembedding)
-    basis = model.basis(basis_name)
-    tau = basis.first_high_component if settings.tau is None else settings.tau
-    require_count("tau", tau, 1, basis.size // 2)
-    bands = dict.fromkeys(
-        parse_band(str(text), basis.size, tau) for text in _band_names(settings, basis)
-    )
-    readable_rank = len(directions(matrix, basis.components[1:], basis))
-    subspaces = []
-    for band in bands:
+class Filter(NamedTuple):
+    """One band that is removed from one set of modules. It gives one row of the table."""
+
+    band: str
+    tau: int
+    target: FilterTarget
+
+
+class SubspaceBuilder:
+    """Builds the subspaces of one model's bands, one at a time."""
+
+    def __init__(self, model: Model, unembedding: str, basis_name: str, controls: int) -> None:
+        self._matrix = model.unembedding(unembedding)
+        self._basis = model.basis(basis_name)
+        self._controls = controls
+        self._readable_rank = len(directions(self._matrix, self._basis.components[1:], self._basis))
+
+    def build(self, name: str, tau: int) -> Subspace:
+        """Return the subspace of a band, with its controls."""
+        matrix, basis = self._matrix, self._basis
+        band = parse_band(name, basis.size, tau)
         span = directions(matrix, band.removed, basis)
-        is_degenerate = len(span) >= readable_rank
-        draws = settings.controls if len(span) and not is_degenerate else 0
+        is_degenerate = len(span) >= self._readable_rank
+        draws = self._controls if len(span) and not is_degenerate else 0
         if basis.is_over_classes:
             control, spans = SHUFFLED, _shuffled_spans(matrix, basis, band, span, draws)
         else:
             draws = draws if band.is_set_of_periods else 0
             control, spans = OFF_PEAK, _off_peak_spans(matrix, basis, band, tau, len(span), draws)
-        subspaces.append(
-            Subspace(band.name, int(tau), span, is_degenerate, spans, control if spans else RANDOM)
+        control = control if spans else RANDOM
+        return Subspace(band.name, span, is_degenerate, spans, control, band.component)
+
+
+def choose_filters(model: Model, settings: FilterSettings, basis_name: str) -> list[Filter]:
+    """Return the filters of the table in the order of its rows: by band, tau, site and layer.
+
+    Raises:
+        InputError: If a setting is invalid for this model, or the table would be too large.
+    """
+    targets = choose_targets(model, settings)
+    basis = model.basis(basis_name)
+    taus, bands = _taus(settings, basis), _band_names(settings, basis)
+    require_table_size(
+        1 + len(bands) * len(taus) * len(targets),
+        f"for {model.name}, bands x values of tau x sets of modules is {len(bands):,} x "
+        f"{len(taus):,} x {len(targets):,}",
+    )
+    for band in bands:  # A bad band must be refused before the rows in front of it are computed.
+        parse_band(band, basis.size, taus[0])
+    return list(itertools.starmap(Filter, itertools.product(bands, taus, targets)))
+
+
+def require_table_size(rows: int, origin: str) -> None:
+    """Refuse a table of too many rows. `origin` says how their number comes about."""
+    if rows > MAX_ROWS:
+        raise InputError(
+            f"The table would have {rows:,} rows, and the limit is {MAX_ROWS:,}: {origin}. Ask for "
+            "fewer bands, values of --tau, sites, layers, steps or runs."
         )
-    return subspaces
 
 
-def _band_names(settings: FilterSettings, basis: Basis) -> Sequence[str]:
-    if not basis.is_over_classes:
-        return NAMED_BANDS if settings.bands is None else settings.bands
-    periods = [f"{period:.4g}" for period in basis.periods[1 : 1 + _DEFAULT_CLASS_PERIODS]]
-    refused = NAMED_BANDS if settings.tau is None else ("modular",)
-    for band in settings.bands or ():
-        if (name := "".join(str(band).lower().split()).removeprefix(KEEP)) in refused:
-            raise InputError(
-                f"The band {name} is for the number line. These {basis.size} classes have periods "
-                f"such as {', '.join(periods)}. Name some, or give --tau to divide low from high."
-            )
-    return periods if settings.bands is None else settings.bands
+def choose_subspaces(
+    model: Model, settings: FilterSettings, unembedding: str, basis_name: str
+) -> list[Subspace]:
+    """Return the subspace of each distinct band in the settings, which may not ask for a sweep."""
+    basis = model.basis(basis_name)
+    tau, *other_taus = _taus(settings, basis)
+    has_each = any(band_name(band).removeprefix(KEEP) == EACH for band in settings.bands or ())
+    if other_taus or has_each:
+        raise InputError(
+            f"Only `ablate` takes the band {EACH} or several values of tau. Give one band and "
+            "one tau."
+        )
+    builder = SubspaceBuilder(model, unembedding, basis_name, settings.controls)
+    return [builder.build(band, tau) for band in _band_names(settings, basis)]
+
+
+def _taus(settings: FilterSettings, basis: Basis) -> list[int]:
+    taus = whole_numbers(
+        "tau", basis.first_high_component if settings.tau is None else settings.tau
+    )
+    for tau in taus:
+        require_count("tau", tau, 1, basis.size // 2)
+    return taus
+
+
+def _band_names(settings: FilterSettings, basis: Basis) -> list[str]:
+    """Return the names of the distinct bands, with "each" replaced by the periods."""
+    names = list(dict.fromkeys(map(band_name, settings.bands or ())))
+    if basis.is_over_classes:
+        longest = range(1, min(_DEFAULT_CLASS_PERIODS, basis.size // 2) + 1)
+        periods = [period_name(component, basis.size) for component in longest]
+        refused = NAMED_BANDS if settings.tau is None else ("modular",)
+        for band in names:
+            if (name := band.removeprefix(KEEP)) in refused:
+                raise InputError(
+                    f"The band {name} is for the number line. These {basis.size} classes have "
+                    f"periods such as {', '.join(periods)}. Name some, or give --tau to divide low "
+                    "from high."
+                )
+        names = names or periods
+    expanded = (band for name in names or NAMED_BANDS for band in expand_each(name, basis.size))
+    return list(dict.fromkeys(expanded))
 
 
 def _shuffled_spans(

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
-from jaxfourier.analyses.causal.ablation import Ablation
+from jaxfourier.analyses.causal.ablation_rows import Ablation
+from jaxfourier.analyses.causal.filters import choose_filters
 from jaxfourier.analyses.core.eval_set import FEW_PROMPTS
 from jaxfourier.analyses.core.observers import Observer, observe
 from jaxfourier.analyses.core.result import Result
@@ -91,7 +92,8 @@ def analyse_model(model: Model, request: Request) -> RunAnalysis:
     is_fair = True
     uses_task = any("task" in ANALYSES[name].depends_on for name in request.names)
     if CIRCUIT not in request.names:
-        logger.info("Analysing %s.", model.require_number_line().name)
+        at_step = f" at step {run.step}" if run and not run.is_final else ""
+        logger.info("Analysing %s%s.", model.require_number_line().name, at_step)
         method = _method(inputs)
         eval_set = inputs.eval_set
         is_fair = eval_set.split in ("validation", "test") and len(eval_set.examples) >= FEW_PROMPTS
@@ -131,6 +133,20 @@ def analyse_model(model: Model, request: Request) -> RunAnalysis:
         stopped_early=run.stopped_early,
         weights_digest=run.weights_digest,
     )
+
+
+def count_ablation_rows(model: Model, request: Request) -> int:
+    """Check the request's filters, and return the number of rows in this model's ablation table.
+
+    The result is 0 if the ablation does not apply to the model or to its problems.
+    """
+    inputs = Inputs(model, request)
+    try:
+        if any(need(inputs.eval_set) for need in ANALYSES[ABLATION].needs):
+            return 0
+        return 1 + len(choose_filters(inputs.model, request.filters, request.basis))
+    except Unanalysable:
+        return 0
 
 
 def _accuracy(results: Mapping[str, Result]) -> float:

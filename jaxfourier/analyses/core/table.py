@@ -18,6 +18,7 @@ from jaxfourier.analyses.behaviour.whole_answers import (
     whole_errors,
 )
 from jaxfourier.analyses.causal.ablation import ablation_table
+from jaxfourier.analyses.causal.ablation_rows import RowStore
 from jaxfourier.analyses.causal.counterfactuals import Counterfactuals, TaskPairs
 from jaxfourier.analyses.causal.filters import FilterSettings
 from jaxfourier.analyses.causal.given_pairs import GivenPairs
@@ -75,6 +76,8 @@ class Request:
     by: Sequence[str] = ()
     """The variables that the accuracy is grouped by."""
     history: Callable[[Model], History | None] = lambda _: None
+    row_store: Callable[["Inputs"], RowStore | None] = lambda _: None
+    """Returns the store in which an ablation keeps a model's finished rows, if there is one."""
 
     def __post_init__(self) -> None:
         require_choice("unembedding", self.unembedding, get_args(Unembedding))
@@ -261,7 +264,11 @@ ANALYSES: dict[str, Analysis] = {
     ),
     ABLATION: Analysis(
         lambda inputs: ablation_table(
-            inputs.model, inputs.eval_set, inputs.request.filters, *inputs.spectrum_options
+            inputs.model,
+            inputs.eval_set,
+            inputs.request.filters,
+            *inputs.spectrum_options,
+            inputs.request.row_store(inputs),
         ),
         (*_PROMPT_KEYS, "head", *_SPECTRUM_KEYS, "position", "controls"),
         "ablate",

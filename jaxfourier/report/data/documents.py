@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxfourier import storage
-from jaxfourier.analyses.causal.ablation import Ablation
+from jaxfourier.analyses.causal.ablation_rows import Ablation
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.analyses.modular.circuits import leading
@@ -123,16 +123,17 @@ def _json_fields(result: Result) -> dict[str, Any]:
 
 def ablation_document(arms: Sequence[ArmAnalysis], name: str) -> dict[str, Any]:
     """Return the document of an ablation, with rows for each run and for each arm."""
+    arms_at_steps = [at_step for arm in arms for at_step in arm.at_each_step]
     return {
         "rows": [
             run.identity | plain(row) | run.method_of(name)
-            for arm in arms
+            for arm in arms_at_steps
             for run in arm.runs
             for row in run[Ablation].rows
         ],
         "arms": [
             {"name": arm.name, "step": arm.first.step} | plain(row) | arm.first.method_of(name)
-            for arm in arms
+            for arm in arms_at_steps
             for row in arm[Ablation]
         ],
         "scores": [{"name": arm.name} | plain(arm.scores) for arm in arms],

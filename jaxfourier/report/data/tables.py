@@ -16,7 +16,10 @@ Tables = dict[str, pd.DataFrame]
 
 _DYNAMICS_COLUMNS = ["arm", "seed", "period", "step", "strength", "accuracy"]
 # Scripts may read a CSV file by position, so new columns go at its end.
-_LAST_ABLATION_COLUMNS = "control", "control_spread"
+_LAST_ABLATION_COLUMNS = {
+    "rows": ("control", "control_spread", "component", "period", "accuracy_lost"),
+    "arms": ("control", "control_spread", "tau", "component", "period", "accuracy_lost"),
+}
 _NEURON_COLUMNS = "frequency", "fit", "writes_to", "write_share"
 
 
@@ -46,12 +49,15 @@ def ablation_tables(_: object, name: str, document: Row) -> Tables:
         key for key in AnswerErrors.COLUMNS if key not in ("total", "loss", "accuracy")
     ]
 
-    def with_errors(row: Row) -> Row:
+    def with_errors(row: Row, last_columns: Sequence[str]) -> Row:
         errors = {key: (row["errors"] or {}).get(key) for key in error_columns}
-        last = {key: row[key] for key in _LAST_ABLATION_COLUMNS}
+        last = {key: row[key] for key in last_columns}
         return {key: row[key] for key in row if key not in ("errors", *last)} | errors | last
 
-    rows, arms = (_table(map(with_errors, document[key])) for key in ("rows", "arms"))
+    rows, arms = (
+        _table(with_errors(row, last) for row in document[key])
+        for key, last in _LAST_ABLATION_COLUMNS.items()
+    )
     return {name: rows, f"{name}-arms": arms}
 
 

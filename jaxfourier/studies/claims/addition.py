@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
-from jaxfourier.analyses.causal.ablation import Ablation, AblationRow
+from jaxfourier.analyses.causal.ablation_rows import Ablation, AblationRow
 from jaxfourier.analyses.core.runner import Kind, RunAnalysis
 from jaxfourier.analyses.probing.lens import Lens
 from jaxfourier.analyses.probing.probes import Probes
