@@ -12,8 +12,8 @@ from jaxfourier.analyses.core.runner import analyse_model
 from jaxfourier.analyses.core.seed_statistics import Spread
 from jaxfourier.analyses.core.table import Request
 from jaxfourier.inference.subject import model_of
+from jaxfourier.report.data.ablation_summary import is_informative
 from jaxfourier.report.figures import selection as figures
-from jaxfourier.report.figures.ablation_figures import is_informative
 from jaxfourier.report.html import page
 from jaxfourier.report.views import VIEWS
 from jaxfourier.runs.folder import RunFolder

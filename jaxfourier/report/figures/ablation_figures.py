@@ -7,32 +7,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
-from jaxfourier.analyses.causal.ablation import Ablation, ArmRow
+from jaxfourier.analyses.causal.ablation_rows import Ablation, ArmRow
 from jaxfourier.analyses.causal.filters import OFF_PEAK, RANDOM, SHUFFLED
+from jaxfourier.report.data.ablation_summary import is_informative
 from jaxfourier.report.figures import style
+from jaxfourier.report.figures.ablation_sweeps import draw_sweeps, is_sweep
 from jaxfourier.report.figures.errors_figure import draw_histogram
 from jaxfourier.studies.pooling import ArmAnalysis
 
 MAX_HISTOGRAMS = 36
 _CONTROL_MARKERS = {OFF_PEAK: "o", RANDOM: "D", SHUFFLED: "^", "mixed": "s"}
-
-
-def _is_layer_sweep(arm: ArmAnalysis) -> bool:
-    return len({row.first_layer for row in arm[Ablation][1:]}) > 1
-
-
-def is_informative(row: ArmRow, unfiltered: ArmRow) -> bool:
-    """Return whether a row of the ablation shows anything about its filter.
-
-    It does not if the filter is degenerate, or if its control also removes more than half of the
-    accuracy. The unfiltered row always counts as informative.
-    """
-    control = row.control_accuracy.mean
-    unfiltered_accuracy = unfiltered.accuracy.mean or 0
-    return row is unfiltered or (control is not None and control >= unfiltered_accuracy / 2)
 
 
 def _rows_to_draw(arms: Sequence[ArmAnalysis]) -> list[tuple[ArmAnalysis, list[ArmRow]]]:
@@ -43,8 +29,8 @@ def _rows_to_draw(arms: Sequence[ArmAnalysis]) -> list[tuple[ArmAnalysis, list[A
 
 
 def draw_ablation(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
-    if any(map(_is_layer_sweep, arms)):
-        return _draw_sweeps(arms, palette)
+    if any(map(is_sweep, arms)):
+        return draw_sweeps(arms, palette)
     drawn = _rows_to_draw(arms)
     max_rows = max(len(rows) for _, rows in drawn)
     figure, panels = style.panel_list(len(drawn), 2, 1.0 + 0.25 * max_rows)
@@ -66,7 +52,7 @@ def draw_ablation_errors(arms: Sequence[ArmAnalysis], palette: style.Palette) ->
     scored = [
         (arm, row, row.errors)
         for arm, rows in _rows_to_draw(arms)
-        if not _is_layer_sweep(arm)
+        if not is_sweep(arm)
         for row in rows[1:]
         if row.errors
     ][:MAX_HISTOGRAMS]
@@ -103,31 +89,6 @@ def _draw_bars(axes: Axes, rows: Sequence[ArmRow], colour: str) -> None:
     axes.set(xlabel="Accuracy", ylabel="Band, module", xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(False)
-
-
-def _draw_sweeps(arms: Sequence[ArmAnalysis], palette: style.Palette) -> Figure:
-    sweeps: dict[tuple[str, str], dict[str, list[ArmRow]]] = {}
-    for arm in arms:
-        for row in arm[Ablation][1:]:
-            sweeps.setdefault((arm.name, row.band), {}).setdefault(row.site, []).append(row)
-    figure, panels = style.panel_list(len(sweeps), 3, 2.8)
-    for ((name, band), sites), axes in zip(sweeps.items(), panels, strict=True):
-        for index, (site, rows) in enumerate(sites.items()):
-            layers = np.array([row.first_layer for row in rows])
-            colour = palette[name]
-            accuracy, deviation, control = _accuracy_columns(rows)
-            line_style = style.line(index)
-            axes.plot(layers, accuracy, color=colour, label=site, zorder=3, **line_style)
-            axes.errorbar(layers, accuracy, deviation, color=colour, linestyle="")
-            axes.plot(layers, control, color="0.7", **line_style)
-        note = " (degenerate)" if rows[0].degenerate else f" ({rows[0].control})"
-        style.title(axes, f"{style.short(name, 12)}: {style.short(band, 14)}{note}")
-        style.percent_axis(axes, "Accuracy")
-        axes.set(xlabel="The one filtered layer", xlim=(layers[0] - 0.5, layers[-1] + 0.5))
-        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, min_n_ticks=1))
-    control = Patch(color="0.7", label="control, of the kind in brackets")
-    style.top_legend(figure, panels[0], control)
-    return figure
 
 
 def _accuracy_columns(rows: Sequence[ArmRow]) -> np.ndarray:

@@ -26,10 +26,12 @@ from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.config.settings import FILES, GENERATING_KEYS
 from jaxfourier.fourier.significance import LEVEL
 from jaxfourier.report import views
+from jaxfourier.report.data.ablation_summary import page_tables
 from jaxfourier.report.data.documents import claims_document, study_documents
 from jaxfourier.report.data.tables import as_csv, study_tables
 from jaxfourier.report.extras import extras_of
 from jaxfourier.report.figures import ablation_figures, circuit_figures, grid_figure
+from jaxfourier.report.figures.ablation_sweeps import is_sweep
 from jaxfourier.report.figures.selection import draw_all, file_name
 from jaxfourier.report.figures.style import save_figure
 from jaxfourier.report.html import provenance
@@ -219,8 +221,9 @@ def page_template() -> jinja2.Template:
         "field": _field_spread,
         "interval": _format_interval,
         "setting": _format_setting,
+        "ablation_tables": page_tables,
     }
-    environment.tests["telling"] = ablation_figures.is_informative
+    environment.tests["sweep"] = is_sweep
     constants = {
         "level": LEVEL,
         "revisions_caption": CAPTION,
