@@ -70,10 +70,11 @@ def _arm_ablation(rows: list[dict[str, Any]], scores: dict[str, Any], all_rows: 
         shown = scored[:_FILTERS_IN_SUMMARY]
         shown_steps = {rows[-1]["step"], *(row["step"] for row in shown)}
         rows = [row for row in unfiltered if row["step"] in shown_steps] + shown
-        notes.append(
-            f"These {len(shown)} of {len(filters):,} filters differ most from their control. "
-            "--all-rows, --json and --out give all."
-        )
+        if shown:
+            notes.append(
+                f"These {len(shown)} of {len(filters):,} filters differ most from their control. "
+                "--all-rows, --json and --out give all."
+            )
         if degenerate := len(filters) - len(scored):
             notes.append(f"Degenerate filters, which have no scores: {degenerate:,}.")
     columns = "band", "site", "layers", "rank", "loss", "accuracy", "control", "its accuracy"

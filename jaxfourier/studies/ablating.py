@@ -101,7 +101,8 @@ def _checked_size(loaders_by_arm: Mapping[str, Sequence[Loader]], request: Reque
     models = sum(map(len, loaders_by_arm.values()))
     rows = sum(len(of_arm) * _rows_per_model(of_arm, request) for of_arm in loaders_by_arm.values())
     require_table_size(rows, f"it covers {models:,} checkpoints")
-    logger.info("The table has %s rows, from %s checkpoints.", f"{rows:,}", f"{models:,}")
+    if rows:  # If there are none, the ablation goes on to say why.
+        logger.info("The table has %s rows, from %s checkpoints.", f"{rows:,}", f"{models:,}")
     return rows
 
 

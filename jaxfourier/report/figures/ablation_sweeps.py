@@ -65,7 +65,8 @@ class _Sweep:
     """Rows of one arm and one site that differ in the one or two settings of `axes`."""
 
     arm: str
-    title: str
+    title: Sequence[str]
+    """The lines of the title. An empty one is not shown."""
     axes: Sequence[_Setting]
     entries: Sequence[StepRow]
 
@@ -76,7 +77,8 @@ class _Sweep:
 
     @property
     def is_wide(self) -> bool:
-        return len(self.values[0]) > _MAX_NARROW_VALUES or self.axes[0] is _BAND
+        most = _MAX_SEPARATE_BANDS if self.axes[0] is _BAND else _MAX_NARROW_VALUES
+        return len(self.values[0]) > most
 
     @property
     def is_degenerate(self) -> bool:
@@ -213,7 +215,7 @@ def _sweeps_of(arm: ArmAnalysis) -> list[_Sweep]:
         panels = _grouped(entries, [*(each.value_of for each in fixed), lambda e: e.row.site])
         for (*values, site), members in panels.items():
             details = (each.title.format(value) for each, value in zip(fixed, values, strict=True))
-            title = ", ".join([f"{style.short(arm.name, 12)}: {name}", site, *details])
+            title = [f"{style.short(arm.name, 12)}: {name}, {site}", ", ".join(details)]
             sweeps.append(_Sweep(arm.name, title, axes, members))
     return sweeps
 
@@ -297,14 +299,13 @@ def _draw_curve(axes: Axes, sweep: _Sweep, colour: str, limits: Limits) -> None:
     [setting], [values] = sweep.axes, sweep.values
     x = np.arange(len(values)) if setting is _BAND else np.array(values)
     accuracy, control = sweep.grid(_accuracy), sweep.grid(_control)
-    series = [
+    series: list[tuple[np.ndarray, np.ndarray, dict[str, Any]]] = [
         (control, sweep.grid(_control_deviation), _CONTROL_LINE),
         (accuracy, sweep.grid(_deviation), {"color": colour, "linewidth": 1.2}),
     ]
     for (mean, deviation, line), marker in zip(series, "xo", strict=True):
         if setting is _BAND:  # Bands have no order, so no line joins them.
-            options = line | {"linestyle": "", "marker": marker, "markersize": 4}
-            axes.errorbar(x, mean, deviation, **options)
+            axes.errorbar(x, mean, deviation, fmt=marker, markersize=4, color=line["color"], lw=1)
         else:
             has_markers = len(x) <= _MAX_MARKED_POINTS
             axes.plot(x, mean, marker=marker if has_markers else "", markersize=3, **line)
@@ -326,7 +327,9 @@ def _draw_curve(axes: Axes, sweep: _Sweep, colour: str, limits: Limits) -> None:
 
 
 def _set_title(axes: Axes, sweep: _Sweep, subtitle: str) -> None:
-    style.title(axes, (", " if sweep.is_wide else "\n").join([sweep.title, subtitle]))
+    style.title(
+        axes, (", " if sweep.is_wide else "\n").join(filter(None, [*sweep.title, subtitle]))
+    )
 
 
 def _label_largest_effects(
@@ -345,9 +348,16 @@ def _label_largest_effects(
         component = components[index]
         if distances[index] and all(abs(component - other) > spacing for other in labelled):
             labelled.append(component)
-            offset: dict[str, Any] = {"xytext": (3, 0), "textcoords": "offset points"}
-            text = f"{periods[component]:.4g}"
-            axes.annotate(text, (component, accuracy[index]), va="center", fontsize=8, **offset)
+            is_dip = accuracy[index] < control[index]
+            axes.annotate(
+                f"{periods[component]:.4g}",
+                (component, accuracy[index]),
+                xytext=(2, -2 if is_dip else 2),
+                textcoords="offset points",
+                va="top" if is_dip else "bottom",
+                fontsize=8,
+                bbox={"facecolor": "w", "alpha": 0.7, "linewidth": 0, "pad": 0.5},
+            )
 
 
 def _draw_map(axes: Axes, sweep: _Sweep, score: Score, limits: Limits) -> None:
@@ -378,7 +388,11 @@ def _draw_map(axes: Axes, sweep: _Sweep, score: Score, limits: Limits) -> None:
     axes.set_yticks(*_ticks(sweep, 1), fontsize=9)
     axes.set(xlabel=sweep.axes[0].label, ylabel=sweep.axes[1].label)
     axes.grid(False)
-    kinds = {_accuracy: "filtered", _control: sweep.control, _deviation: "deviation over seeds"}
+    kinds: dict[Score, str] = {
+        _accuracy: "filtered",
+        _control: sweep.control,
+        _deviation: "deviation over seeds",
+    }
     _set_title(axes, sweep, kinds[score])
 
 
