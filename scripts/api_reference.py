@@ -17,6 +17,7 @@ import typer
 import jaxfourier
 from jaxfourier.analyses.behaviour.file_errors import FileErrors
 from jaxfourier.analyses.causal.ablation_rows import AblationRow, ArmRow
+from jaxfourier.analyses.circuits.edges import EdgeAttribution
 from jaxfourier.analyses.modular.circuits import Circuit
 from jaxfourier.analyses.spectral.embedding_spectra import Spectrum
 from jaxfourier.api.datasets import Dataset
@@ -58,6 +59,10 @@ def page() -> str:
     kernels = {
         f"fourier.{name}": getattr(jaxfourier.fourier, name) for name in jaxfourier.fourier.__all__
     }
+    edge_methods = {
+        f"EdgeAttribution.{name}": getattr(EdgeAttribution, name)
+        for name in ("to_frame", "circuit", "faithfulness_curve")
+    }
     errors = {
         name: it
         for name, it in public.items()
@@ -65,7 +70,7 @@ def page() -> str:
     }
     results = {
         f"class {kind.__name__}": kind
-        for call in (members | functions).values()
+        for call in (members | functions | edge_methods).values()
         for kind in _with_parts(_returned(call))
         if kind not in (jaxfourier.Subject, *model.values())
     }
@@ -80,7 +85,7 @@ def page() -> str:
         "Functions": functions,
         "The Flax model": model,
         "A model to study": {"class Subject": jaxfourier.Subject} | members,
-        "Result classes": results,
+        "Result classes": results | edge_methods,
         "Fourier kernels": kernels,
         "Errors": errors,
         "Commands": {f"jaxfourier {name}": command for name, command in commands.items()},
@@ -192,7 +197,7 @@ def _with_parts(kind: Any) -> Iterator[type]:
         yield kind
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     # These describe their fields in their docstrings.
-    if kind in (Dataset, jaxfourier.Problems, jaxfourier.TransformerConfig):
+    if kind in (Dataset, EdgeAttribution, jaxfourier.Problems, jaxfourier.TransformerConfig):
         return
     for part in (*get_args(kind), *(field.type for field in fields)):
         yield from _with_parts(part)

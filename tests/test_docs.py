@@ -92,7 +92,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["library.md", "python.md"])
+@pytest.mark.parametrize("name", ["library.md", "python.md", "heads-and-edges.md"])
 def test_the_python_of_a_page_runs(name, smoke, tmp_path, monkeypatch):
     """The desk study takes minutes, so a run of `smoke` stands in for it."""
     shutil.copytree(smoke, tmp_path / "runs/desk")

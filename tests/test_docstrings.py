@@ -11,11 +11,12 @@ import pytest
 from flax import nnx
 
 import jaxfourier
+from jaxfourier.analyses.circuits.edges import EdgeAttribution
 
 NAMES = {name: getattr(jaxfourier, name) for name in jaxfourier.__all__}
 METHODS = {
     f"{kind.__name__}.{name}": getattr(kind, name)
-    for kind in (jaxfourier.Subject, jaxfourier.Transformer)
+    for kind in (jaxfourier.Subject, jaxfourier.Transformer, EdgeAttribution)
     for name, member in vars(kind).items()
     if (name == "__call__" or not name.startswith("_")) and member.__doc__
 }

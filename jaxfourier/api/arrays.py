@@ -833,10 +833,10 @@ def filtered_logits(
     Args:
         subject: The model, as `load` returns it.
         prompts: A list of texts.
-        band: The band to remove, as one of the `bands` of `ablate`.
+        band: The band to remove, as one of the `bands` of `ablate`, other than "each".
         site: The outputs to filter: "attn", "mlp" or "both". "attn" and "attn_out" are both
             accepted, as are "mlp" and "mlp_out".
-        layers, position, tau: As in `ablate`.
+        layers, position, tau: As in `ablate`, with one value of `tau`.
         unembedding, basis: As in `analyze`.
         classes: Ordered tokens that take the place of the numbers, in the band and in the result.
 

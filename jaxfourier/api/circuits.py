@@ -2,11 +2,17 @@
 
 from typing import Any
 
-from jaxfourier.analyses.circuits import head_patching as patching
 from jaxfourier.analyses.circuits.choosing import MetricChoice, choose_prompts
 from jaxfourier.analyses.circuits.edge_scores import score_edges
 from jaxfourier.analyses.circuits.edges import EdgeAttribution
-from jaxfourier.analyses.circuits.head_patching import HeadPatching
+from jaxfourier.analyses.circuits.head_patching import (
+    ABLATIONS,
+    DIRECTIONS,
+    PATCHED_SITES,
+    RESAMPLE,
+    HeadPatching,
+    patch_heads,
+)
 from jaxfourier.analyses.circuits.logit_attribution import LogitAttribution, attribute_logit
 from jaxfourier.analyses.circuits.metrics import DIFFERENCE, LOGIT
 from jaxfourier.analyses.circuits.path_patching import PathPatching, patch_paths
@@ -145,11 +151,11 @@ def head_patching(
     (2, 2)
     """
     name = _patched_site(site)
-    require_choice("direction", direction, patching.DIRECTIONS)
+    require_choice("direction", direction, DIRECTIONS)
     request = _request(task, problems, split, limit, shots, place)
     choice = MetricChoice(metric, period)
     prompts = choose_prompts(model_of(subject), request, choice, operand=operand)
-    return patching.patch_heads(prompts, name, direction, bool(by_position))
+    return patch_heads(prompts, name, direction, bool(by_position))
 
 
 @explaining_lack_of_memory()
@@ -190,8 +196,8 @@ def head_ablation(
     (2, 2)
     """
     name = _patched_site(site)
-    require_choice("ablation", to, patching.ABLATIONS)
-    if operand is not None and to != patching.RESAMPLE:
+    require_choice("ablation", to, ABLATIONS)
+    if operand is not None and to != RESAMPLE:
         raise InputError('operand chooses the corrupt partners, so it goes with to="resample".')
     choice = MetricChoice(
         "log_probability" if metric is None and period is None else metric, period
@@ -200,10 +206,10 @@ def head_ablation(
         model_of(subject),
         _request(task, problems, split, limit, shots, place),
         choice,
-        with_corrupt=to == patching.RESAMPLE,
+        with_corrupt=to == RESAMPLE,
         operand=operand,
     )
-    return patching.patch_heads(prompts, name, to, bool(by_position))
+    return patch_heads(prompts, name, to, bool(by_position))
 
 
 @explaining_lack_of_memory()
@@ -249,7 +255,7 @@ def path_patching(
     >>> path_patching(subject, "a0", "a1.h0.v", limit=8).senders
     ['a0.h0', 'a0.h1']
     """
-    require_choice("direction", direction, patching.DIRECTIONS)
+    require_choice("direction", direction, DIRECTIONS)
     request = _request(task, problems, split, limit, shots, place)
     choice = MetricChoice(metric, period)
     prompts = choose_prompts(model_of(subject), request, choice, operand=operand)
@@ -392,5 +398,5 @@ def _request(
 
 
 def _patched_site(site: str) -> str:
-    require_choice("site to patch", site, [*patching.SITES, *MODULE_SITES])
+    require_choice("site to patch", site, [*PATCHED_SITES, *MODULE_SITES])
     return MODULE_SITES.get(site, site)

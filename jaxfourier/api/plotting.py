@@ -17,9 +17,9 @@ def plot(result: object, ax: Axes | None = None) -> Figure:
     """Draw the figure that the report shows for a result.
 
     Args:
-        result: The result of an analysis of a `Subject`, such as `logit_lens`. It may also be the
-            result of `ablate`, `circuit`, `embeddings`, `compare`, `ask` or `file_errors`, or one
-            entry of the result of `analyze`.
+        result: The result of an analysis of a `Subject`, such as `logit_lens`, or a circuit from
+            `edge_attribution`. It may also be the result of `ablate`, `circuit`, `embeddings`,
+            `compare`, `ask` or `file_errors`, or one entry of the result of `analyze`.
         ax: The Matplotlib axes to draw the figure's first panel in. By default, a new figure is
             made.
 

@@ -61,7 +61,7 @@ def analyze(
     limit: options.Limit = None,
     head: options.Head = None,
     shots: options.Shots = 0,
-    place: options.Place = 0,
+    place: options.Place = None,
     arm: options.Arm = None,
     seed: options.Seed = None,
     step: options.Step = None,
@@ -115,7 +115,7 @@ def ablate(
     limit: options.Limit = None,
     head: options.Head = None,
     shots: options.Shots = 0,
-    place: options.Place = 0,
+    place: options.Place = None,
     arm: options.Arm = None,
     seed: options.Seed = None,
     step: Annotated[

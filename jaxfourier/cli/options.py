@@ -51,7 +51,14 @@ Head = Annotated[
     str | None, option("NAME", "numbers or vocabulary. Default: the run's, or numbers.")
 ]
 Shots = Annotated[int, option("N", "Put N solved training examples before each prompt.")]
-Place = Annotated[int, option("N", "Which token of a longer answer, from 0 for the lowest.")]
+Place = Annotated[
+    int | None,
+    option(
+        "N",
+        "Which token of a longer answer, from 0 for the lowest. Default: 0, but the whole "
+        "answer in patching, helices and steering.",
+    ),
+]
 Unembedding = Annotated[str, option("FORM", "raw, or folded with the final norm.")]
 Basis = Annotated[str, option("NAME", "default or paper.")]
 Arm = Annotated[str | None, option("NAME", "Only this arm of a run folder.")]

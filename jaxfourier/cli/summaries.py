@@ -117,23 +117,29 @@ def _patching(arm: dict[str, Any]) -> str:
         [str(depth), *(f"{rise:.2f}" for rise in layer)]
         for depth, layer in enumerate(arm["mean"]["rise"][-1])
     ]
-    return f"Rise of the right logit, with the stream patched:\n{aligned(rows, '>' * len(rows[0]))}"
+    table = aligned(rows, ">" * len(rows[0]))
+    return f"Rise of the {_score(arm)}, with the stream patched:\n{table}"
+
+
+def _score(arm: dict[str, Any]) -> str:
+    score = arm["seeds"][0]["score"]
+    return "right logit" if score == "logit" else score
 
 
 def _helix(arm: dict[str, Any]) -> str:
     full, helix, pca = (max(arm["mean"][form]) for form in ("full", "helix", "pca"))
     return (
-        f"At their best layers, the operand's helix raises the right logit by {helix:.2f}, PCA by "
-        f"{pca:.2f}, and the full state by {full:.2f}."
+        f"At their best layers, the operand's helix raises the {_score(arm)} by {helix:.2f}, PCA "
+        f"by {pca:.2f}, and the full state by {full:.2f}."
     )
 
 
 def _answer_helix(arm: dict[str, Any]) -> str:
     forms = ("helix", "pca", "full", "shuffled")
     return (
-        "At the last token, the answer's helix raises its logit by {:.2f}, PCA by {:.2f}, the full "
+        "At the last token, the answer's helix raises the {} by {:.2f}, PCA by {:.2f}, the full "
         "state by {:.2f}, and a helix of shuffled answers by {:.2f}."
-    ).format(*(max(arm["mean"][form]) for form in forms))
+    ).format(_score(arm), *(max(arm["mean"][form]) for form in forms))
 
 
 def _neurons(arm: dict[str, Any]) -> str:

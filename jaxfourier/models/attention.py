@@ -101,7 +101,7 @@ class Attention(nnx.Module):
                 context.dropout.on_blocks, key_rows=_key_rows(rows), positions=rows.positions
             )
         if context.cache_paths is not None:
-            sources.insert(0, _cached(context, context.cache_paths))
+            sources.insert(0, _cached(context, jnp.asarray(context.cache_paths)))
         if preamble := context.preamble:
             count = len(preamble.keys)
             preamble_source = _Source(

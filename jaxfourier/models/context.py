@@ -90,7 +90,7 @@ class BlockContext:
     hooks: Hooks = field(default_factory=Hooks)
     cache: KVCache | None = None
     """The keys and values of the tokens before `LastTokens`, or of those in `cache_paths`."""
-    cache_paths: Int[Array, "prompts earlier"] | None = None
+    cache_paths: Int[np.ndarray | Array, "prompts earlier"] | None = None
     """For padded prompts that go on from cached tokens, the rows of those tokens in the cache."""
     preamble: KVCache | None = None
     """The keys and values of the tokens that stand before every prompt."""

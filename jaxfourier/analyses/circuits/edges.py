@@ -113,7 +113,11 @@ class EdgeAttribution:
     def to_frame(self) -> pd.DataFrame:
         """Return a table of all edges, with the largest absolute score first.
 
-        Its columns are sender, receiver and score.
+        Returns:
+            A pandas table with the columns sender, receiver and score.
+
+        >>> len(edge_attribution(subject, limit=8).to_frame())
+        46
         """
         senders, receivers = np.unravel_index(self._ranking, self.scores.shape)
         return pd.DataFrame(

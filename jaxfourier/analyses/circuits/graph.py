@@ -111,8 +111,9 @@ class Graph:
             isinstance(part, str | tuple) for part in patterns
         )
         for pattern in [patterns] if is_one_head else listed(patterns):
-            is_head = isinstance(pattern, tuple | list) and len(pattern) == 2
-            text = "a{}.h{}".format(*pattern) if is_head else str(pattern).strip().lower()
+            text = str(pattern).strip().lower()
+            if isinstance(pattern, tuple | list) and len(pattern) == 2:
+                text = "a{}.h{}".format(*pattern)
             start = {"heads": "a", "mlps": "m"}.get(text, f"{text}.")
             matches = np.array([f"{name}.".startswith(start) for name in names])
             if not matches.any():

@@ -16,7 +16,7 @@ from jaxfourier.models.context import Site
 from jaxfourier.models.sites import HEAD_SITES, head_count, state_shape
 from jaxfourier.tasks.tokenizer import PADDING
 
-SITES = ("heads", "query", "key", "value", "attn_out", "mlp_out", "resid")
+PATCHED_SITES = ("heads", "query", "key", "value", "attn_out", "mlp_out", "resid")
 DENOISE, NOISE = DIRECTIONS = "denoise", "noise"
 ZERO, MEAN, RESAMPLE = ABLATIONS = "zero", "mean", "resample"
 

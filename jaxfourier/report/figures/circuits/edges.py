@@ -104,7 +104,7 @@ def _layout(edges: Sequence[tuple[str, str]]) -> tuple[dict[str, tuple[float, fl
     for node in sorted(nodes, key=lambda name: (len(name), name)):
         layer = {EMBED: -1, LOGITS: np.inf}.get(node) or int(node[1:].partition(".")[0])
         rows.setdefault((layer, node[0] == "m"), []).append(node)
-    places = {}
+    places: dict[str, tuple[float, float]] = {}
     for level, key in enumerate(sorted(rows)):
         row = rows[key]
         # The MLPs stand on the right, the attention heads on the left, and the two ends between.
