@@ -15,9 +15,8 @@ from jaxfourier.inference import decoding, running
 from jaxfourier.inference.decoding import Prefill
 from jaxfourier.inference.forward import forward, unembed
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.inference.positions import at_positions
 from jaxfourier.models.context import KVCache, LastTokens, Site
-from jaxfourier.models.sites import Hook
+from jaxfourier.models.sites import Hook, at_positions
 from jaxfourier.tasks.packing import NO_ROW
 from jaxfourier.tasks.tokenizer import PADDING, Prompts, followed_by, last_positions
 

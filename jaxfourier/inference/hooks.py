@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.positions import position_axis
 from jaxfourier.models.context import Site
-from jaxfourier.models.sites import Hook
+from jaxfourier.models.sites import Hook, position_axis
 
 
 def wrap_user_hooks(

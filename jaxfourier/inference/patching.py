@@ -17,9 +17,9 @@ from jaxfourier.inference.batching import Batch, batches
 from jaxfourier.inference.forward import forward, start_at
 from jaxfourier.inference.hooks import replace_at
 from jaxfourier.inference.model import SPLIT, STATIC, Model, per_device
-from jaxfourier.inference.positions import position_axis
-from jaxfourier.inference.scoring import ScoredAnswers, log_probabilities
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, log_probabilities
 from jaxfourier.models.context import Site
+from jaxfourier.models.sites import position_axis
 from jaxfourier.tasks.tokenizer import Prompts, followed_by, last_positions
 
 _RESIDUAL_SITES = ("embed", "resid")

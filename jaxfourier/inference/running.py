@@ -15,13 +15,20 @@ from jaxfourier.devices import outside_users_mesh, to_host
 from jaxfourier.errors import InputError
 from jaxfourier.inference.batching import batches, one_batch
 from jaxfourier.inference.forward import forward, logits_of
-from jaxfourier.inference.gradients import log_probability_gradients, logit_gradients
 from jaxfourier.inference.hooks import without_padding, wrap_user_hooks
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.positions import position_axis
-from jaxfourier.inference.scoring import ScoredAnswers
+from jaxfourier.inference.scoring.gradients import log_probability_gradients, logit_gradients
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers
 from jaxfourier.models.context import Site
-from jaxfourier.models.sites import Hook, SiteKey, has_layer_axis, head_index, site_shape, sites_of
+from jaxfourier.models.sites import (
+    Hook,
+    SiteKey,
+    has_layer_axis,
+    head_index,
+    position_axis,
+    site_shape,
+    sites_of,
+)
 from jaxfourier.models.weights import outer_weights
 from jaxfourier.tasks.tokenizer import PADDING, Prompts
 

@@ -15,10 +15,10 @@ from jaxfourier.inference import decoding, generation, running
 from jaxfourier.inference.batching import one_batch
 from jaxfourier.inference.conversion import from_transformer, to_transformer
 from jaxfourier.inference.forward import forward, unembed
-from jaxfourier.inference.given_answers import checked_answers
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher
 from jaxfourier.inference.running import Output
+from jaxfourier.inference.scoring.given_answers import checked_answers
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import SiteKey, hooks_by_site, site_at, site_keys, state_shape

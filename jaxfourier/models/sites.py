@@ -101,6 +101,18 @@ def site_shape(config: TransformerConfig, name: str, prompts: int, length: int) 
     return prompts, length, *state_shape(config, name, length)
 
 
+def position_axis(site_name: str) -> int:
+    """Return the axis of the positions. In an attention pattern, that is the query's."""
+    return 2 if site_name == "attn_pattern" else 1
+
+
+def at_positions(site_name: str, positions: slice) -> tuple[slice, ...]:
+    """Return the index of these positions in a site's array for a padded batch."""
+    if site_name == "attn_pattern":  # Its axes are (prompts, heads, query, key).
+        return slice(None), slice(None), positions, positions
+    return slice(None), positions
+
+
 def stream_sites(config: TransformerConfig) -> list[Site]:
     """Return the sites of the residual stream: after the embedding, and after each layer."""
     return [Site("embed"), *(Site("resid", layer) for layer in range(config.layers))]

@@ -13,7 +13,7 @@ from jaxfourier.analyses.core.progress import Progress
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.inference.patching import Patcher, Positions
-from jaxfourier.inference.scoring import ScoredAnswers, scored_answers
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, scored_answers
 from jaxfourier.models.context import Site
 from jaxfourier.models.sites import stream_sites
 from jaxfourier.tasks.answer_formats import SeveralTokens

@@ -14,7 +14,7 @@ from jaxfourier.analyses.core.eval_set import EvalSet, PromptRequest
 from jaxfourier.config.settings import OPERAND_NAMES
 from jaxfourier.errors import InputError, Unanalysable, require_choice
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.scoring import ScoredAnswers, scored_answers
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, scored_answers
 from jaxfourier.tasks.answer_formats import SeveralTokens, class_indices
 from jaxfourier.tasks.dataset import encode_texts
 from jaxfourier.tasks.partners import with_partners

@@ -13,7 +13,7 @@ from jaxfourier.errors import InputError, calling_user_code, listed
 from jaxfourier.fourier.bands import KEEP, NAMED_BANDS, parse_band
 from jaxfourier.inference.forward import unembed
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.scoring import ScoredAnswers, log_probabilities
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, log_probabilities
 from jaxfourier.tasks.problems import Problems
 from jaxfourier.tasks.tokenizer import PADDING
 

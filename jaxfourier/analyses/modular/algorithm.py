@@ -9,7 +9,7 @@ from jaxfourier.analyses.modular.passes import CircleModel, Maps, sum_table
 from jaxfourier.fourier.circle import circle_waves
 from jaxfourier.fourier.moments import share
 from jaxfourier.inference.batching import one_batch
-from jaxfourier.inference.gradients import logit_gradients
+from jaxfourier.inference.scoring.gradients import logit_gradients
 from jaxfourier.models.context import Site
 
 PIZZA_IRRELEVANCE = 0.4

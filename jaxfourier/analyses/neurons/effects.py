@@ -16,8 +16,8 @@ from jaxfourier.devices import to_host
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import Batch, batches
 from jaxfourier.inference.decoding import Completion
-from jaxfourier.inference.gradients import logit_gradients
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.scoring.gradients import logit_gradients
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.dataset import Examples
 

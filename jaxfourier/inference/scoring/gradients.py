@@ -10,11 +10,10 @@ from jaxtyping import Array, Float, Int
 from jaxfourier.inference.batching import PaddedBatch
 from jaxfourier.inference.forward import Stream, forward
 from jaxfourier.inference.model import SPLIT, STATIC, WHOLE, Model, per_device
-from jaxfourier.inference.positions import at_positions
-from jaxfourier.inference.scoring import ScoredAnswers, log_probabilities
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, log_probabilities
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import LastTokens, Site
-from jaxfourier.models.sites import site_shape, state_shape
+from jaxfourier.models.sites import at_positions, site_shape, state_shape
 from jaxfourier.models.weights import bind, outer_weights
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jaxfourier.errors import InputError, listed, require_choice, require_count
 from jaxfourier.inference.model import Model
-from jaxfourier.inference.scoring import ScoredAnswers, scored_answers
+from jaxfourier.inference.scoring.log_probability import ScoredAnswers, scored_answers
 from jaxfourier.tasks.answer_formats import AnyText, SeveralTokens
 from jaxfourier.tasks.files.columns import PLAIN_NUMBER
 from jaxfourier.tasks.tokenizer import PADDING, Prompts

@@ -1,0 +1,1 @@
+"""Scores the right answers, and differentiates those scores."""
