@@ -4,7 +4,6 @@ import argparse
 import itertools
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import jaxfourier
@@ -35,33 +34,31 @@ for number, source in enumerate(options.sources):
     subject, edges = jaxfourier.load(source), {}
     for period in PERIODS:
         found = jaxfourier.edge_attribution(subject, period=period, limit=options.limit)
+        row = {"model": subject.name, "period": period, "clean": found.clean}
+        circuits.append(row := row | {"corrupt": found.corrupt, "gap_error": found.gap_error})
+        if not found.has_gap:
+            print(f"{subject.name}, {found.metric_name}: no gap, so no circuit", flush=True)
+            continue
         table, circuit = found.to_frame(), found.circuit(faithfulness=0.9)
         edges[period] = set(circuit.edges)
-        by_module[period].append(
-            table.groupby([module(table.sender), module(table.receiver)]).score.sum()
-        )
+        modules = [module(table.sender), module(table.receiver)]
+        by_module[period].append(table.groupby(modules).score.sum())
         into_logits = table[table.receiver == "logits"]
-        circuits.append(
-            {
-                "model": subject.name,
-                "period": period,
-                "clean": found.clean,
-                "corrupt": found.corrupt,
-                "edges": len(circuit.edges),
-                "of": len(table),
-                "faithfulness": circuit.faithfulness,
-                "random": found.faithfulness_curve([circuit.top], controls=3).random[0],
-                "from_attention": edge_share(into_logits, into_logits.sender.str.startswith("a")),
-                "from_mlps": edge_share(into_logits, into_logits.sender.str.startswith("m")),
-            }
-        )
+        row |= {
+            "edges": len(circuit.edges),
+            "of": len(table),
+            "faithfulness": circuit.faithfulness,
+            "random": found.faithfulness_curve([circuit.top], controls=3).random[0],
+            "from_attention": edge_share(into_logits, into_logits.sender.str.startswith("a")),
+            "from_mlps": edge_share(into_logits, into_logits.sender.str.startswith("m")),
+        }
         circuit.to_frame().to_csv(options.out / f"edges-{number}-{period}.csv", index=False)
         jaxfourier.plot(circuit).savefig(options.out / f"circuit-{number}-{period}.png")
         print(f"{subject.name}, {found.metric_name}: {len(circuit.edges)} edges", flush=True)
     shared = {
         f"{first} and {second}": len(edges[first] & edges[second])
         / len(edges[first] | edges[second])
-        for first, second in itertools.combinations(PERIODS, 2)
+        for first, second in itertools.combinations(edges, 2)
     }
     overlaps.append({"model": subject.name} | shared)
     for layer in options.das_layers:
@@ -73,15 +70,14 @@ for number, source in enumerate(options.sources):
 tables = {"circuits": pd.DataFrame(circuits), "shared-edges": pd.DataFrame(overlaps)}
 if subspaces:
     tables["subspaces"] = pd.concat(subspaces)
-if len(options.sources) > 1:
-    above_diagonal = np.triu_indices(len(options.sources), 1)
-    correlations = {
-        period: pd.concat(scores, axis=1).corr().to_numpy()[above_diagonal]
-        for period, scores in by_module.items()
-    }
-    tables["agreement"] = (
-        pd.DataFrame(correlations).agg(["min", "mean"]).reset_index(names="correlation")
-    )
+agreement = [
+    {"period": period, "correlation": first.corr(second)}
+    for period, scores in by_module.items()
+    for first, second in itertools.combinations(scores, 2)
+]
+if agreement:
+    by_period = pd.DataFrame(agreement).groupby("period", sort=False).correlation
+    tables["agreement"] = by_period.agg(["min", "mean"]).reset_index()
 for name, table in tables.items():
     table.to_csv(options.out / f"{name}.csv", index=False)
     print(f"\n{name}\n{table.round(2).to_string(index=False)}")

@@ -155,9 +155,9 @@ def test_greater_than_gives_the_values_of_a_plain_pytorch_version(run):
 
 
 def test_period_circuits(run, smoke, tmp_path):
-    options = "--out", tmp_path, "--limit", 8, "--das-layers", -1, "--das-steps", 2
-    *_, lowest, _ = run("analysis/period_circuits.py", smoke, smoke, *options)
-    assert lowest.split() == ["min", "1.0", "1.0", "1.0"]  # A model agrees with itself.
-    circuits = pd.read_csv(tmp_path / "circuits.csv")
-    assert (circuits.faithfulness >= 0.9).all() and (circuits.edges < circuits.of).all()
-    assert len(pd.read_csv(tmp_path / "edges-0-low.csv")) == circuits.edges[2]
+    options = "--out", tmp_path, "--limit", 64, "--das-layers", -1, "--das-steps", 2
+    *_, agreement = run("analysis/period_circuits.py", smoke, smoke, *options)
+    assert agreement.split() == ["low", "1.0", "1.0"]  # A model agrees with itself.
+    low = pd.read_csv(tmp_path / "circuits.csv").iloc[2]
+    assert low.faithfulness >= 0.9 and low.edges < low.of
+    assert len(pd.read_csv(tmp_path / "edges-0-low.csv")) == low.edges

@@ -1,5 +1,7 @@
 """Edge attribution and circuits, against really patching the edges."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,8 +95,9 @@ def test_the_curve_and_the_smallest_circuit_agree_with_single_circuits(found):
     np.testing.assert_allclose(curve.faithfulness, [each.faithfulness for each in singles])
     assert curve.to_frame().edges.tolist() == [len(each.edges) for each in singles]
     assert curve.random[-1] == curve.faithfulness[-1] and curve.random[1] != curve.faithfulness[1]
-    smallest = found.circuit(faithfulness=0.9)
-    assert found.circuit(smallest.top - 1).faithfulness < 0.9 <= smallest.faithfulness
+    certain = replace(found, gap_error=0.0)
+    smallest = certain.circuit(faithfulness=0.9)
+    assert certain.circuit(smallest.top - 1).faithfulness < 0.9 <= smallest.faithfulness
 
     assert len(jaxfourier.plot(curve).axes[0].lines) == 2
     graph = jaxfourier.plot(singles[1]).axes[0]
@@ -102,6 +105,18 @@ def test_the_curve_and_the_smallest_circuit_agree_with_single_circuits(found):
     assert {"embed", "logits"} < {text.get_text() for text in graph.texts}
     assert not jaxfourier.plot(found.circuit(0)).axes[0].patches
     assert jaxfourier.plot(found).axes[0].patches[0].get_width() == found.to_frame().score[0]
+
+
+def test_no_circuit_is_searched_for_in_a_gap_that_may_be_chance(subject, found, caplog):
+    clean, corrupt = (subject.number_logits([row[column] for row in ROWS]) for column in (0, 2))
+    gaps = [
+        change[row[1]] - change[row[3]] for change, row in zip(clean - corrupt, ROWS, strict=True)
+    ]
+    assert found.gap_error == pytest.approx(np.std(gaps, ddof=1) / np.sqrt(5), abs=1e-5)
+    with pytest.raises(InputError, match="may be chance"):
+        found.circuit(faithfulness=0.9)
+    found.circuit(top=20)
+    assert "may be chance" in caplog.text
 
 
 @pytest.mark.parametrize(

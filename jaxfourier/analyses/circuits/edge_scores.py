@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import stats
 
 from jaxfourier.analyses.circuits.graph import EMBED, Graph
 from jaxfourier.analyses.circuits.passes import Passes, ScoredPrompts, SenderOutputs, by_node
@@ -17,15 +18,16 @@ from jaxfourier.models.context import Site
 Scores = Float[np.ndarray, "senders receivers"]
 
 
-def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, float]:
-    """Return each edge's score, and the metric on the clean and on the corrupt prompts."""
+def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, float, float]:
+    """Return the scores, the clean and the corrupt metric, and the standard error of their gap."""
     graph = prompts.graph
     senders, receivers = len(graph.senders), len(graph.receivers)
     require_memory("The scores of the edges", 8 * senders * receivers)
-    scores, metrics = np.zeros((senders, receivers)), np.zeros(2)
+    scores, metrics = np.zeros((senders, receivers)), []
     for batch in prompts.batches("Edge attribution", 2 + steps, 3 * senders + 3 * receivers):
-        clean_metric, clean = batch.run(batch.clean, graph.sender_sites)
-        corrupt_metric, corrupt = batch.run(batch.corrupt, graph.sender_sites)
+        clean_stream, clean = batch.forward(batch.clean, graph.sender_sites)
+        corrupt_stream, corrupt = batch.forward(batch.corrupt, graph.sender_sites)
+        metrics.append([batch.values(clean_stream), batch.values(corrupt_stream)])
         embeddings = corrupt[Site(EMBED)], clean[Site(EMBED)]
         shapes = _receiver_shapes(graph, clean)
         differences = _differences(list(clean.values()), list(corrupt.values()))
@@ -35,9 +37,16 @@ def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, floa
         gradients = _summed_gradients(batch, shapes, embeddings, fractions)
         for site, columns in graph.receiver_sites.items():
             scores[:, columns] += to_host(_products(differences, gradients.pop(site))) / steps
-        metrics += [float(clean_metric), float(corrupt_metric)]
-    clean_mean, corrupt_mean = prompts.mean(metrics).tolist()
-    return prompts.mean(np.where(graph.edges, scores, 0)), clean_mean, corrupt_mean
+    by_prompt = np.concatenate(metrics, axis=1)
+    clean_mean, corrupt_mean = prompts.mean(by_prompt.sum(axis=1)).tolist()
+    # A single pair says nothing about the spread, so its gap is taken as it is.
+    gap_error = stats.sem(by_prompt[0] - by_prompt[1]) if len(prompts) > 1 else 0
+    return (
+        prompts.mean(np.where(graph.edges, scores, 0)),
+        clean_mean,
+        corrupt_mean,
+        float(gap_error),
+    )
 
 
 def _receiver_shapes(graph: Graph, outputs: dict[Site, Array]) -> dict[Site, tuple[int, ...]]:

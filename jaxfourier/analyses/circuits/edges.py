@@ -1,5 +1,6 @@
 """The results of edge attribution: the scores, their circuits, and how faithful those are."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -21,6 +22,9 @@ from jaxfourier.memory import explaining_lack_of_memory
 DEFAULT_SIZES = 16
 MAX_SIZES = 1_000
 MAX_CONTROLS = 100
+_GAP_ERRORS = 3
+
+logger = logging.getLogger(__name__)
 
 
 class EdgeCircuit(Result[None]):
@@ -79,6 +83,9 @@ class EdgeAttribution:
         scores: (senders, receivers). An entry is 0 if the receiver comes before the sender.
         senders, receivers: The names along those axes.
         clean, corrupt: The mean metric of the whole model on each set of prompts.
+        gap_error: The standard error of `clean - corrupt`, over the pairs.
+        has_gap: Whether that difference is over three standard errors. If it is not, the model may
+            not compute what the metric measures, and a faithfulness is a ratio to noise.
         pairs: The number of pairs of a clean and a corrupt prompt.
         metric_name: What the metric is.
     """
@@ -86,6 +93,7 @@ class EdgeAttribution:
     scores: Scores
     clean: float
     corrupt: float
+    gap_error: float
     _prompts: ScoredPrompts
 
     def __repr__(self) -> str:
@@ -93,6 +101,10 @@ class EdgeAttribution:
             f"<EdgeAttribution of {len(self._ranking):,} edges on {self.pairs:,} pairs: "
             f"{self.metric_name} is {self.clean:.4g} clean and {self.corrupt:.4g} corrupt>"
         )
+
+    @property
+    def has_gap(self) -> bool:
+        return abs(self.clean - self.corrupt) > _GAP_ERRORS * self.gap_error
 
     @property
     def senders(self) -> list[str]:
@@ -143,7 +155,8 @@ class EdgeAttribution:
             The circuit's `edges`, `metric` and `faithfulness`. `plot` draws it as a graph.
 
         Raises:
-            InputError: If not exactly one of the arguments is given, or it is out of range.
+            InputError: If not exactly one of the arguments is given, or it is out of range. Also for
+                `faithfulness` without `has_gap`, since any circuit might then reach it by chance.
 
         >>> len(edge_attribution(subject, limit=8).circuit(top=20).edges) <= 20
         True
@@ -153,6 +166,8 @@ class EdgeAttribution:
         if top is None:
             return self._smallest_circuit(faithfulness)
         require_count("top", top, 0)
+        if not self.has_gap:
+            logger.warning("%s", self._no_gap())
         edges = self._first_edges(self._ranking, top)
         [metric] = self._metrics([edges])
         kept = np.unravel_index(self._ranking[edges.ravel()[self._ranking]], edges.shape)
@@ -189,6 +204,8 @@ class EdgeAttribution:
         require_count("controls", controls, 1, MAX_CONTROLS)
         for size in sizes:
             require_count("A size", size, 1)
+        if not self.has_gap:
+            logger.warning("%s", self._no_gap())
         tops = np.unique([min(size, total) for size in sizes])
         random = np.random.RandomState(0)
         orders = [self._ranking, *(random.permutation(self._ranking) for _ in range(controls))]
@@ -225,6 +242,13 @@ class EdgeAttribution:
             metrics[to_run] = circuit_metrics(self._prompts, [circuits[i] for i in to_run])
         return metrics
 
+    def _no_gap(self) -> str:
+        return (
+            f"The metric ({self.metric_name}) differs by {self.clean - self.corrupt:.3g} between "
+            f"the clean and the corrupt prompts, with a standard error of {self.gap_error:.3g}. "
+            "That may be chance, and a faithfulness is a share of it."
+        )
+
     def _faithfulness(self, metrics: Any) -> Any:
         return (metrics - self.corrupt) / ((self.clean - self.corrupt) or np.nan)
 
@@ -233,6 +257,8 @@ class EdgeAttribution:
             raise InputError(
                 f"faithfulness must be between 0 and 1, such as 0.9; got {goal!r:.80}."
             )
+        if not self.has_gap:
+            raise InputError(f"{self._no_gap()} Use more pairs or another metric, or give top.")
         too_few, best = 0, self.circuit(1)
         while not best.faithfulness >= goal and best.top < len(self._ranking):
             too_few, best = best.top, self.circuit(2 * best.top)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jaxfourier.analyses.circuits.graph import Graph
 from jaxfourier.analyses.circuits.metrics import Metric
 from jaxfourier.analyses.core.progress import Progress
+from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.batching import PaddedBatch
 from jaxfourier.inference.forward import forward
@@ -145,6 +146,11 @@ class Passes:
         stream, captured = self.forward(inputs, capture, **options)
         values = self._prompts.metric.of_stream(stream, self.rows)
         return _counted_sum(values, self.counted), captured
+
+    def values(self, stream: Array) -> Float[np.ndarray, " counted"]:
+        """Return the metric of each real prompt, from the last residual stream."""
+        values = self._prompts.metric.of_stream(stream, self.rows)
+        return to_host(values)[self.counted].astype(np.float64)
 
 
 def aligned(source: Array, value: Array) -> Array:
