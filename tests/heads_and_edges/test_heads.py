@@ -197,7 +197,7 @@ def test_path_patching_follows_its_definition(subject, plain, senders, receivers
         (lambda s, **k: jaxfourier.path_patching(s, "m0", [], **k), "at least one receiver"),
         (lambda s, **k: jaxfourier.head_patching(s, direction="back", **k), "denoise, noise"),
         (lambda s, **k: jaxfourier.head_patching(s, site="neurons", **k), "no site to patch"),
-        (lambda s, **k: jaxfourier.head_patching(s, place=0, **k), "several tokens"),
+        (lambda s, **k: jaxfourier.head_patching(s, place=1, **k), "at place 1"),
         (lambda s, **k: jaxfourier.head_ablation(s, "zero", operand="b", **k), "resample"),
         (lambda s, **k: jaxfourier.logit_attribution(s, metric=abs, **k), "logit_difference"),
     ],

@@ -54,8 +54,6 @@ def choose_prompts(
         problems = selection.chosen
     else:
         eval_set = request.build(model)
-        if request.has_place and eval_set.place is None:
-            raise InputError("place is for answers of several tokens, and these have one.")
         model = model.answering(eval_set.answer_format)
         problems, preamble = eval_set.problems, eval_set.preamble
     if with_corrupt or choice.metric == DIFFERENCE:

@@ -155,8 +155,8 @@ class EdgeAttribution:
             The circuit's `edges`, `metric` and `faithfulness`. `plot` draws it as a graph.
 
         Raises:
-            InputError: If not exactly one of the arguments is given, or it is out of range. Also for
-                `faithfulness` without `has_gap`, since any circuit might then reach it by chance.
+            InputError: If not exactly one of the arguments is given, or it is out of range. Also
+                for `faithfulness` without `has_gap`, since any circuit might reach it by chance.
 
         >>> len(edge_attribution(subject, limit=8).circuit(top=20).edges) <= 20
         True

@@ -55,7 +55,7 @@ class Intervener:
         config, length = model.config, int(-positions.min())
         cached = 2 * config.layers * config.key_width * prompts.shape[1]
         require_memory("The cached prompts", len(prompts) * (cached + length * config.width))
-        size = min(_BATCH_PROMPTS, _BATCH_TOKENS // length) / model.mesh.size
+        size = min(_BATCH_PROMPTS, _BATCH_TOKENS / length) / model.mesh.size
         self._batches, states, order = [], [], []
         for batch in suffix_batches(model, [prompts], length, math.ceil(size)):
             wanted = site, Site("resid", site.layer - 1)
