@@ -38,7 +38,8 @@ def draw_subspace(result: CausalSubspace) -> Figure:
                 x = np.arange(len(angles)).repeat(2) + 0.15 * (index - 1)
                 axes.plot(x, angles.ravel(), style.MARKERS[index], color=colour, ms=5, label=label)
         axes.set_xticks(range(len(result.periods)), [f"{period:.3g}" for period in result.periods])
-        axes.set(xlabel="Period", ylabel="Principal angles (degrees)", ylim=(-2, 93))
-        axes.legend(frameon=False, fontsize=8, loc="lower right")
+        axes.set(xlabel="Period", ylabel="Principal angles (degrees)", ylim=(-2, 118))
+        axes.set_yticks(range(0, 91, 15))  # The legend stands above the largest possible angle.
+        axes.legend(frameon=False, fontsize=8, loc="upper left")
         style.title(axes, "Angles to the Fourier planes")
     return figure
