@@ -37,7 +37,7 @@ MAX_SEARCH_STEPS = 100_000
 
 @explaining_lack_of_memory()
 @outside_users_mesh()
-def attention_patterns(subject: Subject, prompt: str, heads: Any = "heads") -> AttentionPatterns:
+def attention_patterns(subject: Subject, prompt: str, heads: Any = None) -> AttentionPatterns:
     """Read where attention heads look in one prompt. `plot` draws that with the tokens.
 
     Args:
@@ -54,7 +54,7 @@ def attention_patterns(subject: Subject, prompt: str, heads: Any = "heads") -> A
     >>> attention_patterns(subject, "Calculate 2 + 3.", "a1").pattern.shape
     (2, 5, 5)
     """
-    return read_patterns(model_of(subject), prompt, heads)
+    return read_patterns(model_of(subject), prompt, "heads" if heads is None else heads)
 
 
 @explaining_lack_of_memory()
