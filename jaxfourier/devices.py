@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfourier.errors import InputError
@@ -88,6 +89,28 @@ def enable_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
         if settings["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
+
+
+def switch_compilation_cache(on: bool) -> None:
+    """Turn the compilation cache on or off, also if JAX has already compiled something."""
+    jax.config.update("jax_enable_compilation_cache", on)
+    compilation_cache.reset_cache()  # JAX reads that setting at its first compilation only.
+
+
+def compile_collectives(program: Any, *arguments: Any) -> Any:
+    """Compile a jitted program in which devices exchange data. On a CPU, bypass the cache.
+
+    A CPU program that is loaded from the compilation cache does not keep the order of its
+    collectives. Two devices can then each wait forever in a different one.
+    """
+    lowered = program.lower(*arguments)
+    if jax.default_backend() != "cpu" or not jax.config.values["jax_enable_compilation_cache"]:
+        return lowered.compile()
+    switch_compilation_cache(on=False)
+    try:
+        return lowered.compile()
+    finally:
+        switch_compilation_cache(on=True)
 
 
 @contextlib.contextmanager

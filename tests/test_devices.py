@@ -1,14 +1,20 @@
 import os
+import re
 import stat
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxfourier import distributed
-from jaxfourier.devices import enable_compilation_cache, shard_map
+from jaxfourier.devices import (
+    compile_collectives,
+    enable_compilation_cache,
+    shard_map,
+    switch_compilation_cache,
+)
 from tests.processes import Command, free_port
 from tests.support import write_study
 
@@ -48,34 +54,55 @@ def test_the_users_own_choice_stands(unset):
     assert not unset.exists()
 
 
-def test_a_second_process_compiles_nothing(tiny_gpt2, tmp_path):
-    study = write_study(tmp_path / "study.toml", tiny_gpt2)
+def sweep_twice(tmp_path, study, *flags, devices=1):
+    """Return the logs of two sweeps with the default cache, which have JAX's events."""
     before = f"""
 import jax
 jax.config.update("{OPTION}", None)
+jax.config.update("jax_log_compiles", {devices > 1})
 jax.monitoring.register_event_listener(lambda event, **_: print(event, flush=True))
 """
     options = {"environment": {"XDG_CACHE_HOME": str(tmp_path)}, "before": before}
-    first, second = (
-        Command(tmp_path, "sweep", study, "--out", out, "--no-report", **options).expect(0).stderr
+    arguments = "sweep", study, "--no-report", *flags
+    return [
+        Command(tmp_path, *arguments, "--out", out, devices=devices, **options).expect(0).stderr
         for out in "ab"
-    )
+    ]
+
+
+def test_a_second_process_compiles_nothing(tiny_gpt2, tmp_path):
+    first, second = sweep_twice(tmp_path, write_study(tmp_path / "study.toml", tiny_gpt2))
     assert second.count("cache_hits") >= first.count("cache_misses") >= 2
     assert "cache_misses" not in second
     assert stat.S_IMODE(os.stat(tmp_path / "jaxfourier").st_mode) == 0o700
 
 
+def test_cpu_devices_that_share_a_run_never_load_it_from_the_cache(tiny_gpt2, tmp_path):
+    study = write_study(tmp_path / "study.toml", tiny_gpt2, seeds=[0])
+    _, second = sweep_twice(tmp_path, study, "--set", "layout.data=2", devices=2)
+    assert "XLA compilation of jit(train)" in second
+    assert not re.search("cache hit for 'jit_(train|evaluate)'", second)
+
+
+def test_the_cache_is_in_use_again_after_a_program_with_collectives():
+    cache = Path(jax.config.values[OPTION])
+
+    def with_collectives(values):
+        return values + 1
+
+    def without_collectives(values):
+        return values + 2
+
+    compile_collectives(jax.jit(with_collectives), 1.0)
+    jax.jit(without_collectives)(1.0)
+    assert not list(cache.glob("jit_with_collectives-*"))
+    assert list(cache.glob("jit_without_collectives-*"))
+
+
 @pytest.mark.parametrize(
-    ("version", "processes", "backend", "is_kept"),
-    [
-        ((0, 12, 0), 2, "cpu", False),
-        ((0, 11, 2), 2, "cpu", True),
-        ((0, 12, 0), 1, "cpu", True),
-        ((0, 12, 0), 2, "tpu", True),
-    ],
+    ("processes", "backend", "is_kept"), [(2, "cpu", False), (1, "cpu", True), (2, "tpu", True)]
 )
-def test_a_chosen_cache_goes_only_where_it_hangs(monkeypatch, version, processes, backend, is_kept):
-    monkeypatch.setattr(jax, "__version_info__", version)
+def test_a_chosen_cache_goes_only_where_it_hangs(monkeypatch, processes, backend, is_kept):
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(jax, "process_count", lambda: processes)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
@@ -83,8 +110,7 @@ def test_a_chosen_cache_goes_only_where_it_hangs(monkeypatch, version, processes
         distributed.join(None, None, None, "")
         assert jax.config.values["jax_enable_compilation_cache"] == is_kept
     finally:
-        jax.config.update("jax_enable_compilation_cache", True)
-        compilation_cache.reset_cache()
+        switch_compilation_cache(on=True)
 
 
 def test_cpu_processes_run_a_program_a_second_time_with_a_cache(tmp_path):

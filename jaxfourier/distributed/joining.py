@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
-from jax.experimental.compilation_cache import compilation_cache
 
+from jaxfourier.devices import switch_compilation_cache
 from jaxfourier.distributed.addresses import coordinator_options
 from jaxfourier.distributed.agreement import exchange, shows_output, uses_gloo
 from jaxfourier.errors import InputError, require_count
@@ -83,16 +83,14 @@ def _is_only_tpu_process() -> bool:
 def _keep_cpu_processes_in_step() -> None:
     """Turn off the compilation cache where it would hang the run, even if the user chose it.
 
-    On CPUs, each process has its own cache keys, and only the first process writes the cache. So
-    the first process loads a program that the others compile. Since JAX 0.12, they then wait for
-    each other in a collective forever.
+    `devices.compile_collectives` has the reason. Between processes, even a program that only
+    fetches a result has collectives.
     """
     settings = jax.config.values
     cache_is_on = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
-    if cache_is_on and jax.__version_info__ >= (0, 12) and uses_gloo() and jax.process_count() > 1:
+    if cache_is_on and uses_gloo() and jax.process_count() > 1:
         logger.info("The compilation cache is off, since CPU processes can hang with one.")
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()  # JAX reads that setting at its first compilation only.
+        switch_compilation_cache(on=False)
 
 
 def _initialize(options: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxfourier import distributed
-from jaxfourier.devices import addressable, in_turn, placed
+from jaxfourier.devices import addressable, compile_collectives, in_turn, placed
 from jaxfourier.training.parallel.placement import Placement
 from jaxfourier.training.parallel.programs import (
     BATCH_SPEC,
@@ -184,10 +184,10 @@ class Ensemble:
         return Pending(self._submit(start), read)
 
     def _call(self, program: Any, *arguments: Any) -> Any:
-        if distributed.process_count() == 1:
+        if distributed.process_count() == 1 and self.layout.sharding.data == 1:
             return program(*arguments)
         # All finish compiling first: a collective gives a slower peer only 30 seconds.
         if program not in self._executables:
-            compiled = distributed.together(lambda: program.lower(*arguments).compile())
+            compiled = distributed.together(partial(compile_collectives, program, *arguments))
             self._executables[program] = compiled
         return in_turn(self._executables[program](*arguments))
