@@ -7,7 +7,6 @@ from jaxfourier.analyses.circuits.edge_scores import score_edges
 from jaxfourier.analyses.circuits.edges import EdgeAttribution
 from jaxfourier.analyses.circuits.head_patching import (
     ABLATIONS,
-    DIRECTIONS,
     PATCHED_SITES,
     RESAMPLE,
     HeadPatching,
@@ -15,6 +14,7 @@ from jaxfourier.analyses.circuits.head_patching import (
 )
 from jaxfourier.analyses.circuits.logit_attribution import LogitAttribution, attribute_logit
 from jaxfourier.analyses.circuits.metrics import DIFFERENCE, LOGIT
+from jaxfourier.analyses.circuits.passes import DIRECTIONS
 from jaxfourier.analyses.circuits.path_patching import PathPatching, patch_paths
 from jaxfourier.analyses.circuits.patterns import AttentionPatterns, read_patterns
 from jaxfourier.analyses.core.eval_set import PromptRequest

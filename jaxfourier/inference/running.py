@@ -104,7 +104,6 @@ class _Cache:
 
         `value` may be shorter than the cache, if all these prompts have padding at the start.
         """
-        is_pattern = site.name == "attn_pattern"
         last_positions = slice(-value.shape[position_axis(site.name)], None)
         mask = self.mask[chosen, last_positions]
         if isinstance(value, jax.core.Tracer):
@@ -112,6 +111,8 @@ class _Cache:
             return
         value = np.asarray(value)
         value = value if mask.all() else without_padding(site.name, value, mask)
+        # A pattern's view has no axis for the attention heads if its key names one of them.
+        is_pattern = site.name == "attn_pattern"
         index = (..., last_positions, last_positions) if is_pattern else (last_positions,)
         for view, head in self.views[site]:
             view[chosen, *index] = value[head]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfourier.errors import InputError
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import BlockContext, LastTokens, Layer
-from jaxfourier.models.layers import Linear, Norm, RmsNorm, fused_linear
+from jaxfourier.models.layers import Linear, Norm, RmsNorm, fused_linear, inverse_rms
 from jaxfourier.models.precision import Precision, widened, with_gradient_of
 from jaxfourier.models.rotary import apply_rope
 from jaxfourier.tasks.packing import NO_ROW, PackedBatch
@@ -170,7 +170,7 @@ class Attention(nnx.Module):
             return _normed(self.key_norm, keys)
         # Each head has a key of its own here, but the norm has one gain for each group of heads.
         assert self.key_norm
-        scale = jax.lax.rsqrt(jnp.square(keys).mean(axis=-1, keepdims=True) + config.norm_epsilon)
+        scale = inverse_rms(keys, config.norm_epsilon)
         return keys * scale * self._by_head(self.key_norm.gain[...]).ravel()
 
     def _pattern(

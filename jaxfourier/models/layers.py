@@ -64,9 +64,13 @@ class RmsNorm(nnx.Module):
         return self.share(state, state)
 
     def share(self, part: Array, state: Array) -> Array:
-        mean_square = jnp.square(state).mean(axis=-1, keepdims=True)
         gain = widened(self.gain[...]) + self.offset if self.offset else self.gain[...]
-        return part * jax.lax.rsqrt(mean_square + self.epsilon) * gain
+        return part * inverse_rms(state, self.epsilon) * gain
+
+
+def inverse_rms(state: Float[Array, "*rows width"], epsilon: float) -> Float[Array, "*rows 1"]:
+    """Return the factor by which an RMS norm scales each row."""
+    return jax.lax.rsqrt(jnp.square(state).mean(axis=-1, keepdims=True) + epsilon)
 
 
 class NoNorm(nnx.Module):

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxfourier.analyses.circuits.passes import Passes, ScoredPrompts, aligned
+from jaxfourier.analyses.circuits.passes import (
+    DIRECTIONS,
+    Activations,
+    Passes,
+    ScoredPrompts,
+    aligned,
+    swapped_to_denoise,
+)
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.devices import to_host
 from jaxfourier.inference.forward import start_at
@@ -17,10 +24,7 @@ from jaxfourier.models.sites import HEAD_SITES, head_count, state_shape
 from jaxfourier.tasks.tokenizer import PADDING
 
 PATCHED_SITES = ("heads", "query", "key", "value", "attn_out", "mlp_out", "resid")
-DENOISE, NOISE = DIRECTIONS = "denoise", "noise"
 ZERO, MEAN, RESAMPLE = ABLATIONS = "zero", "mean", "resample"
-
-Activations = Mapping[Site, Array]
 
 
 class HeadPatching(Result[None]):
@@ -61,7 +65,7 @@ def patch_heads(prompts: ScoredPrompts, name: str, method: str, by_position: boo
     `method` is one of the `DIRECTIONS` or the `ABLATIONS`.
     """
     config = prompts.model.config
-    length = max(int(prompts.suffix_lengths.max()), prompts.metric.positions)
+    length = prompts.run_length
     heads = head_count(config, name) if name in HEAD_SITES else 1
     shape = config.layers, heads, length if by_position else 1
     vectors = 4 * config.layers * -(-state_shape(config, name, 1)[0] // config.width)
@@ -69,9 +73,7 @@ def patch_heads(prompts: ScoredPrompts, name: str, method: str, by_position: boo
     patched_totals, totals = np.zeros(shape), np.zeros(2)
     label = "Patching" if method in DIRECTIONS else "Ablation"
     for batch in prompts.batches(label, 2 + patched_totals.size, vectors):
-        base, source = batch.clean, batch.corrupt
-        if method == DENOISE:
-            base, source = source, base
+        base, source = swapped_to_denoise(method, batch.clean, batch.corrupt)
         base_total, unpatched = batch.run(base, (name, "resid"))
         if prompts.corrupt is None:
             source_total = base_total
@@ -92,11 +94,12 @@ def patch_heads(prompts: ScoredPrompts, name: str, method: str, by_position: boo
     source_mean = np.nan if prompts.corrupt is None else source_mean
     effect = prompts.mean(patched_totals) - base_mean
     effect = effect[:, slice(None) if name in HEAD_SITES else 0, slice(None) if by_position else 0]
+    clean, corrupt = swapped_to_denoise(method, base_mean, source_mean)
     return HeadPatching(
         effect=effect,
         share=effect / ((source_mean - base_mean) or np.nan),
-        clean=source_mean if method == DENOISE else base_mean,
-        corrupt=base_mean if method == DENOISE else source_mean,
+        clean=clean,
+        corrupt=corrupt,
         tokens=_last_tokens(prompts, length) if by_position else [],
         prompts=len(prompts),
         site=name,

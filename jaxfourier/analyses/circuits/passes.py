@@ -1,10 +1,10 @@
 """Runs prompts and their corrupt partners in batches, with hooks, and scores them by a metric."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,11 @@ _CPU_BATCH_TOKENS = 512
 _BATCH_TOKENS = 4_096
 _BATCH_SHARE_OF_MEMORY = 0.25
 
+DENOISE, NOISE = DIRECTIONS = "denoise", "noise"
+
+Activations = Mapping[Site, Array]
 SenderOutputs = Float[Array, "prompts length senders width"]
+Version = TypeVar("Version")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,11 @@ class ScoredPrompts:
             return lengths - self.preamble_length
         return lengths - (self.clean != self.corrupt).argmax(axis=1)
 
+    @property
+    def run_length(self) -> int:
+        """How many of the last tokens a patch can change or the metric reads, in any prompt."""
+        return max(int(self.suffix_lengths.max()), self.metric.positions)
+
     def batches(
         self, label: str, passes: int, vectors_per_token: int, length: int | None = None
     ) -> Iterator["Passes"]:
@@ -76,7 +85,7 @@ class ScoredPrompts:
             vectors_per_token: How many arrays of the model's width the analysis holds for a token.
             length: How many of the last tokens are run. By default, all that a patch can change.
         """
-        length = length or max(int(self.suffix_lengths.max()), self.metric.positions)
+        length = length or self.run_length
         size = self._batch_size(label, vectors_per_token, length)
         progress = Progress(f"{label} in {self.model.name}", passes * len(self))
         versions = [self.clean] if self.corrupt is None else [self.clean, self.corrupt]
@@ -151,6 +160,11 @@ class Passes:
         """Return the metric of each real prompt, from the last residual stream."""
         values = self._prompts.metric.of_stream(stream, self.rows)
         return to_host(values)[self.counted].astype(np.float64)
+
+
+def swapped_to_denoise(direction: str, first: Version, second: Version) -> tuple[Version, Version]:
+    """Turn (clean, corrupt) into (the patched version, the source of the patch), or back."""
+    return (second, first) if direction == DENOISE else (first, second)
 
 
 def aligned(source: Array, value: Array) -> Array:

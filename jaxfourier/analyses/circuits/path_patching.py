@@ -3,7 +3,6 @@
 The method follows Wang et al., "Interpretability in the Wild".
 """
 
-from collections.abc import Mapping
 from functools import partial
 
 import jax
@@ -13,15 +12,17 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from jaxfourier.analyses.circuits.graph import EMBED, Graph
-from jaxfourier.analyses.circuits.head_patching import DENOISE
-from jaxfourier.analyses.circuits.passes import Passes, ScoredPrompts
+from jaxfourier.analyses.circuits.passes import (
+    DENOISE,
+    Activations,
+    Passes,
+    ScoredPrompts,
+    swapped_to_denoise,
+)
 from jaxfourier.analyses.core.result import Result
 from jaxfourier.errors import InputError
 from jaxfourier.inference.batching import PaddedBatch
 from jaxfourier.inference.forward import start_at
-from jaxfourier.models.context import Site
-
-Activations = Mapping[Site, Array]
 
 
 class PathPatching(Result[None]):
@@ -75,9 +76,7 @@ def patch_paths(
     vectors = 2 * len(graph.senders) + len(graph.receivers)
     totals = np.zeros(2 + len(choices))
     for batch in prompts.batches("Path patching", 2 + 2 * len(choices), vectors):
-        base, source = batch.clean, batch.corrupt
-        if direction == DENOISE:
-            base, source = source, base
+        base, source = swapped_to_denoise(direction, batch.clean, batch.corrupt)
         base_total, unpatched = batch.run(base, {*graph.sender_sites, "resid"})
         source_total, sources = batch.run(source, graph.sender_sites)
         patched = [
@@ -88,14 +87,15 @@ def patch_paths(
 
     base_mean, source_mean, *patched_means = prompts.mean(totals).tolist()
     effects = np.array(patched_means) - base_mean
+    clean, corrupt = swapped_to_denoise(direction, base_mean, source_mean)
     return PathPatching(
         effect=float(effects[-1]),
         share=float(effects[-1] / ((source_mean - base_mean) or np.nan)),
         by_sender=effects[: len(alone)],
         senders=np.array(graph.senders)[is_sender].tolist(),
         receivers=np.array(graph.receivers)[is_receiver].tolist(),
-        clean=source_mean if direction == DENOISE else base_mean,
-        corrupt=base_mean if direction == DENOISE else source_mean,
+        clean=clean,
+        corrupt=corrupt,
         prompts=len(prompts),
         direction=direction,
         metric_name=prompts.metric.name,

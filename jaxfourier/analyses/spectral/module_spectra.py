@@ -22,6 +22,7 @@ from jaxfourier.inference.decoding import Completion
 from jaxfourier.inference.model import Model
 from jaxfourier.models.config import TransformerConfig
 from jaxfourier.models.context import MODULE_SITES, Site
+from jaxfourier.models.layers import inverse_rms
 from jaxfourier.models.precision import EXACT
 from jaxfourier.models.weights import bind_block, block_weights
 
@@ -226,7 +227,7 @@ def _divide_by_output_rms(
 ) -> Float[Array, "prompts width"]:
     """Divide the heads' values by the root mean square of the attention output."""
     output = bind_block(config, block).attention.output(heads, EXACT)
-    return heads * jax.lax.rsqrt(jnp.square(output).mean(-1, keepdims=True) + config.norm_epsilon)
+    return heads * inverse_rms(output, config.norm_epsilon)
 
 
 @partial(jax.jit, static_argnums=0)
