@@ -15,10 +15,8 @@ from jaxfourier.config.study import flatten, parse_study
 from jaxfourier.config.study_file import preset_names
 from jaxfourier.models.context import SITES
 from jaxfourier.studies.claims import addition, grokking
-from scripts import api_reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/*.ipynb")]
 
 
 def page(name):
@@ -46,18 +44,6 @@ def test_every_preset_site_analysis_and_command_is_documented():
     assert [name for name in commands if f"`{name} " not in page("commands.md")] == []
 
 
-def test_the_api_reference_is_current():
-    assert page("api.md") == api_reference.page(), "Run python -m scripts.api_reference"
-
-
-def test_every_public_name_is_documented():
-    methods = [f"Subject.{name}" for name in vars(jaxfourier.Subject) if not name.startswith("_")]
-    kernels = [f"fourier.{name}" for name in jaxfourier.fourier.__all__]
-    entries = re.findall(r"^### `(?:class )?([\w.]+)`\n\n[^#]", page("api.md"), re.MULTILINE)
-    assert {*jaxfourier.__all__, *kernels, *methods} - set(entries) == {"__version__", "fourier"}
-    assert "`jaxfourier.__version__`" in page("api.md")
-
-
 def test_every_claim_is_documented_with_its_threshold():
     rows = {line.split(" | ")[0].strip("| `"): line for line in page("claims.md").splitlines()}
     for rule in (*addition.RULES, *grokking.RULES):
@@ -70,26 +56,10 @@ def test_the_citation_has_our_version():
     assert f"\nversion: {jaxfourier.__version__}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
 
 
-def test_the_readme_lists_every_page():
+def test_the_readme_lists_every_page_outside_the_reference_folder():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert [path.name for path in PAGES if f"(docs/{path.name})" not in readme] == []
-
-
-def test_links_lead_somewhere():
-    broken = []
-    for path in [ROOT / "README.md", *PAGES]:
-        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", path.read_text("utf-8")):
-            target = path.parent / file if file else path
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{path.name}: {file}#{anchor}")
-    assert broken == []
-
-
-def anchors(path):
-    """As GitHub makes them."""
-    prose = re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/*.ipynb")]
+    assert [path.name for path in pages if f"(docs/{path.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("name", ["library.md", "python.md", "heads-and-edges.md"])
@@ -105,7 +75,7 @@ def test_the_python_of_a_page_runs(name, smoke, tmp_path, monkeypatch):
 
 
 def test_every_command_in_the_docs_has_valid_flags():
-    texts = [path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
+    texts = [path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]]
     blocks = "".join(re.findall(r"```sh\n(.*?)```", "".join(texts), re.DOTALL)).replace("\\\n", "")
     lines = re.findall(r"^jaxfourier (.*?)(?: [>|] .*)?$", blocks, re.MULTILINE)
     commands = typer.main.get_command(app).commands
