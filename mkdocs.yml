@@ -116,7 +116,7 @@ plugins:
               warn_unknown_params: false
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
-            line_length: 100
+            line_length: 88
             members: false # A page asks for those that pass the filters with `members: null`.
             members_order: [__all__, source]
             separate_signature: true
