@@ -3,6 +3,7 @@ site_name: jaxfourier
 site_description: Study how transformers do arithmetic with Fourier features, in JAX and Flax.
 site_dir: build/site
 strict: true
+use_directory_urls: false # The pages can then be read from a disk too.
 
 # Paths start at the repository's root: see scripts/docs_site/repository.py.
 nav:
@@ -86,10 +87,6 @@ theme:
 
 extra_css: [extra.css]
 
-extra:
-  # Without this copy, the offline plugin would make every page fetch it from unpkg.com.
-  polyfills: [iframe-worker.js]
-
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -99,7 +96,6 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }
 
 plugins:
-  - offline
   - search:
       # Splitting at dots and brackets lets "gradients" find Subject.gradients(...).
       separator: '[\s\-,:=\[\]()"`/]+|\.(?!\d)'

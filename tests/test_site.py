@@ -1,4 +1,4 @@
-"""The docs as a site: it builds strictly, its reference is complete, and it works from a disk."""
+"""The docs as a site: it builds strictly, its reference is complete, and its search works."""
 
 import ast
 import dataclasses
@@ -9,6 +9,9 @@ import pkgutil
 import re
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import get_args
 
@@ -144,19 +147,28 @@ def test_the_reference_has_every_command_with_its_flags(entries):
             assert parameter.help in text and set(flags) <= set(re.findall(r"--[\w-]+", text)), name
 
 
-def test_the_search_works_from_a_disk_without_a_network(site, browser):  # noqa: F811
+@pytest.fixture
+def address(site):
+    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_the_search_works_and_no_other_host_is_asked(address, browser):  # noqa: F811
     errors, requests = [], []
     with browser.new_page() as tab:
         tab.on("console", lambda message: errors.append(message.text))
         tab.on("pageerror", lambda error: errors.append(error.message))
         tab.on("request", lambda request: requests.append(request.url))
         tab.set_default_timeout(120_000)
-        tab.goto((site / "index.html").as_uri())
+        tab.goto(address)
         tab.get_by_role("textbox", name="Search").press_sequentially("edge_attribution")
         tab.locator(".md-search-result__link[href$='#jaxfourier.edge_attribution']").click()
         tab.wait_for_url(re.compile("api-functions.html"))
     assert errors == []
-    assert [url for url in requests if not url.startswith(site.as_uri())] == []
+    assert [url for url in requests if not url.startswith(address)] == []
 
 
 def test_the_build_refuses_broken_links_and_accepts_those_that_work_on_github(tmp_path):
@@ -177,7 +189,7 @@ def test_the_build_refuses_broken_links_and_accepts_those_that_work_on_github(tm
             nav: [README.md, CHANGELOG.md, docs/page.md, docs/notes.ipynb]
             hooks: [{json.dumps(str(ROOT / "scripts/docs_site/repository.py"))}]
             theme: mkdocs
-            plugins: [material/offline]
+            plugins: []
             watch: []""",
     }
     for name, text in files.items():
