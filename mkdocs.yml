@@ -11,16 +11,18 @@ nav:
   - Start:
       - Tutorial: docs/tutorial.ipynb
       - From TransformerLens: docs/transformerlens.md
+      - Glossary: docs/glossary.md
   - How-to:
-      - The library: docs/library.md
-      - Python: docs/python.md
-      - Heads, edges and subspaces: docs/heads-and-edges.md
+      - The explorer: docs/explorer.md
+      - Your own training loop: docs/library.md
+      - A model in Python: docs/python.md
+      - Attention heads and circuits: docs/heads-and-edges.md
       - Your own problems: docs/own-problems.md
       - Training: docs/training.md
       - Long numbers: docs/long-numbers.md
-      - Models: docs/models.md
-      - Asking: docs/asking.md
-      - Devices: docs/devices.md
+      - Hugging Face models: docs/models.md
+      - Asking a model: docs/asking.md
+      - GPUs, TPUs and several hosts: docs/devices.md
       - Launching: docs/launch.md
       - The papers' figures: docs/figures.md
       - Extending: docs/extending.md
@@ -39,19 +41,31 @@ nav:
       - JSON records: docs/reference/api-records.md
       - The study file: docs/study.md
       - Analyses: docs/analyses.md
-      - Interventions: docs/interventions.md
-      - The circuit: docs/circuit.md
+      - Probes and interventions: docs/interventions.md
+      - The grokking circuit: docs/circuit.md
       - The report: docs/report.md
       - Claims: docs/claims.md
       - The run folder: docs/run-folder.md
+      - Details of the how-to pages:
+          - The library: docs/reference/library.md
+          - Hooks and results: docs/reference/hooks.md
+          - Circuit methods: docs/reference/circuit-methods.md
+          - Files of problems: docs/reference/problem-files.md
+          - Training: docs/reference/training.md
+          - Long numbers: docs/reference/long-numbers.md
+          - Models: docs/reference/models.md
+          - Asking and errors: docs/reference/asking.md
+          - Devices: docs/reference/devices.md
+          - Launching: docs/reference/launch.md
       - Architecture: docs/architecture.md
       - Changelog: CHANGELOG.md
   - Findings:
-      - Desk: docs/desk.md
-      - Causal: docs/causal.md
+      - Results: docs/results.md
+      - The desk study: docs/desk.md
+      - The causal study: docs/causal.md
       - At the real size: docs/real-size.md
-      - Transfer: docs/transfer.md
-      - Long addition: docs/long-addition.md
+      - Where the help comes from: docs/transfer.md
+      - Six-digit addition: docs/long-addition.md
       - Beside the paper: docs/findings.md
       - Circuits of the periods: docs/period-circuits.md
       - Pre-trained models: docs/pretrained.md

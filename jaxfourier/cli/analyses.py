@@ -103,7 +103,7 @@ def ablate(
         option("K,...", "The high band's first component, or several. Default: period 10.4."),
     ] = None,
     controls: Annotated[
-        int | None, option("N", "Random subspaces for each row. Default: 5.")
+        int | None, option("N", "Draws of the control for each row. Default: 5.")
     ] = None,
     unembedding: options.Unembedding = "raw",
     basis: options.Basis = "default",

@@ -18,6 +18,7 @@ _MOST_BARS = 25
 _MOST_EDGES = 300
 _POSITIVE, _NEGATIVE = "#B2182B", "#2166AC"  # The ends of the signed colour map.
 _INPUTS = {"q": (":", "into a query"), "k": ("--", "into a key")}
+_BENDS = {"q": -0.1, "k": 0.1}
 _NODE_COLOURS = {"a": "#FEE8C8", "m": "#E0E0F0"}
 
 
@@ -71,12 +72,14 @@ def draw_circuit(result: EdgeCircuit) -> Figure:
         start, end = places[sender], places[node_of(receiver)]
         strength = np.sqrt(abs(score) / largest)
         is_hidden = abs(start[0] - end[0]) < 0.05 and end[1] - start[1] > 1
+        # A straight line would run through the nodes in between. And the edges into one attention
+        # head's query, key and value would cover each other.
+        bend = (0.3 if is_hidden else 0) + _BENDS.get(receiver[-1], 0)
         arrow = FancyArrowPatch(
             start,
             end,
             arrowstyle="-",
-            # A straight line would run through the nodes in between.
-            connectionstyle=f"arc3,rad={0.3 if is_hidden else 0}",
+            connectionstyle=f"arc3,rad={bend}",
             color=_POSITIVE if score >= 0 else _NEGATIVE,
             linestyle=_INPUTS.get(receiver[-1], "-")[0],
             linewidth=0.3 + 3.5 * strength,
