@@ -43,7 +43,7 @@ def publish(results: dict[str, Any]) -> None:
 
 def write_block(name: str, text: str) -> None:
     block = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.DOTALL)
-    PAGE.write_text(block.sub(lambda _: text, PAGE.read_text("utf-8")), "utf-8")
+    PAGE.write_text(block.sub(lambda _: f"\n{text}\n", PAGE.read_text("utf-8")), "utf-8")
 
 
 def table(rows: dict[str, Any]) -> str:
@@ -62,7 +62,8 @@ def table(rows: dict[str, Any]) -> str:
         )
         which = "Run" if len(own) == len(rows) else f"{', '.join(own)}: run"
         rounds = _span([row["rounds"] for row in own.values()])
-        lines.append(f"{which} for {rounds} rounds on {machine}: {flops} GFLOP/s, {streamed} GB/s.")
+        rates = f"{flops} GFLOP/s, {streamed} GB/s"
+        lines.append(f"- {which} for {rounds} rounds on {machine}: {rates}.")
     return "\n".join([*lines, ""])
 
 
