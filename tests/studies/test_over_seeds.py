@@ -20,6 +20,7 @@ from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
 from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
 from jaxfourier.studies.arm_results import SeedResults
 from jaxfourier.studies.claims.addition import addition_claims
+from jaxfourier.studies.claims.verdicts import FailedPart
 from jaxfourier.studies.contrasts import Difference, Interval, contrast_arms
 from jaxfourier.studies.dynamics import trace_dynamics
 from jaxfourier.studies.pooling import by_arm
@@ -134,6 +135,38 @@ def test_an_outlier_that_ignores_the_answer_bears_out_no_claim():
     assert (with_spikes(0.8), with_spikes(0.01)) == ("holds", "does not hold")
 
 
+def claim_on_outliers(key, start, *periods_by_seed):
+    runs = [run(1.0, start) for _ in periods_by_seed]
+    for found, periods in zip(runs, periods_by_seed, strict=True):
+        spikes = [SimpleNamespace(period=period, explained=0.8) for period in periods]
+        found.results["probes"] = Probes(0, [], np.zeros(0), spikes)
+    claims = addition_claims([SimpleNamespace(name="arm", compared=runs)], [])
+    return next(claim for claim in claims if claim.key == key)
+
+
+def test_a_claim_names_the_periods_that_fail_it():
+    seeds = [2, 2.5, 5], [2.5, 5], [2, 2.5, 5, 10]
+    claim = claim_on_outliers("module-outliers", "frozen", *seeds)
+    assert claim.failed_parts == [FailedPart("period 10", 2), FailedPart("period 2", 1)]
+    assert claim.result.startswith("The modules have outliers at 3 ± 1 of these periods.")
+    assert claim.result.endswith(
+        "at period 10 (in 2 of 3 seeds) and period 2 (in 1 of 3 seeds). "
+        "The claim needs 4 periods in most seeds, and gets that in 1 of 3 seeds."
+    )
+    unexpected = claim_on_outliers("scratch-modules", "scratch", [10 / 3])
+    assert "There is an outlier at period 3.33. The claim needs 0 periods." in unexpected.result
+    assert claim_on_outliers("module-outliers", "frozen", seeds[2]).failed_parts == []
+
+
+def test_a_difference_of_accuracies_is_given_in_percentage_points():
+    rows = [AblationRow("mlp", "low", accuracy=0.3, control_accuracy=0.925)]
+    claims = addition_claims([SimpleNamespace(name="arm", compared=[run(1.0, rows=rows)])], [])
+    [claim] = (claim for claim in claims if claim.key == "mlp-low")
+    assert (claim.bar, claim.ours.mean) == ("≥ 10%", pytest.approx(0.625))
+    assert "costs 62.5 percentage points" in claim.result
+    assert claim.result.endswith("needs at least 10 percentage points.")
+
+
 def test_a_filter_is_judged_beside_its_control():
     rows = [
         AblationRow("mlp", "low", accuracy=0.3, control_accuracy=0.9),
@@ -209,7 +242,10 @@ def test_a_report_has_the_claims_that_its_runs_test(grokked):
     assert found["groks", "memorises"] == "does not hold"
     assert (found["excluded", "groks"], found["frozen", None]) == ("holds", "not tested")
     assert ("excluded", "memorises") not in found
-    assert '<h2 id="section-1">The papers\' claims' in (grokked / "report.html").read_text()
+    html = (grokked / "report.html").read_text("utf-8")
+    assert all(claim["result"] in html for claim in claims if claim["arm"])
+    header = (grokked / "results/claims.csv").read_text("utf-8").splitlines()[0]
+    assert header.endswith(",needs,compared_with,page,differing_keys,result")
 
 
 def test_a_failed_seed_is_left_out_however_far_it_came():

@@ -52,6 +52,7 @@ def claims_document(claims: Sequence[Claim], page: Path) -> dict[str, Any]:
         other_pages = set(storage.names_in(page.parent)) - {page.name}
         # An earlier version's rows lack these keys.
         defaults: dict[str, Any] = {"compared_with": None, "differences": [], "page": "report.html"}
+        defaults |= {"result": None, "failed_parts": []}
         rows = [row | defaults | row for row in rows]
         other_rows = [row for row in rows if row["arm"] and row["page"] in other_pages]
     merged = []

@@ -85,7 +85,8 @@ def circuit_tables(arms: Sequence[ArmAnalysis], name: str, document: Row) -> Tab
 
 def study_tables(documents: Mapping[str, Any]) -> Tables:
     """Return the table of claims, and the contrasts, grid and dynamics tables if they apply."""
-    tables = {"claims": contrasts_table(documents["claims"]["claims"])}
+    claims = contrasts_table(documents["claims"]["claims"])
+    tables = {"claims": claims[[*claims.columns.drop("result"), "result"]]}  # It was added last.
     if "contrasts" in documents:
         tables["contrasts"] = contrasts_table(documents["contrasts"]["arms"])
     if "grid" in documents:

@@ -1,7 +1,7 @@
 """Tests the claims of Zhou, Fu, Sharan and Jia about how language models add."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,15 @@ from jaxfourier.analyses.probing.probes import Probes
 from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
 from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.studies.arm_results import ArmResults
-from jaxfourier.studies.claims.verdicts import Claim, Rule, Threshold, judge
+from jaxfourier.studies.claims.verdicts import (
+    POINTS,
+    Claim,
+    Measured,
+    Measurement,
+    Rule,
+    Threshold,
+    judge,
+)
 from jaxfourier.studies.contrasts import differences, lead, pair_seeds
 from jaxfourier.studies.pooling import ArmAnalysis
 from jaxfourier.tasks.table import TASKS
@@ -24,17 +32,27 @@ _PERIODS = {2, 2.5, 5, 10}
 _MIN_ACCURACY = 0.5
 _MIN_ERRORS = 20
 _PRETRAINED_STARTS = ("pretrained", "frozen", "prompted")
-_NEEDS_ADDER = "a model with an unedited pre-trained embedding that gets half of its sums right"
-_NEEDS_FILTER = (
-    f"{_NEEDS_ADDER}, and a default filter that is not degenerate and whose control keeps half of "
-    "that"
+_NEEDS_ADDER = (
+    "a model that has an unedited pre-trained embedding and gets at least half of its sums right"
 )
-_NEEDS_SCRATCH = "an arm that has learned from scratch to do the sums"
-_WITH_ENOUGH_ERRORS = f"with {_MIN_ERRORS} wrong answers or more"
-_WITH_EXPLAINED_VARIANCE = f"with {EXPLAINED:.0%} of the variance explained by the answer"
-_ACCURACY_LOST = "accuracy lost to the filter, beyond its control"
+_NEEDS_FILTER = (
+    f"{_NEEDS_ADDER}, and a filter with the default settings that leaves some component in place "
+    "and whose control keeps at least half of the accuracy"
+)
+_NEEDS_SCRATCH = "an arm that was trained from scratch and can do the sums"
+_WITH_ENOUGH_ERRORS = f"There must be at least {_MIN_ERRORS} wrong answers"
+_IF_EXPLAINED = (
+    f"An outlier counts if the answer explains at least {EXPLAINED:.0%} of its variance."
+)
+_ACCURACY_LOST = "the control's accuracy minus the filter's"
+_MODULES_LACK = "No module has such an outlier at {}."
+_HAS_OUTLIER = "There is an outlier at {}."
+_OFF_BY_TENS = "{} of the wrong answers are off by a multiple of 10."
 
-Measure = Callable[[RunAnalysis], float | None]
+MIN_ACCURACY_LOST = 0.1
+"""A model needs a band if removing it costs this much more accuracy than its control does."""
+
+Measure = Callable[[RunAnalysis], Measured]
 
 
 def addition_claims(findings: Sequence[ArmAnalysis], arms: Sequence[ArmResults]) -> list[Claim]:
@@ -74,7 +92,7 @@ def _measure_of(
     has a task with this `operation`, and satisfies `needs`.
     """
 
-    def measure_run(run: RunAnalysis) -> float | None:
+    def measure_run(run: RunAnalysis) -> Measured:
         if not run.find(kind) or run.start not in starts or not run.is_fair_test:
             return None
         if TASKS[run.method["task"]].operation is not operation:
@@ -90,6 +108,20 @@ def _embedding_outliers(spectra: EmbeddingSpectra) -> set[float]:
 
 def _module_outliers(probes: Probes) -> set[float]:
     return {round(peak.period, 2) for peak in probes.outliers if peak.explained >= EXPLAINED}
+
+
+def _count_expected(outliers: Set[float], expected: Set[float] = _PERIODS) -> Measurement:
+    """Count the expected periods that are outliers, and name the others."""
+    return Measurement(len(expected & outliers), _period_names(expected - outliers))
+
+
+def _count_unexpected(outliers: Set[float]) -> Measurement:
+    """Count and name the outliers of a model that should have none."""
+    return Measurement(len(outliers), _period_names(outliers))
+
+
+def _period_names(periods: Set[float]) -> list[str]:
+    return [f"period {period:g}" for period in sorted(periods)]
 
 
 def _share_of_errors(errors: Any, kind: str) -> float | None:
@@ -118,7 +150,7 @@ def _accuracy_lost(row: AblationRow) -> float:
     return (row.control_accuracy or 0) - (row.accuracy or 0)
 
 
-def _few_shot_errors_by_tens(run: RunAnalysis) -> float | None:
+def _few_shot_errors_by_tens(run: RunAnalysis) -> Measured:
     measure = partial(_share_of_errors, kind="multiple_of_10")
     return (
         _measure_of(["prompted"], AnswerErrors, measure, _can_do_task)(run)
@@ -172,163 +204,206 @@ def _scratch_baselines(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults,
             yield arm, max(baselines, key=lambda other: other.val_accuracy.mean or 0)
 
 
+def _filter_rule(key: str, claim: str, paper_accuracy: float, threshold: Threshold) -> Rule:
+    """Return the rule for one cell of the paper's Table 1."""
+    return Rule(
+        key=key,
+        claim=claim,
+        measure=_ACCURACY_LOST,
+        result=f"Removing this band costs {{}} {POINTS} more accuracy than the control does.",
+        paper=f"Removing it takes fine-tuned GPT-2-XL from 99.74% to {paper_accuracy:.2%} accuracy "
+        "(Table 1, which has no control).",
+        needs=_NEEDS_FILTER,
+        threshold=threshold,
+    )
+
+
+_IS_NEEDED = Threshold(MIN_ACCURACY_LOST, unit=POINTS)
+_IS_NOT_NEEDED = Threshold(high=0.05, unit=POINTS)
+_ALL_FOUR = Threshold(4, 4, is_share=False, unit="periods")
+_NO_PERIOD = Threshold(0, 0, is_share=False, unit="periods")
+
 RULES: dict[Rule, Measure | None] = {
     Rule(
-        "fine-tuned",
-        "A fine-tuned model adds almost perfectly",
-        "accuracy",
-        "99.74%",
-        "an arm that fine-tunes pre-trained weights on sums",
-        Threshold(0.99),
+        key="fine-tuned",
+        claim="A fine-tuned model adds almost perfectly",
+        measure="accuracy",
+        result="The accuracy is {}.",
+        paper="Fine-tuned GPT-2-XL reaches 99.74% accuracy.",
+        needs="an arm that fine-tunes pre-trained weights on sums",
+        threshold=Threshold(0.99),
     ): _measure_of(["pretrained"], AnswerErrors, lambda errors: errors.accuracy),
     Rule(
-        "frozen",
-        "A frozen pre-trained embedding is enough",
-        "accuracy",
-        "100%",
-        "an arm with random weights and the frozen pre-trained embedding",
-        Threshold(0.99),
+        key="frozen",
+        claim="A frozen pre-trained embedding is enough for a model to learn addition",
+        measure="accuracy",
+        result="The accuracy is {}.",
+        paper="GPT-2-small with random weights and this embedding reaches 100% accuracy.",
+        needs="an arm with random weights and a frozen pre-trained embedding",
+        threshold=Threshold(0.99),
     ): _measure_of(["frozen"], AnswerErrors, lambda errors: errors.accuracy),
     Rule(
-        "beats-scratch",
-        "That embedding beats training from scratch",
-        "lead in test accuracy, seed by seed",
-        "46%",
-        "an arm with the frozen pre-trained embedding, and the best scratch arm, by validation, of "
-        "the same task, shape, epochs and seeds; one of the two must be able to do the sums",
-        Threshold(0.05),
+        key="beats-scratch",
+        claim="A frozen pre-trained embedding gives a higher accuracy than training from scratch",
+        measure="the lead in test accuracy, seed by seed",
+        result=f"Its test accuracy leads that of the arm from scratch by {{}} {POINTS}.",
+        paper="GPT-2-small reaches 100% accuracy with this embedding and 53.95% from scratch, a "
+        f"lead of 46 {POINTS}.",
+        needs="an arm with a frozen pre-trained embedding, and an arm from scratch with the same "
+        "task, model shape, epochs and seeds. One of the two must be able to do the sums",
+        threshold=Threshold(0.05, unit=POINTS),
     ): None,
     Rule(
-        "embedding-outliers",
-        "Pre-trained number embeddings have outliers at periods 2, 2.5, 5 and 10",
-        "how many of the four are outliers",
-        "4",
-        "an unedited pre-trained embedding",
-        Threshold(4, 4, is_share=False),
+        key="embedding-outliers",
+        claim="Pre-trained number embeddings have outliers at periods 2, 2.5, 5 and 10",
+        measure="how many of the four periods are outliers",
+        result="The embedding has outliers at {} of these periods.",
+        paper="The paper shows these four peaks for GPT-2 in a figure, without a number.",
+        needs="an unedited pre-trained embedding",
+        threshold=_ALL_FOUR,
+        failure="There is no outlier at {}.",
     ): _measure_of(
         _PRETRAINED_STARTS,
         EmbeddingSpectra,
-        lambda result: len(_embedding_outliers(result) & _PERIODS),
+        lambda spectra: _count_expected(_embedding_outliers(spectra)),
     ),
     Rule(
-        "module-outliers",
-        "The modules' logits have outliers at the same periods",
-        f"how many of the four are outliers in some module, {_WITH_EXPLAINED_VARIANCE}",
-        "4",
-        _NEEDS_ADDER,
-        Threshold(4, 4, is_share=False),
+        key="module-outliers",
+        claim="The logits that attention and the MLPs write have outliers at periods 2, 2.5, 5 "
+        "and 10",
+        measure="how many of the four periods are outliers in some module",
+        result=f"The modules have outliers at {{}} of these periods. {_IF_EXPLAINED}",
+        paper="The paper shows these peaks in figures, without a number. Figure 8 of its NeurIPS "
+        "version has them for GPT-2-small with the frozen embedding.",
+        needs=_NEEDS_ADDER,
+        threshold=_ALL_FOUR,
+        failure=_MODULES_LACK,
     ): _measure_of(
         _PRETRAINED_STARTS,
         Probes,
-        lambda probes: len(_module_outliers(probes) & _PERIODS),
+        lambda probes: _count_expected(_module_outliers(probes)),
         _is_accurate,
     ),
     Rule(
-        "estimate-first",
-        "The model estimates the sum before it pins it",
-        "the lens's largest lead of within 10 over exact",
-        "a plot",
-        _NEEDS_ADDER,
-        Threshold(0.25),
+        key="estimate-first",
+        claim="The model first estimates the sum, and finds its exact value in a later layer",
+        measure="the logit lens's accuracy within 10 minus its exact accuracy, where that is "
+        "largest",
+        result="In the logit lens, the share of answers that are within 10 of the sum leads the "
+        f"share of exact answers by up to {{}} {POINTS}.",
+        paper="The paper shows this for fine-tuned GPT-2-XL in a figure, without a number.",
+        needs=_NEEDS_ADDER,
+        threshold=Threshold(0.25, unit=POINTS),
     ): _measure_of(
         _PRETRAINED_STARTS, Lens, lambda lens: max(lens.within_10 - lens.exact), _is_accurate
     ),
-    Rule(
-        "mlp-low",
-        "The MLPs need their low band",
-        _ACCURACY_LOST,
-        "64%",
-        _NEEDS_FILTER,
-        Threshold(0.1),
+    _filter_rule(
+        "mlp-low", "The model needs the low band that its MLPs write", 0.3589, _IS_NEEDED
     ): _ablation_measure("low", "mlp", _accuracy_lost),
-    Rule(
+    _filter_rule(
         "attention-low",
-        "Attention does without its low band",
-        _ACCURACY_LOST,
-        "1%",
-        _NEEDS_FILTER,
-        Threshold(high=0.05),
+        "The model does not need the low band that its attention writes",
+        0.9912,
+        _IS_NOT_NEEDED,
     ): _ablation_measure("low", "attn", _accuracy_lost),
-    Rule(
+    _filter_rule(
         "attention-high",
-        "Attention needs its high band",
-        _ACCURACY_LOST,
-        "21%",
-        _NEEDS_FILTER,
-        Threshold(0.1),
+        "The model needs the high band that its attention writes",
+        0.7836,
+        _IS_NEEDED,
     ): _ablation_measure("high", "attn", _accuracy_lost),
-    Rule(
+    _filter_rule(
         "mlp-high",
-        "The MLPs do without their high band",
-        _ACCURACY_LOST,
-        "2%",
-        _NEEDS_FILTER,
-        Threshold(high=0.05),
+        "The model does not need the high band that its MLPs write",
+        0.9810,
+        _IS_NOT_NEEDED,
     ): _ablation_measure("high", "mlp", _accuracy_lost),
     Rule(
-        "low-errors",
-        "Without the MLPs' low band, answers are off by tens",
-        "multiples of 10 among the errors",
-        "10, 50 and 100",
-        f"{_NEEDS_FILTER}, {_WITH_ENOUGH_ERRORS}",
-        Threshold(0.5),
+        key="low-errors",
+        claim="Without the low band of the MLPs, wrong answers are off by multiples of 10",
+        measure="the share of wrong answers that are off by a multiple of 10",
+        result=f"With this band removed, {_OFF_BY_TENS}",
+        paper="The wrong answers of fine-tuned GPT-2-XL are then off by 10, 50 or 100.",
+        needs=f"{_NEEDS_FILTER}. {_WITH_ENOUGH_ERRORS}",
+        threshold=Threshold(0.5),
     ): _ablation_measure("low", "mlp", lambda row: _share_of_errors(row.errors, "multiple_of_10")),
     Rule(
-        "high-errors",
-        "Without attention's high band, answers are a little off",
-        "errors below 6 among the errors",
-        "all",
-        f"{_NEEDS_FILTER}, {_WITH_ENOUGH_ERRORS}",
-        Threshold(0.9),
+        key="high-errors",
+        claim="Without the high band of attention, wrong answers are off by only a little",
+        measure="the share of wrong answers that are off by less than 6",
+        result="With this band removed, {} of the wrong answers are off by less than 6.",
+        paper="The wrong answers of fine-tuned GPT-2-XL are then off by less than 6.",
+        needs=f"{_NEEDS_FILTER}. {_WITH_ENOUGH_ERRORS}",
+        threshold=Threshold(0.9),
     ): _ablation_measure("high", "attn", lambda row: _share_of_errors(row.errors, "within_5")),
     Rule(
-        "scratch-embedding",
-        "An embedding learned from scratch has no outliers",
-        "periods that are outliers",
-        "0",
-        _NEEDS_SCRATCH,
-        Threshold(0, 0, is_share=False),
+        key="scratch-embedding",
+        claim="A number embedding that is learned from scratch has no outliers",
+        measure="how many periods are outliers",
+        result="The embedding has outliers at {} of its periods.",
+        paper="The embedding of GPT-2-XL from scratch has no outlier.",
+        needs=_NEEDS_SCRATCH,
+        threshold=_NO_PERIOD,
+        failure=_HAS_OUTLIER,
     ): _measure_of(
-        ["scratch"], EmbeddingSpectra, lambda result: len(_embedding_outliers(result)), _can_do_task
+        ["scratch"],
+        EmbeddingSpectra,
+        lambda spectra: _count_unexpected(_embedding_outliers(spectra)),
+        _can_do_task,
     ),
     Rule(
-        "scratch-modules",
-        "Nor have the modules of a model from scratch",
-        f"periods that are outliers in some module, {_WITH_EXPLAINED_VARIANCE}",
-        "0",
-        _NEEDS_SCRATCH,
-        Threshold(0, 0, is_share=False),
-    ): _measure_of(["scratch"], Probes, lambda result: len(_module_outliers(result)), _can_do_task),
+        key="scratch-modules",
+        claim="In a model that is trained from scratch, attention and the MLPs write no outliers",
+        measure="how many periods are outliers in some module",
+        result=f"The modules have outliers at {{}} of their periods. {_IF_EXPLAINED}",
+        paper="The modules of GPT-2-XL from scratch have no outlier.",
+        needs=_NEEDS_SCRATCH,
+        threshold=_NO_PERIOD,
+        failure=_HAS_OUTLIER,
+    ): _measure_of(
+        ["scratch"],
+        Probes,
+        lambda probes: _count_unexpected(_module_outliers(probes)),
+        _can_do_task,
+    ),
     Rule(
-        "scratch-errors",
-        "A model from scratch misses only by 1 or 2",
-        "errors within 2 among the errors",
-        "100%",
-        f"{_NEEDS_SCRATCH}, {_WITH_ENOUGH_ERRORS}",
-        Threshold(0.9),
+        key="scratch-errors",
+        claim="The wrong answers of a model that is trained from scratch are off by only 1 or 2",
+        measure="the share of wrong answers that are off by 1 or 2",
+        result="{} of the wrong answers are off by 1 or 2.",
+        paper="Every wrong answer of GPT-2-XL from scratch is off by 1 or 2.",
+        needs=f"{_NEEDS_SCRATCH}. {_WITH_ENOUGH_ERRORS}",
+        threshold=Threshold(0.9),
     ): _measure_of(
         ["scratch"], AnswerErrors, partial(_share_of_errors, kind="within_2"), _can_do_task
     ),
     Rule(
-        "products",
-        "Multiplication adds an outlier at period 3.33",
-        f"1 if some module has it, {_WITH_EXPLAINED_VARIANCE}",
-        "a plot",
-        "an unedited pre-trained embedding, in a model that gets half of its products right",
-        Threshold(1, is_share=False),
+        key="products",
+        claim="A model that multiplies also has an outlier at period 3.33",
+        measure="1 if some module has this outlier, and otherwise 0",
+        result=f"The modules have outliers at {{}} of the periods in this claim. {_IF_EXPLAINED}",
+        paper="The paper shows this for GPT-2-XL, fine-tuned on products, in a figure, without a "
+        "number.",
+        needs="a model that has an unedited pre-trained embedding and gets at least half of its "
+        "products right",
+        threshold=Threshold(1, is_share=False, unit="period"),
+        failure=_MODULES_LACK,
     ): _measure_of(
         _PRETRAINED_STARTS,
         Probes,
-        lambda probes: 3.33 in _module_outliers(probes),
+        lambda probes: _count_expected(_module_outliers(probes), {3.33}),
         _is_accurate,
         operator.mul,
     ),
     Rule(
-        "prompted",
-        "A prompted model's errors are multiples of 10",
-        "multiples of 10 among the errors",
-        "73% to 93%",
-        f"a Hugging Face model that can do the sums after shots, {_WITH_ENOUGH_ERRORS}",
-        Threshold(0.5),
+        key="prompted",
+        claim="The wrong answers of a prompted model are off by multiples of 10",
+        measure="the share of wrong answers that are off by a multiple of 10",
+        result=_OFF_BY_TENS,
+        paper="With four examples in the prompt, this is so for 93% of the wrong answers of GPT-J, "
+        "and for 73% of those of Phi-2.",
+        needs="a Hugging Face model that can do the sums after few-shot examples. "
+        f"{_WITH_ENOUGH_ERRORS}",
+        threshold=Threshold(0.5),
     ): _few_shot_errors_by_tens,
 }

@@ -7,16 +7,18 @@ from typing import Any
 
 from jaxfourier.analyses.core.thresholds import MASTERED
 from jaxfourier.analyses.modular.circuits import Circuit
-from jaxfourier.studies.claims.verdicts import Claim, Rule, Threshold, judge
+from jaxfourier.studies.claims.verdicts import Claim, Measured, Measurement, Rule, Threshold, judge
 from jaxfourier.tasks.table import TASKS
 
 SOURCE = "Nanda et al."
 _MEMORISED_LOSS = 0.1
 _NEEDS_RUN = "a run on modular addition"
-_NEEDS_GROKKED = "a model that answers 99% of all sums modulo P"
-_NEEDS_CIRCUIT = f"{_NEEDS_GROKKED}, with key frequencies"
+_NEEDS_GROKKED = "a model that gets at least 99% of all sums modulo P right"
+_NEEDS_CIRCUIT = f"{_NEEDS_GROKKED} and has key frequencies"
+_PAPERS_MODEL = "the one-layer model for sums modulo 113"
+_MIN_MAP_FIT = 0.9
 
-Measure = Callable[[Circuit], float | None]
+Measure = Callable[[Circuit], Measured]
 
 
 def grokking_claims(circuits: Sequence[Circuit]) -> list[Claim]:
@@ -30,7 +32,7 @@ def grokking_claims(circuits: Sequence[Circuit]) -> list[Claim]:
     return claims
 
 
-def _with_circuit(measure: Callable[[Any], float | None]) -> Measure:
+def _with_circuit(measure: Callable[[Any], Measured]) -> Measure:
     """Restrict a measure to models that reach 99% accuracy and have key frequencies."""
     return lambda circuit: (
         measure(circuit) if circuit.mechanism and circuit.accuracy >= MASTERED else None
@@ -59,77 +61,104 @@ def _hidden_progress(circuit: Circuit) -> float | None:
     return None
 
 
-def _mean_map_fit(circuit: Any) -> float:
-    fits = ((fit.cos_explained, fit.sin_explained) for fit in circuit.mechanism.readout.maps)
-    return statistics.fmean(fit for pair in fits for fit in pair if fit is not None)
+def _mean_map_fit(circuit: Any) -> Measurement:
+    """Return the mean fit of the cosine and sine maps, and name the maps that fit badly."""
+    fits = {
+        f"the {wave} of frequency {fit.frequency}": explained
+        for fit in circuit.mechanism.readout.maps
+        for wave, explained in (("cosine", fit.cos_explained), ("sine", fit.sin_explained))
+        if explained is not None
+    }
+    poor_fits = [name for name, explained in fits.items() if explained < _MIN_MAP_FIT]
+    return Measurement(statistics.fmean(fits.values()), poor_fits)
 
 
 RULES: dict[Rule, Measure] = {
     Rule(
-        "groks", "The model generalises", "test accuracy", "100%", _NEEDS_RUN, Threshold(0.99)
+        key="groks",
+        claim="The model generalises to sums that it was not trained on",
+        measure="test accuracy",
+        result="The test accuracy is {}.",
+        paper=f"The test accuracy of {_PAPERS_MODEL} is 100%.",
+        needs=_NEEDS_RUN,
+        threshold=Threshold(0.99),
     ): lambda circuit: circuit.test_accuracy,
     Rule(
-        "delay",
-        "It does so long after it has memorised",
-        "steps to grok, over steps to a training loss of 0.1",
-        "about 10",
-        f"{_NEEDS_RUN} that groks",
-        Threshold(3, is_share=False),
+        key="delay",
+        claim="The model generalises long after it has memorised its training set",
+        measure="the steps to grok, divided by the steps to a training loss of 0.1",
+        result="Passing 99% validation accuracy takes {} times as many steps as reaching a "
+        "training loss of 0.1.",
+        paper=f"In {_PAPERS_MODEL}, it takes about 10 times as many steps: memorising ends at "
+        "step 1,400, and grokking at step 14,000.",
+        needs=f"{_NEEDS_RUN} that passes 99% validation accuracy",
+        threshold=Threshold(3, is_share=False, unit="times as many steps"),
     ): _grokking_delay,
     Rule(
-        "key-frequencies",
-        "A few key frequencies carry the model",
-        "key frequencies",
-        "5",
-        _NEEDS_GROKKED,
-        Threshold(1, 10, is_share=False),
+        key="key-frequencies",
+        claim="The model computes its answer with only a few key frequencies",
+        measure="the number of key frequencies",
+        result="The number of key frequencies is {}.",
+        paper=f"There are 5 key frequencies in {_PAPERS_MODEL}.",
+        needs=_NEEDS_GROKKED,
+        threshold=Threshold(1, 10, is_share=False, unit="frequencies"),
     ): lambda circuit: len(circuit.key_frequencies) if circuit.accuracy >= MASTERED else None,
     Rule(
-        "neurons",
-        "Most neurons have a single frequency",
-        "neurons that one frequency fits to 85%",
-        "85%",
-        _NEEDS_CIRCUIT,
-        Threshold(0.75),
+        key="neurons",
+        claim="Most MLP neurons compute a single frequency",
+        measure="the share of neurons in which one frequency explains over 85% of the variance",
+        result="In {} of the neurons, one frequency explains over 85% of the variance.",
+        paper=f"This is so for 433 of the 512 neurons (85%) of {_PAPERS_MODEL}.",
+        needs=_NEEDS_CIRCUIT,
+        threshold=Threshold(0.75),
     ): _with_circuit(lambda circuit: circuit.neurons.well_fitted / len(circuit.neurons.fit)),
     Rule(
-        "maps",
-        "The MLP computes the cosine and sine of w(a + b)",
-        "the maps' mean variance explained",
-        "93% to 98%",
-        _NEEDS_CIRCUIT,
-        Threshold(0.9),
+        key="maps",
+        claim="The MLP computes cos w(a + b) and sin w(a + b) for each key frequency w",
+        measure="the mean share of the variance that these waves explain",
+        result="On average, these waves explain {} of the variance of what the logits read from "
+        "the MLP.",
+        paper=f"They explain 93% to 98% of that variance in {_PAPERS_MODEL}.",
+        needs=_NEEDS_CIRCUIT,
+        threshold=Threshold(_MIN_MAP_FIT),
+        failure=f"The share is below {_MIN_MAP_FIT:.0%} for {{}}.",
     ): _with_circuit(_mean_map_fit),
     Rule(
-        "logits",
-        "The logits are a sum of cos w(a + b − c)",
-        "variance explained",
-        "95%",
-        _NEEDS_CIRCUIT,
-        Threshold(0.9),
+        key="logits",
+        claim="The logit of answer c is a sum of cos w(a + b − c) over the key frequencies w",
+        measure="the share of the logits' variance that these cosines explain",
+        result="These cosines explain {} of the variance of the logits.",
+        paper=f"They explain 95% of that variance in {_PAPERS_MODEL}.",
+        needs=_NEEDS_CIRCUIT,
+        threshold=Threshold(0.9),
     ): _with_circuit(lambda circuit: circuit.mechanism.logit_fit.explained),
     Rule(
-        "restricted",
-        "The key frequencies are enough",
-        "accuracy with them alone",
-        "no loss",
-        _NEEDS_CIRCUIT,
-        Threshold(0.99),
+        key="restricted",
+        claim="The key frequencies are enough to give the right answer",
+        measure="the accuracy with only the key frequencies",
+        result="With only the key frequencies in the logits, the accuracy is {}.",
+        paper=f"Keeping only the key frequencies does no harm to {_PAPERS_MODEL}.",
+        needs=_NEEDS_CIRCUIT,
+        threshold=Threshold(0.99),
     ): _with_circuit(lambda circuit: circuit.mechanism.ablations["keep_key"].accuracy),
     Rule(
-        "excluded",
-        "The key frequencies are needed",
-        "accuracy without them",
-        "chance",
-        _NEEDS_CIRCUIT,
-        Threshold(high=0.1),
+        key="excluded",
+        claim="The model needs its key frequencies",
+        measure="the accuracy without the key frequencies",
+        result="Without the key frequencies in the logits, the accuracy is {}.",
+        paper=f"Without them, {_PAPERS_MODEL} does no better than chance.",
+        needs=_NEEDS_CIRCUIT,
+        threshold=Threshold(high=0.1),
     ): _with_circuit(lambda circuit: circuit.mechanism.ablations["drop_key"].accuracy),
     Rule(
-        "hidden-progress",
-        "The circuit forms before test accuracy shows it",
-        "test loss over restricted loss, just before",
-        "steps 1,400 to 9,400",
-        f"{_NEEDS_CIRCUIT}, and a checkpoint from when it had only memorised",
-        Threshold(2, is_share=False),
+        key="hidden-progress",
+        claim="The circuit forms before the test accuracy shows it",
+        measure="the test loss divided by the restricted loss, just before the model generalises",
+        result="Just before the model generalises, its test loss is {} times as high as its loss "
+        "with only the key frequencies.",
+        paper=f"The circuit of {_PAPERS_MODEL} forms between steps 1,400 and 9,400, before the "
+        "model generalises.",
+        needs=f"{_NEEDS_CIRCUIT}, and a checkpoint from when it had only memorised",
+        threshold=Threshold(2, is_share=False, unit="times that loss"),
     ): _with_circuit(_hidden_progress),
 }
