@@ -75,6 +75,7 @@ def test_the_report_draws_each_arm_and_saves_its_numbers(grokked, runs):
     }
     html = (grokked / "report.html").read_text()
     assert html.count("<img") == 2 + len(names)
+    assert runs[0]["answers"][0]["text"].replace("'", "&#39;") in html.partition("<details")[0]
     assert runs[0]["answers"][1]["text"].replace("'", "&#39;") in html
     with (grokked / "results/circuit-neurons.csv").open() as file:
         fits = [float(line["fit"]) for line in csv.DictReader(file)]

@@ -183,7 +183,9 @@ def test_analyze(finished, tmp_path):
     assert documents.keys() == {"lens", "errors", "spectra"}
     assert documents["spectra"] == json.loads((tmp_path / "results/spectra.json").read_text())
     assert documents["spectra"]["arms"][0]["unembedding"] == "folded"
-    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    html = (tmp_path / "report.html").read_text("utf-8")
+    assert html.count("<img") == 4 and html.count('<details class="fold" open>') == 3
+    assert "jaxfourier explore SOURCE" in html and 'href="explorer.html"' not in html
 
 
 def test_ablate(tiny_gpt2, tmp_path):

@@ -111,7 +111,10 @@ def test_a_wider_grid_trains_only_its_new_points_and_is_compared(tiny_gpt2, tmp_
     assert scores == sorted(set(scores))
     lines = list(csv.DictReader((out / "results/grid.csv").read_text().splitlines()))
     assert [float(line["train.lr"]) for line in lines] == [at["values"]["train.lr"] for at in rows]
-    assert "Validation accuracy at each point of the grid" in (out / "report.html").read_text()
+    opening = (out / "report.html").read_text("utf-8").partition("<details")[0]
+    assert "Validation accuracy at each point of the grid" in opening
+    assert f"train.lr = {rows[0]['values']['train.lr']}<" in opening
+    assert "Only 4 of the 6 runs have finished" in opening
 
 
 def test_a_grid_of_numbers_and_a_word_is_drawn():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import jaxfourier
 from jaxfourier.analyses.core.runner import analyse_model
@@ -21,6 +22,7 @@ from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.pooling import by_arm
 from jaxfourier.studies.study_results import study_results
 from tests.analyses.planting import save_embedding
+from tests.report.test_browser import browser  # noqa: F401
 
 FIGURES = [
     *("accuracy", "embeddings", "clusters", "errors", "lens", "spectra", "spectra-layers"),
@@ -44,21 +46,44 @@ def results(out, name):
 
 def test_the_page_stands_alone_and_keeps_text_as_text(finished):
     html = (finished[1] / "report.html").read_text()
-    anchors = re.findall(r'href="#(.*?)"', html)
-    assert anchors == re.findall(r'<h2 id="(.*?)"', html) != []
-    links = re.findall(r'(?:src|href)="([^#].*?)"', html)
+    anchors = re.findall(r' id="(.*?)"', html)
+    assert len(set(anchors)) == len(anchors)
+    assert set() < set(re.findall(r'href="#(.*?)"', html)) <= set(anchors)
+    explorer, *links = re.findall(r'(?:src|href)="([^#].*?)"', html)
+    assert explorer == "explorer.html"
     assert [link[:15] for link in links] == ["data:image/webp"] * len(FIGURES)
     assert {path.stem for path in finished[1].glob("figures/*.png")} == set(FIGURES)
     assert "<script" not in html
     assert "&lt;script&gt;alert(1)&lt;/script&gt; costs $5 &amp; $6" in html
 
 
-def test_the_page_opens_with_the_result_and_what_was_trained(finished):
+def test_the_page_answers_first_and_folds_the_rest(finished):
     html = (finished[1] / "report.html").read_text("utf-8")
+    opening, _, folds = html.partition('<div class="folds">')
     mean = results(finished[1], "accuracy")[0]["test_accuracy"]["mean"]
     example = "Put together 3 and 4.&#34;</code> has the answer 7."
-    parts = f"{mean:.2%}</strong> for tuned", "<img", example, "<h2>Contents", "claims</h2>"
-    assert (places := list(map(html.index, parts))) == sorted(places)
+    figures = '<img alt="Validation accuracy', '<img alt="Fourier spectra', '<div class="bars">'
+    parts = f"{mean:.2%}</strong> for", "cannot do the task", example, *figures
+    assert (places := list(map(opening.index, parts))) == sorted(places)
+    assert opening.count("<img") == 2 and " open>" not in folds
+
+    rows = [row for row in results(finished[1], "ablation") if row["name"] == "tuned"]
+    [last_digit] = (row for row in rows if (row["band"], row["site"]) == ("modular", "both"))
+    accuracies = rows[0]["accuracy"], last_digit["accuracy"], last_digit["control_accuracy"]
+    bars = re.findall(r'style="width: (.*?)"', opening)
+    assert bars[:3] == [f"{accuracy['mean']:.1%}" for accuracy in accuracies]
+
+
+def test_a_link_opens_its_fold_and_every_fold_prints(finished, browser):  # noqa: F811
+    shown_images = "[...document.images].filter(image => image.checkVisibility()).length"
+    with browser.new_page() as tab:
+        tab.goto((finished[1] / "report.html").as_uri())
+        assert tab.evaluate(shown_images) == 2
+        tab.get_by_role("link", name="See all filters").click()
+        expect(tab.get_by_alt_text("Accuracy under each filter")).to_be_in_viewport()
+        assert tab.evaluate(shown_images) == 4
+        tab.emulate_media(media="print")
+        assert tab.evaluate(shown_images) == len(FIGURES)
 
 
 def test_only_filters_with_a_sound_control_say_something():

@@ -41,7 +41,8 @@ def test_analyze_adds_the_modules_and_the_accuracy(checkpoints, tmp_path):
     flags = ["--revision", "step1000,step0", "--only", "embeddings,errors,spectra", "--limit", "9"]
     said = CliRunner().invoke(app, ["analyze", str(checkpoints), *flags, "--out", str(tmp_path)])
     assert "stands out from" in said.stdout
-    assert "Over the revisions" in (tmp_path / "report.html").read_text("utf-8")
+    opening = (tmp_path / "report.html").read_text("utf-8").partition("<details")[0]
+    assert "In the embedding, these stand out: periods 2 and 5 from step1000 on." in opening
     found, errors = (
         json.loads((tmp_path / f"results/{name}.json").read_text())
         for name in ("revisions", "errors")

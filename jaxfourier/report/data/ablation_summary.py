@@ -1,13 +1,14 @@
-"""Chooses the rows of a long ablation table that a page shows."""
+"""Chooses the rows of an ablation table that a page shows."""
 
 from typing import NamedTuple
 
-from jaxfourier.analyses.causal.ablation_rows import Ablation, ArmRow
+from jaxfourier.analyses.causal.ablation_rows import Ablation, AblationRow, ArmRow
 from jaxfourier.studies.pooling import ArmAnalysis
 
 MAX_FILTERS_IN_FULL = 50
 MAX_FILTERS_ON_PAGE = 2_000
 _FILTERS_IN_SUMMARY = 20
+LAST_DIGIT_BAND = "modular"
 
 
 def is_informative(row: ArmRow, unfiltered: ArmRow) -> bool:
@@ -19,6 +20,37 @@ def is_informative(row: ArmRow, unfiltered: ArmRow) -> bool:
     control = row.control_accuracy.mean
     unfiltered_accuracy = unfiltered.accuracy.mean or 0
     return row is unfiltered or (control is not None and control >= unfiltered_accuracy / 2)
+
+
+class MainFilter(NamedTuple):
+    """The one filter of an arm's table that a page shows first."""
+
+    row: ArmRow
+    unfiltered: ArmRow
+    seeds: list[AblationRow]
+    """The same row in each seed in which it is not degenerate."""
+    chosen_from: int
+    """The number of filters among which it has the largest effect, or 1 if it was set before."""
+
+
+def main_filter(arm: ArmAnalysis) -> MainFilter:
+    """Return the filter that removes the last-digit periods from attention and the MLPs.
+
+    That choice does not depend on the results. If the table does not have exactly one such filter,
+    the one that costs the most accuracy beyond its control stands in.
+    """
+    unfiltered, *filters = rows = arm[Ablation]
+    planned = [row for row in filters if (row.band, row.site) == (LAST_DIGIT_BAND, "both")]
+    candidates = planned if len(planned) == 1 else filters
+
+    def effect(row: ArmRow) -> tuple[bool, bool, float]:
+        removes_something = bool(row.rank.mean) and not row.degenerate
+        return removes_something, is_informative(row, unfiltered), row.accuracy_lost.mean or 0
+
+    row = max(candidates, key=effect)
+    seeds = [run[Ablation].rows[rows.index(row)] for run in arm.compared if run.find(Ablation)]
+    scored = [seed for seed in seeds if not seed.degenerate]
+    return MainFilter(row, unfiltered, scored, len(candidates))
 
 
 class StepRow(NamedTuple):

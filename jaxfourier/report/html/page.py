@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from jaxfourier.analyses.spectral.module_spectra import EXPLAINED
 from jaxfourier.config.settings import FILES, GENERATING_KEYS
 from jaxfourier.fourier.significance import LEVEL
 from jaxfourier.report import views
-from jaxfourier.report.data.ablation_summary import page_tables
+from jaxfourier.report.data.ablation_summary import LAST_DIGIT_BAND, main_filter, page_tables
 from jaxfourier.report.data.documents import claims_document, study_documents
 from jaxfourier.report.data.tables import as_csv, study_tables
 from jaxfourier.report.extras import extras_of
@@ -34,7 +33,8 @@ from jaxfourier.report.figures import ablation_figures, circuit_figures, grid_fi
 from jaxfourier.report.figures.ablation_sweeps import is_sweep
 from jaxfourier.report.figures.selection import draw_all, file_name
 from jaxfourier.report.figures.style import save_figure
-from jaxfourier.report.html import provenance
+from jaxfourier.report.html import provenance, sentences
+from jaxfourier.report.html.questions import by_question
 from jaxfourier.report.revisions import CAPTION, REVISIONS, revisions_document
 from jaxfourier.report.views import ARMS_IN_DETAIL, VIEWS, Arms, documents_of, view_of
 from jaxfourier.runs.migrations import PARTIAL_EDITS
@@ -50,7 +50,6 @@ from jaxfourier.studies.study_results import StudyResults
 _LOSSLESS_WEBP = {"lossless": True, "method": 1, "quality": 20}
 _MAX_WEBP_HEIGHT = 16_383
 _MAX_SETTING_LENGTH = 300
-_CONTENTS_MARKER = "<!-- contents -->"
 
 logger = logging.getLogger(__name__)
 
@@ -146,25 +145,9 @@ def write_report(
             for claim in itertools.islice(rows, ARMS_IN_DETAIL)
         ],
     )
-    write_file(page, _with_contents(html))
+    write_file(page, html)
     write_json(provenance.file_of(page), record)
     return analysis_documents | extra_documents, files
-
-
-def _with_contents(html: str) -> str:
-    """Give each heading an anchor, and insert a table of contents that links to them.
-
-    Text from users is escaped, so it cannot contain a heading.
-    """
-    links: list[str] = []
-
-    def add_anchor(heading: re.Match[str]) -> str:
-        links.append(f'<a href="#section-{len(links) + 1}">{heading[1]}</a>')
-        return f'<h2 id="section-{len(links)}">{heading[1]}</h2>'
-
-    before, _, after = html.partition(_CONTENTS_MARKER)
-    after = re.sub("<h2>(.*?)</h2>", add_anchor, after)
-    return f"{before}<h2>Contents</h2>\n<nav>{' '.join(links)}</nav>{after}"
 
 
 def _arrays(arms: Arms, detailed: list[Circuit]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -222,9 +205,13 @@ def page_template() -> jinja2.Template:
         "interval": _format_interval,
         "setting": _format_setting,
         "ablation_tables": page_tables,
+        "main_filter": main_filter,
+        "by_question": by_question,
     }
     environment.tests["sweep"] = is_sweep
     constants = {
+        "sentences": sentences,
+        "last_digit_band": LAST_DIGIT_BAND,
         "level": LEVEL,
         "revisions_caption": CAPTION,
         "explained": EXPLAINED,
