@@ -77,19 +77,30 @@ def test_the_main_filter_is_fixed_in_advance_or_else_the_strongest_with_a_sound_
 
 
 def test_the_planted_periods_of_an_embedding_are_named():
-    noise = np.random.default_rng(0).normal(size=(100, 64))
-    planted = noise + sum(np.cos(2 * np.pi * np.arange(100) / period) for period in (5, 2))[:, None]
-    arm = {EmbeddingSpectra: embedding_spectra("", planted, noise)}
-    assert sentences.embedding(arm) == (
+    def planted(*periods):
+        noise = np.random.default_rng(0).normal(size=(200, 64))
+        waves = sum(np.cos(2 * np.pi * np.arange(200) / period) for period in periods)
+        return noise + np.reshape(waves, (-1, 1))
+
+    def described(bare, spaced):
+        return sentences.embedding({EmbeddingSpectra: embedding_spectra("", bare, spaced)})
+
+    assert described(planted(5, 2), planted()) == (
         "has outliers at periods 2 and 5 in its bare tokens, and no outlier in its spaced tokens."
     )
+    all_five = 2, 2.5, 10 / 3, 5, 10
+    assert described(planted(*all_five, 4), planted(*all_five)) == (
+        "has outliers at all five last-digit periods: 2, 2.5, 3.33, 5 and 10. "
+        "It also has an outlier at period 4."
+    )
+    assert "all five" not in described(planted(*all_five), planted(2, 2.5, 5, 10))
 
 
 def test_only_the_periods_that_stand_out_in_a_module_are_named():
     peaks = [("mlp", 5, True), ("mlp", 10 / 3, True), ("mlp", 10, False), ("attn", 2, False)]
     peaks = [SimpleNamespace(site=at, period=period, stands_out=out) for at, period, out in peaks]
     assert sentences.modules({ModuleSpectra: SimpleNamespace(peaks=peaks)}) == (
-        "writes periods 3.33 and 5 in its MLPs, and no period in its attention."
+        "writes periods 3.33 and 5 in its MLPs, and no such period in its attention."
     )
 
 

@@ -154,7 +154,7 @@ def test_a_claim_names_the_periods_that_fail_it():
         "The claim needs 4 periods in most seeds, and gets that in 1 of 3 seeds."
     )
     unexpected = claim_on_outliers("scratch-modules", "scratch", [10 / 3])
-    assert "There is an outlier at period 3.33. The claim needs 0 periods." in unexpected.result
+    assert "There is an outlier at period 3.33. The claim needs 0 outliers." in unexpected.result
     assert claim_on_outliers("module-outliers", "frozen", seeds[2]).failed_parts == []
 
 

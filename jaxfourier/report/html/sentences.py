@@ -21,6 +21,7 @@ from jaxfourier.studies.pooling import ArmAnalysis
 from jaxfourier.studies.revisions import EMBEDDING_SITE, Revisions
 from jaxfourier.studies.wording import in_seeds, joined
 
+_LAST_DIGIT_PERIODS = {2, 2.5, 3.33, 5, 10}
 _SITE_NAMES = {
     "attn": "attention",
     "mlp": "the MLPs",
@@ -52,11 +53,16 @@ def training(arm: ArmResults) -> str:
 def embedding(arm: ArmAnalysis) -> str:
     """Name the outliers of the arm's embedding, for each form of the tokens if they differ."""
     spectra = arm[EmbeddingSpectra]
-    bare = _outliers(spectra.bare)
-    spaced = _outliers(spectra.spaced) if spectra.spaced else bare
+    bare, spaced = _outlier_periods(spectra.bare), _outlier_periods(spectra.spaced or spectra.bare)
+    if bare & spaced >= _LAST_DIGIT_PERIODS and not spectra.bare.tokens:
+        others = (bare | spaced) - _LAST_DIGIT_PERIODS
+        also = f" It also has {_outliers(others)}." if others else ""
+        return f"has outliers at all five last-digit periods: 2, 2.5, 3.33, 5 and 10.{also}"
     if bare == spaced:
-        return f"has {bare}."
-    return f"has {bare} in its bare tokens, and {spaced} in its spaced tokens."
+        return f"has {_outliers(bare)}."
+    return (
+        f"has {_outliers(bare)} in its bare tokens, and {_outliers(spaced)} in its spaced tokens."
+    )
 
 
 def modules(arm: ArmAnalysis) -> str:
@@ -65,8 +71,6 @@ def modules(arm: ArmAnalysis) -> str:
     attention, mlp = (
         _periods(peak.period for peak in features if peak.site == site) for site in ("attn", "mlp")
     )
-    if attention == mlp:
-        return f"writes {mlp} in its MLPs and its attention."
     return f"writes {mlp} in its MLPs, and {attention} in its attention."
 
 
@@ -141,8 +145,11 @@ def revisions(found: Revisions) -> str:
     return " ".join(sentences)
 
 
-def _outliers(spectrum: Spectrum) -> str:
-    periods = [peak.period for peak in spectrum.outliers if peak.is_outlier]
+def _outlier_periods(spectrum: Spectrum) -> set[float]:
+    return {round(peak.period, 2) for peak in spectrum.outliers if peak.is_outlier}
+
+
+def _outliers(periods: set[float]) -> str:
     if not periods:
         return "no outlier"
     return f"{'outliers' if len(periods) > 1 else 'an outlier'} at {_periods(periods)}"
@@ -153,4 +160,4 @@ def _periods(periods: Iterable[float]) -> str:
 
 
 def _named_periods(names: list[str]) -> str:
-    return f"period{'s' if len(names) > 1 else ''} {joined(names)}" if names else "no period"
+    return f"period{'s' if len(names) > 1 else ''} {joined(names)}" if names else "no such period"

@@ -221,7 +221,7 @@ def _filter_rule(key: str, claim: str, paper_accuracy: float, threshold: Thresho
 _IS_NEEDED = Threshold(MIN_ACCURACY_LOST, unit=POINTS)
 _IS_NOT_NEEDED = Threshold(high=0.05, unit=POINTS)
 _ALL_FOUR = Threshold(4, 4, is_share=False, unit="periods")
-_NO_PERIOD = Threshold(0, 0, is_share=False, unit="periods")
+_NO_OUTLIER = Threshold(0, 0, is_share=False, unit="outliers")
 
 RULES: dict[Rule, Measure | None] = {
     Rule(
@@ -340,10 +340,10 @@ RULES: dict[Rule, Measure | None] = {
         key="scratch-embedding",
         claim="A number embedding that is learned from scratch has no outliers",
         measure="how many periods are outliers",
-        result="The embedding has outliers at {} of its periods.",
+        result="The number of outliers in the embedding is {}.",
         paper="The embedding of GPT-2-XL from scratch has no outlier.",
         needs=_NEEDS_SCRATCH,
-        threshold=_NO_PERIOD,
+        threshold=_NO_OUTLIER,
         failure=_HAS_OUTLIER,
     ): _measure_of(
         ["scratch"],
@@ -355,10 +355,10 @@ RULES: dict[Rule, Measure | None] = {
         key="scratch-modules",
         claim="In a model that is trained from scratch, attention and the MLPs write no outliers",
         measure="how many periods are outliers in some module",
-        result=f"The modules have outliers at {{}} of their periods. {_IF_EXPLAINED}",
+        result=f"The number of outliers in the modules is {{}}. {_IF_EXPLAINED}",
         paper="The modules of GPT-2-XL from scratch have no outlier.",
         needs=_NEEDS_SCRATCH,
-        threshold=_NO_PERIOD,
+        threshold=_NO_OUTLIER,
         failure=_HAS_OUTLIER,
     ): _measure_of(
         ["scratch"],
