@@ -49,11 +49,12 @@ def _no_circuit_verdict(
     accuracy: float, train: float | None, test: float | None
 ) -> tuple[str, str]:
     text = (
-        "No. This model has no such circuit: no few frequencies with their own neurons carry it. "
+        "No. This model has no such circuit: its answers do not come from a few frequencies that "
+        "each have their own neurons. "
     )
     if train is None or test is None:
-        return "none", f"{text}It answers {accuracy:.1%} of all pairs."
-    text += f"It answers {train:.1%} of the training pairs and {test:.1%} of the test pairs"
+        return "none", f"{text}It is right on {accuracy:.1%} of all pairs."
+    text += f"It is right on {train:.1%} of the training pairs and {test:.1%} of the test pairs"
     has_memorised = train >= MASTERED and test < MEMORISED_BELOW
     return "none", text + (", so it has only memorised." if has_memorised else ".")
 
@@ -68,8 +69,9 @@ def _circuit_verdict(
     return "whole" if is_whole else "partial", (
         f"{'Yes' if is_whole else 'In part'}. The key "
         f"{'frequencies are' if len(key) > 1 else 'frequency is'} {', '.join(map(str, key))}. The "
-        f"model answers {accuracy:.1%} of all pairs{unseen}. With only their waves in its logits "
-        f"that is {kept:.1%}, and without them {dropped:.1%}. Their cos w(a + b − c) explain "
+        f"model is right on {accuracy:.1%} of all pairs{unseen}. If only the key frequencies are "
+        f"kept in its logits, it is right on {kept:.1%}. If they are removed, it is right on "
+        f"{dropped:.1%}. The waves cos w(a + b − c) of the key frequencies explain "
         f"{mechanism.logit_fit.explained:.1%} of the logits' variance.{caution}"
     )
 
@@ -83,8 +85,14 @@ def _source_verdict(mechanism: Mechanism) -> tuple[str, str]:
     verdict, lead = {
         (True, False): ("relu", "Mostly by the ReLU."),
         (False, True): ("attention", "Mostly by attention."),
-        (True, True): ("either", "By attention and by the ReLU, each of which makes much of it."),
-        (False, False): ("both", "By attention and the ReLU together: neither makes half alone."),
+        (True, True): (
+            "either",
+            "By attention and by the ReLU, and each alone forms at least half of it.",
+        ),
+        (False, False): (
+            "both",
+            "By attention and the ReLU together: neither alone forms half of it.",
+        ),
     }[by_relu, by_attention]
 
     def product_share(stage: str) -> str:
@@ -99,8 +107,8 @@ def _source_verdict(mechanism: Mechanism) -> tuple[str, str]:
         f"variance after the embedding, {product_share('attention')} after attention, "
         f"{product_share('before_relu')} before the ReLU and {product_share('after_relu')} after "
         "it. Of the a + b signal in the logits, constant attention leaves "
-        f"{remaining_signal('mean', 'relu')}, a line in the ReLU's place "
-        f"{remaining_signal('own', 'linear')}, and a parabola "
+        f"{remaining_signal('mean', 'relu')}, a straight line in place of the ReLU "
+        f"leaves {remaining_signal('own', 'linear')}, and a parabola in its place leaves "
         f"{remaining_signal('own', 'quadratic')}. Constant attention with a parabola leaves "
         f"{remaining_signal('mean', 'quadratic')}."
     )
@@ -121,22 +129,22 @@ def _identity_verdict(mechanism: Mechanism) -> tuple[str, str]:
     elif in_neurons < MIN_SUM_SHARE:
         verdict, lead = "together", "Yes, by the neurons together, but not by each alone."
     else:
-        verdict, lead = "each", "Yes, in the single neurons already."
+        verdict, lead = "each", "Yes, and each single neuron already uses it."
     return verdict, (
         f"{lead} The identity combines the products into waves of a + b and leaves none of a − b. "
         f"Waves of a + b are {in_neurons:.0%} of the products in the neurons, and "
-        f"{in_logits:.1%} in the logits. Summed over the neurons, {net_share('a+b-c'):.0%} of the "
-        f"a + b − c terms' amplitude remains, against {net_share('a-b-c', 'a-b+c'):.1%} of the "
-        "a − b terms'."
+        f"{in_logits:.1%} in the logits. When the neurons' outputs are summed, the terms in "
+        f"a + b − c keep {net_share('a+b-c'):.0%} of their amplitude, and the terms in a − b keep "
+        f"{net_share('a-b-c', 'a-b+c'):.1%}."
     )
 
 
 def _algorithm_verdict(algorithm: Algorithm) -> tuple[str, str]:
     lead = {"clock": "Clock.", "pizza": "Pizza.", "mixed": "Neither: the two measures disagree."}
     text = f"Distance irrelevance is {algorithm.distance_irrelevance:.2f}"
-    text += f" (Pizza: below {PIZZA_IRRELEVANCE})"
+    text += f" (a Pizza is below {PIZZA_IRRELEVANCE})"
     if (symmetricity := algorithm.gradient_symmetricity) is not None:
-        text += f", and gradient symmetricity {symmetricity:.2f} (Pizza: near 1)"
+        text += f", and gradient symmetricity is {symmetricity:.2f} (a Pizza is near 1)"
     text += f". The embedding's circularity is {algorithm.circularity:.3f}"
     return algorithm.name, f"{lead[algorithm.name]} {text}."
 

@@ -83,11 +83,14 @@ def draw_head_spectra(arms: Sequence[ArmAnalysis], _: style.Palette) -> Figure:
         fields = ("magnitude", "baseline", "explained")
         spectra = {name: getattr(result, name).reshape(-1, components) for name in fields}
         _draw_maps(
-            list(block[:, 0]), f"{style.short(arm.first.name)}: heads", spectra, result.basis
+            list(block[:, 0]),
+            f"{style.short(arm.first.name)}: attention heads",
+            spectra,
+            result.basis,
         )
         for axes in block[:, 0]:
             axes.set_yticks(np.arange(layers) * heads, list(map(str, range(layers))))
-            axes.set_ylabel("Heads, by layer")
+            axes.set_ylabel("Attention heads, by layer")
     return figure
 
 
