@@ -14,7 +14,10 @@ from jaxfourier.training.setup.arm_spec import ArmSpec, groups_of, with_arm_name
 
 
 def plan_study(arms: list[ArmSpec], hardware: Hardware) -> dict[str, Any]:
-    """Return the layout, memory, disk space and time of a study. docs/reference/devices.md lists the keys."""
+    """Return the layout, memory, disk space and time of a study.
+
+    docs/reference/devices.md lists the keys.
+    """
     groups = [_plan_group(group, hardware) for group in groups_of(arms)]
     return {
         "devices": {key: value for key, value in asdict(hardware).items() if key != "speed"},
