@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxfourier.api.circuits import *  # noqa: F403
     from jaxfourier.api.comparing import compare
     from jaxfourier.api.datasets import dataset
+    from jaxfourier.api.exploring import explore
     from jaxfourier.api.exporting import export
     from jaxfourier.api.launching import launch
     from jaxfourier.api.loading import load
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from jaxfourier.inference.subject import Subject
     from jaxfourier.models.config import TransformerConfig
     from jaxfourier.models.transformer import Transformer
+    from jaxfourier.report.explorer.page import Explorer
     from jaxfourier.tasks.custom import custom_task
     from jaxfourier.tasks.problems import Problems
 
@@ -47,7 +49,7 @@ __all__ = [  # noqa: RUF022
     "group_accuracy",
     "attention_patterns", "logit_attribution", "head_patching", "head_ablation", "path_patching",
     "edge_attribution", "das",
-    "metrics", "results", "compare", "plot",
+    "metrics", "results", "compare", "plot", "explore", "Explorer",
 ]  # fmt: skip
 
 # JAX takes seconds to import, which `jaxfourier --help` should not wait for.
@@ -62,6 +64,7 @@ _HOMES = {
     "path_patching edge_attribution das",
     "api.comparing": "compare",
     "api.datasets": "dataset",
+    "api.exploring": "explore",
     "api.exporting": "export",
     "api.launching": "launch",
     "api.loading": "load",
@@ -75,6 +78,7 @@ _HOMES = {
     "inference.subject": "Subject",
     "models.config": "TransformerConfig",
     "models.transformer": "Transformer",
+    "report.explorer.page": "Explorer",
     "tasks.custom": "custom_task",
     "tasks.problems": "Problems",
 }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import jaxfourier
-from jaxfourier.cli import analyses, asking, options, output, study_text
+from jaxfourier.cli import analyses, asking, exploring, options, output, study_text
 from jaxfourier.cli.options import forwarded, option
 from jaxfourier.cli.output import EXIT_FAILED, AsJson, point_to_report, show, stop
 
@@ -202,7 +202,7 @@ def compare(
 
 
 for command in (
-    *(sweep, plan, presets, status, report, compare),
+    *(sweep, plan, presets, status, report, exploring.explore, compare),
     *(analyses.embeddings, analyses.analyze, analyses.ablate, analyses.circuit, analyses.export),
     *(asking.ask, asking.errors, launch),
 ):

@@ -1,0 +1,1 @@
+"""Computes what the explorer shows of each model. `report.explorer` writes the page."""
