@@ -183,6 +183,25 @@ def server(monkeypatch):
         yield server
 
 
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+# Playwright adds the flags that keep Chromium off the network, and --no-sandbox.
+BROWSER_FLAGS = ["--disable-gpu", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None:
+        pytest.skip(f"It needs one of {', '.join(BROWSERS)} on PATH.")
+    with sync_playwright() as playwright:
+        own_allocator = os.environ | {"LD_PRELOAD": ""}
+        yield playwright.chromium.launch(
+            executable_path=path, args=BROWSER_FLAGS, env=own_allocator
+        )
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):

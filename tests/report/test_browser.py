@@ -1,12 +1,5 @@
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-# Playwright adds the flags that keep Chromium off the network, and --no-sandbox.
-FLAGS = ["--disable-gpu", "--disable-quic"]
 # Only a table of numbers may be wider than the window, and it scrolls in its own box.
 MEASURE = """() => {
   for (const details of document.querySelectorAll("details")) details.open = true;
@@ -20,16 +13,6 @@ MEASURE = """() => {
     figures: document.querySelectorAll("figure").length,
   };
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.skip(f"It needs one of {', '.join(BROWSERS)} on PATH.")
-    with sync_playwright() as playwright:
-        own_allocator = os.environ | {"LD_PRELOAD": ""}
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS, env=own_allocator)
 
 
 @pytest.mark.parametrize("width", [1400, 390])

@@ -60,7 +60,7 @@ def planes_of(model: Model, eval_set: EvalSet) -> list[Plane]:
     is_whole = not task.digits and len(task.operand_range) <= _WHOLE_RANGE * side
     examples, cells, count = grid_of(model, eval_set, None if is_whole else side)
     axes = Axes("digits", 0, 1, count) if task.digits else Axes("every", task.min_operand, 1, count)
-    planes = [Plane(axes, examples, cells)]
+    planes = [_without_repeats(axes, examples, cells)]
     if not is_whole and not task.digits:
         step = 10 * math.ceil(len(task.operand_range) / (10 * _WHOLE_RANGE * side))
         first = task.min_operand + -task.min_operand % step
@@ -69,7 +69,8 @@ def planes_of(model: Model, eval_set: EvalSet) -> list[Plane]:
         if is_round.any():
             examples = eval_set.encode_pairs(model, pairs[is_round], answers[is_round])
             axes = Axes("spaced", first, step, (task.max_operand - first) // step + 1)
-            planes.append(Plane(axes, examples, ((examples.operands - first) // step).astype(int)))
+            cells = ((examples.operands - first) // step).astype(int)
+            planes.append(_without_repeats(axes, examples, cells))
     return [plane for plane in planes if len(plane.examples)]
 
 
@@ -99,6 +100,12 @@ def operand_tokens(model: Model, examples: Examples) -> Bool[np.ndarray, "prompt
     if (b_start < a_start).sum() > (a_start < b_start).sum():  # As in "Subtract b from a".
         marks[is_equal] = marks[is_equal, ::-1]
     return marks
+
+
+def _without_repeats(axes: Axes, examples: Examples, cells: Int[np.ndarray, "prompts 2"]) -> Plane:
+    """A task that has both orders of the operands lists the pairs with a = b twice."""
+    rows = np.unique(cells, axis=0, return_index=True)[1]
+    return Plane(axes, examples.take(rows), cells[rows])
 
 
 def _given_plane(eval_set: EvalSet, side: int) -> list[Plane]:
