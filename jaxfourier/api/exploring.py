@@ -95,10 +95,10 @@ def explore(
     if out is not None:
         checked_page_path(out)
 
-    title = source.name if isinstance(source, Subject) else str(source)
     revisions = revisions_in(revision)
     selection = Selection(arm, seed, step, next(iter(revisions), None), dtype)
     loaders = loaders_of(source, selection)
+    title = source.name if isinstance(source, Subject) else os.fspath(source)
     if len(revisions) > 1:
         names = [revision_name(title, name) for name in revisions]
         loaders = dict(zip(names, revision_loaders(source, selection, revisions), strict=True))

@@ -54,7 +54,7 @@ def choose_examples(
 ) -> tuple[list[Example], Prompts]:
     """Return the user's prompts and then the first of the split, with their token ids."""
     preamble, chosen = eval_set.preamble, eval_set.examples.take(slice(EXAMPLES))
-    own_ids = encode_prompts(model, own_prompts, len(preamble)) if own_prompts else []
+    own_ids = list(encode_prompts(model, own_prompts, len(preamble))) if own_prompts else []
     ids = [row[row != PADDING].tolist() for row in (*own_ids, *chosen.prompts)]
     if eval_set.place is None:
         texts = eval_set.problems.texts(chosen.rows)

@@ -18,6 +18,7 @@ from jaxfourier.inference.model import Model
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Loader, analyse_each
 from jaxfourier.studies.exploring import examples, limits, units
+from jaxfourier.studies.exploring.examples import Example, Waves
 from jaxfourier.studies.exploring.kept import kept_analysis
 from jaxfourier.studies.exploring.planes import planes_of
 from jaxfourier.studies.exploring.training import Checkpoint, History, history_of
@@ -45,9 +46,9 @@ class ExploredModel:
     leaked_prompts: int
     classes: Sequence[str] | None
     """The ordered classes that take the place of the numbers, or None."""
-    examples: list[examples.Example]
+    examples: list[Example]
     checkpoint: Checkpoint
-    waves: examples.Waves | None
+    waves: Waves | None
     heads: list[units.Head]
     patterns: list[Float[np.ndarray, "heads query key"]]
     """The attention patterns of each example."""

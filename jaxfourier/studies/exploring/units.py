@@ -79,10 +79,11 @@ def choose_heads(model: Model, spectra: HeadSpectra | None) -> list[Head]:
     if spectra and len(indices) > MAX_HEADS:
         strongest = [(layer, head) for layer, head in strongest_heads(spectra)]
         indices = strongest[:MAX_HEADS] or indices
-    return [
-        Head(*index, spectra and logit_curve("head", index[0], spectra, index, spectra.basis))
-        for index in indices[-MAX_HEADS:]
-    ]
+    heads = []
+    for index in indices[-MAX_HEADS:]:
+        curve = logit_curve("head", index[0], spectra, index, spectra.basis) if spectra else None
+        heads.append(Head(*index, curve))
+    return heads
 
 
 def maps_over(

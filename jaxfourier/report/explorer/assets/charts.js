@@ -2,7 +2,7 @@
 
 // Colour-blind readers can tell these apart.
 const BLUE = "#0072B2", ORANGE = "#D55E00", GREEN = "#009E73", PINK = "#CC79A7", GREY = "#8a9096";
-const MOST_CLASS_LABELS = 25;
+const MOST_CLASS_LABELS = 25, FEW_PERIODS = 12;
 
 /** Plotly reads tags in any text, so a user's text must be escaped for it. */
 function plain(text, most = 60) {
@@ -13,7 +13,7 @@ function plain(text, most = 60) {
 
 const axis = (title, more) => ({
   title: { text: title, standoff: 8 }, ticklabelstandoff: 3, automargin: true,
-  zeroline: false, gridcolor: "#eceef0", ...more,
+  zeroline: false, exponentformat: "none", gridcolor: "#eceef0", ...more,
 });
 
 /** Draw a chart, or hide its figure if `describe`, which returns its traces and layout, is missing. */
@@ -55,7 +55,7 @@ const level = y => ({
 /** A spectrum's components, without the constant. They are evenly spaced, and labelled by period. */
 function periodsOf(size) {
   const x = range(1, Math.floor(size / 2) + 1);
-  const tickvals = x.length <= 12 ? x : [1, ...range(1, 6).map(h => Math.floor(h * size / 10))];
+  const tickvals = x.length <= FEW_PERIODS ? x : [1, ...range(1, 6).map(h => Math.floor(h * size / 10))];
   const ticktext = tickvals.map(k => `${+(size / k).toPrecision(3)}`);
   const margin = 0.5 + x.length / 100;
   const xaxis = axis("Period", { tickvals, ticktext, range: [1 - margin, x.length + margin] });
@@ -82,9 +82,10 @@ function spectrumChart(curve, yaxis) {
       "%{customdata[2]}<extra></extra>",
   };
   const peaks = curve.features.map(k => curve.magnitude[k]);
+  const mode = x.length > FEW_PERIODS ? "lines" : "lines+markers";
   const traces = [
-    line("Baseline", x, curve.baseline.slice(1), GREY, { fill: "tozeroy", fillcolor: "#d5d9dd" }),
-    line("Magnitude", x, curve.magnitude.slice(1), BLUE, hover),
+    line("Baseline", x, curve.baseline.slice(1), GREY, { mode, fill: "tozeroy", fillcolor: "#d5d9dd" }),
+    line("Magnitude", x, curve.magnitude.slice(1), BLUE, { mode, ...hover }),
     line("Stands out", curve.features, peaks, ORANGE, { mode: "markers", marker: { size: 6, color: ORANGE } }),
   ];
   return [traces, { xaxis, yaxis: axis("Magnitude", { rangemode: "tozero", ...yaxis }) }];

@@ -44,10 +44,11 @@ const trainingView = (() => {
     fillExamples("training-example", model);
     element("training-saved").hidden = !curves.length;
     say("training-note",
-      `The weights are saved at step${checkpoints.length > 1 ? "s" : ""}`,
+      `The page has the saved weights of step${checkpoints.length > 1 ? "s" : ""}`,
       `${listOf(checkpoints.map(checkpoint => count(checkpoint.step)), Infinity)}.`,
       ...model.history.notes,
-      checkpoints.length <= 2 && "To save more, train with the setting checkpoints.keep_every_steps.");
+      checkpoints.length <= 2 && !model.history.notes.length &&
+        "To save more, train with the setting checkpoints.keep_every_steps.");
   }
 
   // Each scale is the same at every step, so that growth can be seen.
@@ -64,6 +65,7 @@ const trainingView = (() => {
       hoverinfo: "all", hovertemplate: `${name}: %{y:.1%}<extra></extra>`,
     });
     const moduli = Object.keys(validations[0].accuracy_modulo);
+    element("training-moduli").hidden = !moduli.length;
     const traces = [
       ...moduli.map((modulus, i) => curve(`Mod ${modulus}`, MODULO_COLOURS[i], entry => entry.accuracy_modulo[modulus])),
       { ...curve("Exact", BLUE, entry => entry.accuracy), line: { color: BLUE, width: 3 } },
