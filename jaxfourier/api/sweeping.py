@@ -23,6 +23,7 @@ from jaxfourier.runs.locks import locked
 from jaxfourier.storage import PathLike
 from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.extras import Extras, checked_extras
+from jaxfourier.studies.headline import headline
 from jaxfourier.studies.run_analyses import analyse_runs
 from jaxfourier.studies.study_results import StudyResults, study_results
 from jaxfourier.training.loop.sweep import check_finished_arms, train_arms
@@ -141,6 +142,8 @@ def sweep(
                 distributed.on_primary(folder.refresh_summary)
                 raise
         summary = distributed.on_primary(folder.refresh_summary)
+        if distributed.shows_output() and (sentence := headline(summary)):
+            logger.info("%s", sentence)
         has_report = distributed.on_primary(
             lambda: storage.exists(folder.report) and not provenance.left_runs_out(folder.report)
         )
