@@ -1,11 +1,19 @@
 """Planted neurons are found and described, and noise is not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxfourier
 from jaxfourier.analyses.behaviour.accuracy_plane import accuracy_plane
+from jaxfourier.analyses.core import runner
+from jaxfourier.analyses.core.eval_set import PromptRequest
+from jaxfourier.analyses.core.table import Request
 from jaxfourier.analyses.neurons.fits import fit_rules, fit_waves
+from jaxfourier.analyses.probing.operand_grid import grid_of
+from jaxfourier.inference.subject import model_of
 from tests.analyses.planting import blank_weights, save_tokenizer, subject_with
 
 RANDOM = np.random.default_rng(0)
@@ -85,6 +93,29 @@ def test_the_grid_masks_the_pairs_outside_the_task(planted):
     np.testing.assert_array_equal(grid.mask[..., 0], (a > b) | (a < 2))
     [state] = planted.states(["Total of 3 and 17"], "resid")
     np.testing.assert_allclose(grid[3, 17], state[[4, -1]], atol=1e-5)
+
+
+def test_models_that_share_their_prompts_encode_each_grid_once(planted):
+    model = model_of(planted)
+    eval_set = PromptRequest(TASK).build(model)
+    grid = grid_of(model, eval_set, 5)
+    assert grid_of(model, eval_set, 5) is grid
+    assert (grid.side, grid_of(model, eval_set, 6).side) == (5, 6)
+    assert grid_of(model, replace(eval_set), 5) is not grid
+
+
+@pytest.mark.parametrize(("max_width", "threads"), [(32, 1), (31, 2)])
+def test_only_a_narrow_model_is_analysed_with_one_thread(planted, monkeypatch, max_width, threads):
+    def thread_counts(*_):
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    if not thread_counts():
+        pytest.skip("The threads of this BLAS cannot be set.")
+    monkeypatch.setattr(runner, "MAX_WIDTH_FOR_ONE_THREAD", max_width)
+    monkeypatch.setattr(runner, "_analyse_model", thread_counts)
+    with threadpool_limits(2, "blas"):
+        assert runner.analyse_model(model_of(planted), Request(["neurons"])) == {threads}
+        assert thread_counts() == {2}
 
 
 def test_errors_that_come_with_a_carry_are_found_and_random_ones_are_not():

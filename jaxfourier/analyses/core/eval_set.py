@@ -1,10 +1,10 @@
 """Chooses and encodes the prompts that a model is evaluated on."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from jaxfourier.tasks.table import TASKS, Pairs, Task, task_fitting
 ALL = "all"
 FEW_PROMPTS = 30
 LOGIT = "logit"
+
+_Value = TypeVar("_Value")
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +66,9 @@ class EvalSet:
     scored_place: int | None = None
     """The one token of a longer answer that patching scores, if the user chose a place. Otherwise
     patching scores the whole answer, while `place` is 0."""
+    _shared: dict[Hashable, Any] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def score(self) -> str:
@@ -92,6 +97,15 @@ class EvalSet:
     def variable(self, name: str) -> np.ndarray:
         """Return a variable's value for each prompt in `examples`."""
         return self.problems.variable(name)[self.examples.rows]
+
+    def shared(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
+        """Return the result of `build`, which is called only the first time that `key` is given.
+
+        The seeds of an arm share an `EvalSet`, so the result must not depend on the weights.
+        """
+        if key not in self._shared:
+            self._shared[key] = build()
+        return self._shared[key]
 
     def encode_pairs(
         self, model: Model, pairs: Pairs, answers: np.ndarray, template: int = -1

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from jaxfourier.analyses.behaviour.answer_errors import AnswerErrors
 from jaxfourier.analyses.causal.ablation_rows import Ablation
 from jaxfourier.analyses.causal.filters import choose_filters
@@ -27,6 +29,10 @@ from jaxfourier.inference.model import Model
 from jaxfourier.tasks.dataset import wordings
 
 Kind = TypeVar("Kind", bound=Result)
+
+# Up to this width, NumPy's matrices are small. Its further threads would mostly spin between calls,
+# on the cores that JAX needs.
+MAX_WIDTH_FOR_ONE_THREAD = 128
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +92,12 @@ class RunAnalysis:
 
 def analyse_model(model: Model, request: Request) -> RunAnalysis:
     """Run the requested analyses on a model, and score it on the task if they use the task."""
+    is_small = model.config.width <= MAX_WIDTH_FOR_ONE_THREAD and CIRCUIT not in request.names
+    with threadpool_limits(1 if is_small else None, "blas"):
+        return _analyse_model(model, request)
+
+
+def _analyse_model(model: Model, request: Request) -> RunAnalysis:
     inputs = Inputs(model, request)
     run = model.training
     method: dict[str, Any] = {}

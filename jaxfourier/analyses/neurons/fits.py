@@ -48,11 +48,11 @@ def fit_waves(variables: Variables, values: Values) -> WaveFits:
     waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
     waves -= waves[:half].mean(axis=0)
     # Orthonormalise on the first half, so that a matrix multiplication gives the coefficients.
-    eigenvalues, eigenvectors = np.linalg.eigh(
-        np.einsum("nfi,nfj->fij", waves[:half], waves[:half])
-    )
+    fitted = waves[:half].swapaxes(0, 1)
+    eigenvalues, eigenvectors = np.linalg.eigh(fitted.swapaxes(1, 2) @ fitted)
     scales = np.where(eigenvalues > 1e-9 * half, eigenvalues, np.inf) ** -0.5
-    waves = np.einsum("nfi,fij->nfj", waves, eigenvectors * scales[:, None]).astype(np.float32)
+    orthonormal = waves.swapaxes(0, 1) @ (eigenvectors * scales[:, None])
+    waves = orthonormal.swapaxes(0, 1).astype(np.float32, order="C")
 
     best, explained = [], []
     for chunk in np.array_split(values, math.ceil(values.shape[1] / _CHUNK_NEURONS), axis=1):

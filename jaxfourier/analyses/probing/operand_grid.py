@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxfourier.devices import to_host
 from jaxfourier.errors import InputError
 from jaxfourier.inference import decoding
 from jaxfourier.inference.batching import batches
+from jaxfourier.inference.forward import forward
 from jaxfourier.inference.model import Model
 from jaxfourier.models.context import Site
 from jaxfourier.tasks.dataset import Examples, possible_problems
@@ -41,6 +43,11 @@ def grid_of(model: Model, eval_set: EvalSet, most: int | None = None, template: 
     `eval_set.place` instead, and the other digits are zero. `most` limits the number of rows and
     columns, which are counted from the smallest operand.
     """
+    encode = partial(_encode_grid, model, eval_set, most, template)
+    return eval_set.shared((Grid, most, template), encode)
+
+
+def _encode_grid(model: Model, eval_set: EvalSet, most: int | None, template: int) -> Grid:
     task = eval_set.pair_task
     assert task
     group = model.tokenizer.group_digits or 1
@@ -93,8 +100,11 @@ def last_token_values(
     names = tuple(sorted({site.name for site in units}))
     values: Any = None
     for batch in batches(model, prompts, "prefill"):
-        prefilled = decoding.prefill(model, batch, preamble=preamble_cache)
-        states = decoding.complete(model, prefilled, capture=names).states
+        last_tokens, cache, _ = decoding.prefill(model, batch, preamble=preamble_cache)
+        # Nothing here reads the logits, so the pass ends at the last of the sites.
+        _, states = forward(
+            model, last_tokens, names, cache=cache, preamble=preamble_cache, needs_stream=False
+        )
         batch_values = np.hstack([to_host(states[site])[:, index] for site, index in units.items()])
         if values is None:
             values = np.empty((len(prompts), batch_values.shape[1]), np.float32)
