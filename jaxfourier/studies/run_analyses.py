@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -47,9 +47,13 @@ def analyse_runs(
         together: Whether every process makes this call. If so, only the primary process is sure to
             get the complete result.
         extra: The user's own analyses. Their results are not cached.
+
+    Returns:
+        The analyses. Only the first run of each arm has the details that figures draw, such as the
+        neurons' maps. The cache has them for every run.
     """
     prompts = PromptRequest()
-    clustered_arms: set[str] = set()
+    started_arms: set[str] = set()
     keys: list[str] = []
     arm_digests: dict[str, int] = {}
 
@@ -81,7 +85,7 @@ def analyse_runs(
 
     def prepare(arm: ArmResults, seed: SeedResults) -> _Job:
         names = {*analyses_of("analyze", defaults_only=True), ABLATION}
-        if arm.name in clustered_arms:
+        if arm.name in started_arms:
             names.remove("clusters")  # t-SNE is slow, and only the first seed's is drawn.
         names = {CIRCUIT} if arm.settings["task.modulus"] else names
         job = _Job(folder.run(arm.name, seed.seed), names)
@@ -106,7 +110,10 @@ def analyse_runs(
                 else:
                     analysis = analyse_model(job.model, Request(job.names, prompts))
             on_primary(partial(kept_analyses.write, job.run, job.cache_key, analysis))
-        clustered_arms.add(job.run.arm)
+        if analysis and job.run.arm in started_arms:
+            results = {name: result.without_details() for name, result in analysis.results.items()}
+            analysis = replace(analysis, results=results)
+        started_arms.add(job.run.arm)
         keys.append(job.cache_key)
         # Every process runs the extras, since the model may use the devices of all processes.
         if job.model and extra:

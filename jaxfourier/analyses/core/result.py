@@ -43,6 +43,10 @@ class Result(Generic[Pooled]):
         """Return the statistics over the seeds of the arm `name` that are not simple means."""
         return None
 
+    def without_details(self) -> Self:
+        """Return the result without the large arrays that are shown only for an arm's first run."""
+        return self
+
     def axes(self) -> Mapping[str, Sequence[object] | int]:
         """Return `AXES`. Override this if an axis's labels depend on the result."""
         return self.AXES

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -92,6 +94,9 @@ class Circuit(Result[None]):
 
     def to_frame(self) -> pd.DataFrame:
         return super().to_frame().assign(key_frequencies=" ".join(map(str, self.key_frequencies)))
+
+    def without_details(self) -> Self:
+        return replace(self, arrays={})
 
 
 def find_circuit(model: Model, history: History | None = None) -> Circuit:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 from typing import Self
@@ -132,6 +132,9 @@ class Neurons(Result[PooledNeurons]):
         top = pd.DataFrame(map(vars, self.top)).drop(columns=list(self.COLUMNS))
         joined = frame.merge(top, "left", on=list(self.AXES))
         return joined.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
+
+    def without_details(self) -> Self:
+        return replace(self, maps=np.empty((0, 0, 0), self.maps.dtype))
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> PooledNeurons:

@@ -35,6 +35,7 @@ from jaxfourier.report.figures.ablation_sweeps import is_sweep
 from jaxfourier.report.figures.selection import draw_all, file_name
 from jaxfourier.report.figures.style import save_figure
 from jaxfourier.report.html import provenance
+from jaxfourier.report.result_files import save_analysis
 from jaxfourier.report.revisions import CAPTION, REVISIONS, revisions_document
 from jaxfourier.report.views import ARMS_IN_DETAIL, VIEWS, Arms, documents_of, view_of
 from jaxfourier.runs.migrations import PARTIAL_EDITS
@@ -68,7 +69,8 @@ def write_report(
         pdf: Whether to save the figures as PDF too.
 
     Returns:
-        The documents of the analyses by name, and the files that were written.
+        The documents of the analyses by name, and the files that were written. A study's documents
+        are only in its files, since together they would take memory for each run.
     """
     logger.info("Writing the report.")
     arms = analyses.arms
@@ -76,14 +78,12 @@ def write_report(
     files = [page.name]
     findings = [arm for arm in arms if arm.first.method]
     circuits = circuits_of(arms)
-    analysis_documents = documents_of(arms)
+    names = dict.fromkeys(name for arm in arms for name in arm.first.results)
     claims = addition_claims(findings, study.arms if study else [])
     claims += grokking_claims(circuits_of(arms, distinct=True))
-    documents = analysis_documents | {"claims": claims_document(claims, page)}
+    documents = {"claims": claims_document(claims, page)}
     documents |= study_documents(study, arms) if study else {}
     tables = study_tables(documents)
-    for name, document in analysis_documents.items():
-        tables |= view_of(name).tables(arms_with(arms, name), name, document)
     extra_documents = {name: extra.document() for name, extra in extras.items()}
     if analyses.revisions:
         extra_documents[REVISIONS] = revisions_document(analyses.revisions)
@@ -106,6 +106,8 @@ def write_report(
         save(f"{name}.csv", as_csv(table))
     for name, content in documents.items():
         save(f"{name}.json", content, write_json)
+    for name in names:
+        tables |= save_analysis(arms, name, save)
     pictures: dict[str, dict[Any, str]] = {}
     for name, part, figure in draw_all(arms, study):
         pictures.setdefault(name, {})[part] = draw(figure, file_name(name, part))
@@ -121,7 +123,7 @@ def write_report(
         save(f"{name}.json", content, write_json)
 
     shared, differing = _split_settings(study.arms) if study else ({}, [])
-    section_names = [name for name in VIEWS | analysis_documents if name in analysis_documents]
+    section_names = [name for name in VIEWS | names if name in names]
     record = provenance.of_analyses(arms) | {"left_out": list(analyses.left_out)}
     html = page_template().render(
         title=title,
@@ -148,7 +150,7 @@ def write_report(
     )
     write_file(page, _with_contents(html))
     write_json(provenance.file_of(page), record)
-    return analysis_documents | extra_documents, files
+    return ({} if study else documents_of(arms)) | extra_documents, files
 
 
 def _with_contents(html: str) -> str:
