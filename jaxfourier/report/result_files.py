@@ -8,21 +8,23 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from importlib import resources
 
 import pandas as pd
 
 from jaxfourier.report.data.tables import Tables, as_csv
-from jaxfourier.report.views import VIEWS, Arms, view_of
+from jaxfourier.report.views import Arms, view_of
 from jaxfourier.studies.pooling import arms_with
 
 ROWS_AT_A_TIME = 10_000
+_SECTIONS = resources.files("jaxfourier.report.html") / "templates" / "sections"
 
 
 def save_analysis(arms: Arms, name: str, save: Callable[[str, bytes], None]) -> Tables:
     """Pass the name and the content of each file of one analysis to `save`.
 
     Returns:
-        The tables that the page shows. Only an analysis without a view of its own has any.
+        The tables that the page shows. There are none if the analysis has a template of its own.
     """
     view, analysed = view_of(name), arms_with(arms, name)
     document = view.document(analysed, name)
@@ -32,7 +34,7 @@ def save_analysis(arms: Arms, name: str, save: Callable[[str, bytes], None]) -> 
     del document
     for table_name, table in tables.items():
         save(f"{table_name}.csv", _joined(_csv_pieces(table)))
-    return {} if name in VIEWS else tables
+    return {} if (_SECTIONS / f"{name}.html.jinja").is_file() else tables
 
 
 def _csv_pieces(table: pd.DataFrame) -> Iterator[str]:
