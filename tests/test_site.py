@@ -22,7 +22,6 @@ import jaxfourier
 from jaxfourier.analyses.circuits.edges import EdgeAttribution
 from jaxfourier.api.datasets import Dataset
 from jaxfourier.cli.commands import app
-from tests.report.test_browser import browser  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 # Their fields are settings and internal objects, which have no entries of their own.
@@ -156,7 +155,7 @@ def address(site):
         server.shutdown()
 
 
-def test_the_search_works_and_no_other_host_is_asked(address, browser):  # noqa: F811
+def test_the_search_works_and_no_other_host_is_asked(address, browser):
     errors, requests = [], []
     with browser.new_page() as tab:
         tab.on("console", lambda message: errors.append(message.text))

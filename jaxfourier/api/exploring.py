@@ -85,7 +85,8 @@ def explore(
         columns=columns,
         classes=classes,
     )
-    request = Request(ANALYSES, prompts, unembedding=unembedding, basis=basis)
+    # The explorer makes smaller maps of its own.
+    request = Request(ANALYSES, prompts, unembedding=unembedding, basis=basis, neuron_maps=False)
     own_prompts = [] if prompt is None else listed(prompt)
     if len(own_prompts) > MAX_OWN_PROMPTS:
         raise InputError(

@@ -1,6 +1,6 @@
 """Runs the default analyses on each finished run of a study, unless they are already cached."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +10,12 @@ from jaxfourier import distributed
 from jaxfourier.analyses.core.eval_set import PromptRequest
 from jaxfourier.analyses.core.runner import RunAnalysis, analyse_model
 from jaxfourier.analyses.core.table import ABLATION, CIRCUIT, Request, analyses_of
+from jaxfourier.config.study import flat_settings
 from jaxfourier.errors import InputError, Unanalysable
 from jaxfourier.inference.model import Model
 from jaxfourier.runs.folder import RunFolder
 from jaxfourier.runs.loading import load_model
-from jaxfourier.runs.run import Run
+from jaxfourier.runs.run import Metrics, Run, RunSummary
 from jaxfourier.studies import kept_analyses
 from jaxfourier.studies.analysing import Analyses, analyse_each, history_of
 from jaxfourier.studies.arm_results import ArmResults, SeedResults
@@ -67,11 +68,9 @@ def analyse_runs(
     def read_cache(job: _Job, arm: ArmResults, seed: SeedResults) -> bool:
         if arm.name not in arm_digests:
             arm_digests[arm.name] = kept_analyses.arm_digest(job.run)
-        reads_history = CIRCUIT in job.names
-        steps = job.run.checkpoints.steps() if reads_history else [seed.summary.step]
-        settings = {key: value for key, value in arm.settings.items() if key != "seeds"}
-        inputs = settings, arm_digests[arm.name], seed.summary, reads_history and seed.metrics
-        job.cache_key = kept_analyses.key_of(job.run, steps, job.names, inputs)
+        job.cache_key = _cache_key(
+            job.run, job.names, arm.settings, arm_digests[arm.name], seed.summary, seed.metrics
+        )
         job.cached = kept_analyses.read(job.run, job.cache_key)
         return job.cached is not None
 
@@ -84,9 +83,7 @@ def analyse_runs(
         return model
 
     def prepare(arm: ArmResults, seed: SeedResults) -> _Job:
-        names = {*analyses_of("analyze", defaults_only=True), ABLATION}
-        if arm.name in started_arms:
-            names.remove("clusters")  # t-SNE is slow, and only the first seed's is drawn.
+        names = _default_names(is_first_seed=arm.name not in started_arms)
         names = {CIRCUIT} if arm.settings["task.modulus"] else names
         job = _Job(folder.run(arm.name, seed.seed), names)
         with _blame_run(job.run.name):
@@ -126,6 +123,37 @@ def analyse_runs(
     loaders = (partial(prepare, arm, seed) for arm, seed in ended)
     runs, left_out = analyse_each(loaders, analyse, needs_one=False)
     return Analyses(by_arm(filter(None, runs)), left_out, keys)
+
+
+def cached_analysis(folder: RunFolder, run: Run, step: int | None) -> RunAnalysis | None:
+    """Return the default analyses of this step of the run, if a report has cached current ones."""
+    summary = folder.inspect(run).summary
+    if summary.status != "finished" or summary.step != step:
+        return None
+    inputs = flat_settings(folder.arm(run.arm)), kept_analyses.arm_digest(run), summary
+    keys = (_cache_key(run, _default_names(is_first), *inputs) for is_first in (False, True))
+    return next(filter(None, (kept_analyses.read(run, key) for key in keys)), None)
+
+
+def _default_names(is_first_seed: bool) -> set[str]:
+    names = {*analyses_of("analyze", defaults_only=True), ABLATION}
+    # t-SNE is slow, and only the first seed's clusters are drawn.
+    return names if is_first_seed else names - {"clusters"}
+
+
+def _cache_key(
+    run: Run,
+    names: set[str],
+    arm_settings: Mapping[str, Any],
+    arm_digest: int,
+    summary: RunSummary,
+    metrics: Sequence[Metrics] = (),
+) -> str:
+    reads_history = CIRCUIT in names
+    steps = run.checkpoints.steps() if reads_history else [summary.step]
+    settings = {key: value for key, value in arm_settings.items() if key != "seeds"}
+    inputs = settings, arm_digest, summary, reads_history and metrics
+    return kept_analyses.key_of(run, steps, names, inputs)
 
 
 @contextmanager

@@ -22,7 +22,6 @@ from jaxfourier.studies.analysing import Analyses
 from jaxfourier.studies.pooling import by_arm
 from jaxfourier.studies.study_results import study_results
 from tests.analyses.planting import save_embedding
-from tests.report.test_browser import browser  # noqa: F401
 
 FIGURES = [
     *("accuracy", "embeddings", "clusters", "errors", "lens", "spectra", "spectra-layers"),
@@ -74,7 +73,7 @@ def test_the_page_answers_first_and_folds_the_rest(finished):
     assert bars[:3] == [f"{accuracy['mean']:.1%}" for accuracy in accuracies]
 
 
-def test_a_link_opens_its_fold_and_every_fold_prints(finished, browser):  # noqa: F811
+def test_a_link_opens_its_fold_and_every_fold_prints(finished, browser):
     shown_images = "[...document.images].filter(image => image.checkVisibility()).length"
     with browser.new_page() as tab:
         tab.goto((finished[1] / "report.html").as_uri())

@@ -76,6 +76,8 @@ class Request:
     """The variable that the probes read in place of the answer."""
     by: Sequence[str] = ()
     """The variables that the accuracy is grouped by."""
+    neuron_maps: bool = True
+    """Whether the top neurons are mapped over the operands, which is slow in a large model."""
     history: Callable[[Model], History | None] = lambda _: None
     row_store: Callable[["Inputs"], RowStore | None] = lambda _: None
     """Returns the store in which an ablation keeps a model's finished rows, if there is one."""
@@ -261,7 +263,7 @@ ANALYSES: dict[str, Analysis] = {
     "answer-helix": _patching_analysis(fit_answer_helix, needs.number_answers),
     "steering": _patching_analysis(steer, needs.number_answers),
     "neurons": Analysis(
-        lambda inputs: find_neurons(inputs.model, inputs.eval_set),
+        lambda inputs: find_neurons(inputs.model, inputs.eval_set, inputs.request.neuron_maps),
         (*_PROMPT_KEYS, "head"),
         may_not_apply=True,
     ),

@@ -42,6 +42,7 @@ _MAX_VALUES = 2**28
 # The maps cover all operands for a small model, and only the smallest ones for a large model.
 _MAP_MULTIPLICATIONS = 2e12
 _MAP_SIDES = (20, 300)
+_NO_MAPS = np.empty((0, 0, 0), np.float32)
 _SAMPLED_SIDE = 100
 # The fits try every frequency and every range, so a wider column is taken by its last digits.
 _WIDEST_VARIABLE = 4_001
@@ -134,7 +135,7 @@ class Neurons(Result[PooledNeurons]):
         return joined.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
 
     def without_details(self) -> Self:
-        return replace(self, maps=np.empty((0, 0, 0), self.maps.dtype))
+        return replace(self, maps=_NO_MAPS)
 
     @classmethod
     def pool(cls, name: str, seeds: Sequence[Self]) -> PooledNeurons:
@@ -146,7 +147,7 @@ class Neurons(Result[PooledNeurons]):
         )
 
 
-def find_neurons(model: Model, eval_set: EvalSet) -> Neurons:
+def find_neurons(model: Model, eval_set: EvalSet, with_maps: bool = True) -> Neurons:
     """Rank the neurons on one half of the prompts, and test that ranking on the other half."""
     shape = model.config.layers, model.config.mlp_width
     total = math.prod(shape)
@@ -204,7 +205,7 @@ def find_neurons(model: Model, eval_set: EvalSet) -> Neurons:
         control_accuracy=np.array(list(map(random_accuracy, kept))),
         needed=_smallest_sufficient(kept, lambda count: top_accuracy(count) >= target),
         control_needed=_smallest_sufficient(kept, lambda count: random_accuracy(count) >= target),
-        maps=_activation_maps(model, eval_set, order[:PATCHED]),
+        maps=_activation_maps(model, eval_set, order[:PATCHED]) if with_maps else _NO_MAPS,
         first_operand=eval_set.pair_task.min_operand if eval_set.pair_task else 0,
     )
 
@@ -252,7 +253,7 @@ def _fit_neurons(
     config = model.config
     total = config.layers * config.mlp_width
     pair_count = min(_FIT_PAIRS, max(_MIN_PROMPTS, _MAX_VALUES // total))
-    examples, variables = _problems_to_fit(model, eval_set, pair_count)
+    examples, variables = problems_to_fit(model, eval_set, pair_count)
     if not variables:
         waves = WaveFits(np.full(total, ""), np.full(total, np.nan), np.zeros(total))
         return waves, RuleFits([""] * len(top), np.zeros(len(top)))
@@ -266,7 +267,7 @@ def _fit_neurons(
     return waves, fit_rules(variables, values[:, top])
 
 
-def _problems_to_fit(
+def problems_to_fit(
     model: Model, eval_set: EvalSet, count: int
 ) -> tuple[Examples, dict[str, np.ndarray]]:
     """Return up to `count` problems, and the whole numbers that the neurons may follow in them."""

@@ -19,9 +19,9 @@ from jaxfourier.runs.folder import RunFolder
 from jaxfourier.studies.analysing import Loader, analyse_each
 from jaxfourier.studies.exploring import examples, limits, units
 from jaxfourier.studies.exploring.examples import Example, Waves
-from jaxfourier.studies.exploring.kept import kept_analysis
 from jaxfourier.studies.exploring.planes import planes_of
 from jaxfourier.studies.exploring.training import Checkpoint, History, history_of
+from jaxfourier.studies.run_analyses import cached_analysis
 
 # The errors apply to any problems, so that no model is refused because no analysis applies.
 CHECKPOINT_ANALYSES = ERRORS, "embeddings", "spectra"
@@ -150,7 +150,7 @@ def _explore_model(
     history = None
     if folder and training and training.arm and training.seed is not None:
         run = folder.run(training.arm, training.seed)
-        kept = kept_analysis(folder, run, training.step) if may_use_kept else None
+        kept = cached_analysis(folder, run, training.step) if may_use_kept else None
         history = history_of(folder, run, loaded, measure)
     analysis = kept or analyse_model(loaded, request)
     assert analysis.scores

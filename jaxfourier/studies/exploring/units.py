@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxfourier.analyses.core.eval_set import EvalSet
 from jaxfourier.analyses.core.progress import Progress
-from jaxfourier.analyses.neurons.survey import TopNeuron, _problems_to_fit
+from jaxfourier.analyses.neurons.survey import TopNeuron, problems_to_fit
 from jaxfourier.analyses.probing.operand_grid import last_token_values
 from jaxfourier.analyses.spectral.module_spectra import HeadSpectra, strongest_heads
 from jaxfourier.devices import to_host
@@ -137,7 +137,7 @@ def trace_neurons(model: Model, eval_set: EvalSet, top: Sequence[TopNeuron]) -> 
     """Return each neuron's response to the variable of its wave, on the problems of its fit."""
     if not top:
         return []
-    examples, variables = _problems_to_fit(model, eval_set, _WAVE_PROBLEMS)
+    examples, variables = problems_to_fit(model, eval_set, _WAVE_PROBLEMS)
     if not variables:
         return [Neuron(neuron, None) for neuron in top]
     by_layer = sorted(top, key=lambda neuron: neuron.layer)
