@@ -21,6 +21,7 @@ from jaxfourier.api.loading import is_hugging_face, loaders_of, require_revision
 from jaxfourier.devices import outside_users_mesh, prepare_jax
 from jaxfourier.errors import InputError
 from jaxfourier.inference.model import Model
+from jaxfourier.inference.subject import Subject
 from jaxfourier.memory import explaining_lack_of_memory
 from jaxfourier.models.hf.token_embedding import number_rows, token_rows
 from jaxfourier.report.data.document import Document
@@ -42,7 +43,7 @@ logger = logging.getLogger(__name__)
 @explaining_lack_of_memory()
 @outside_users_mesh()
 def embeddings(
-    *sources: PathLike,
+    *sources: PathLike | Subject,
     step: int | None = None,
     revision: RevisionChoice = None,
     out: PathLike | None = None,
@@ -52,7 +53,7 @@ def embeddings(
     """Compute the Fourier spectra of the number embeddings of one or more models.
 
     Args:
-        sources: Anything that `load` takes. A run folder stands for all of its runs.
+        sources: A `Subject`, or anything that `load` takes. A run folder stands for all its runs.
         step: As in `load`.
         revision: As in `load`, or a list of revisions of one model to compare.
         out: A folder to write embeddings.json, embeddings.png and embeddings.svg into. With several
@@ -111,10 +112,10 @@ def _table(models: list[EmbeddingSpectra]) -> pd.DataFrame:
 
 
 def _spectra_at(
-    source: PathLike, step: int | None, revisions: list[str], tokens: Sequence[str] | None
+    source: PathLike | Subject, step: int | None, revisions: list[str], tokens: Sequence[str] | None
 ) -> list[EmbeddingSpectra]:
     revision = next(iter(revisions), None)
-    if len(revisions) > 1:
+    if len(revisions) > 1 and not isinstance(source, Subject):
         require_revisions(source, Selection(step=step), revisions)
         name = os.fspath(source)
         progress = Progress(f"Revisions of {name}", len(revisions))
@@ -123,7 +124,7 @@ def _spectra_at(
             spectra.append(_stored_spectra(revision_name(name, each), name, each, tokens))
             progress.advance(1)
         return spectra
-    if is_hugging_face(source, step, revision):
+    if not isinstance(source, Subject) and is_hugging_face(source, step, revision):
         return [_stored_spectra(os.fspath(source), os.fspath(source), revision, tokens)]
     loaders = loaders_of(source, Selection(step=step, revision=revision)).values()
     return analyse_each(loaders, partial(_loaded_spectra, tokens))[0]

@@ -106,11 +106,12 @@ def plan(planned: dict[str, Any]) -> str:
         if layout["accumulate"] > 1:
             layout_notes.append(f"{layout['accumulate']} accumulations")
         memory = _format_bytes(group["memory_per_device_bytes"])
+        idle = f"{group['idle_share']:.0%}"
         rows = [
             ["  runs", f"{group['runs']:,} of {group['parameters']:,} parameters"],
             ["  trained", f"{group['trained_parameters']:,} parameters"],
             ["  layout", ", ".join(layout_notes)],
-            ["  waves", f"{group['waves']:,}, with {group['idle_share']:.0%} of the devices idle"],
+            ["  batches of runs", f"{group['waves']:,}, with {idle} of the devices idle"],
             ["  memory", memory if is_cpu else f"{memory} on a device"],
             ["  steps", f"{group['steps']:,}"],
             ["  FLOPs", f"{group['flops']:.2g}"],
@@ -125,7 +126,8 @@ def plan(planned: dict[str, Any]) -> str:
         sections.append(f"{', '.join(arms[:_ARMS_SHOWN])}{more_arms}\n{aligned(rows, '<<')}")
     disk_size = _format_bytes(planned["disk_bytes"])
     timing = (
-        "No least time: the speed of these devices is not known. Name some, as in --devices h100."
+        "The time cannot be estimated, since the speed of these devices is not known. To plan "
+        "for other devices, name them, as in --devices h100."
     )
     if least_seconds := planned["least_seconds"]:
         duration = _format_duration(least_seconds)

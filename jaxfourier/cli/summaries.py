@@ -30,12 +30,12 @@ def caveats(name: str, scores: dict[str, Any] | None) -> list[str]:
         lines.append(
             f"{name} cannot do the task{which_seeds}: its accuracy is "
             f"{spread(scores['accuracy'], '.1%')}, where one constant answer gets "
-            f"{scores['guess_accuracy']:.1%}. Its analyses are no account of how the task is done."
+            f"{scores['guess_accuracy']:.1%}. Its analyses do not show how the task is solved."
         )
     if scores and (leaked := scores.get("leaked_prompts")):
         lines.append(
             f"{name} has a leak: it, or what it started from, was trained on {leaked:,} of the "
-            "prompts."
+            "problems, in some wording or order."
         )
     if scores and scores["last_number_accuracy"]["mean"] is not None:
         whole, last = (spread(scores[key], ".1%") for key in ("accuracy", "last_number_accuracy"))

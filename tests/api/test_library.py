@@ -283,3 +283,11 @@ def test_an_export_has_the_models_dropout_and_not_that_of_the_tokenizers_source(
     model.set_dropout(0.3, rngs=nnx.Rngs(0))
     jaxfourier.export(Subject.from_model(model, tiny_gpt2), tmp_path)
     assert Transformer.from_pretrained(tmp_path).dropout == 0.3
+
+
+def test_embeddings_takes_a_subject(smoke):
+    subject = jaxfourier.load(smoke, arm="scratch", seed=0)
+    assert jaxfourier.embeddings(subject) == jaxfourier.embeddings(smoke / "scratch/seed-0")
+    for choice in ({"step": 0}, {"revision": ["a", "b"]}):
+        with pytest.raises(InputError, match="loaded already"):
+            jaxfourier.embeddings(subject, **choice)

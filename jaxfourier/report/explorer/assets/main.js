@@ -24,7 +24,7 @@ function showModel() {
   say("caveats",
     !model.can_do_task && "This model cannot do the task, so what follows does not show how the task is solved.",
     model.status && model.status !== "finished" && `The status of this run is “${model.status}”.`,
-    model.leaked_prompts && `The model was trained on ${count(model.leaked_prompts)} of these prompts.`);
+    model.leaked_prompts && `The model was trained on ${count(model.leaked_prompts)} of these problems, in some wording or order.`);
   element("caveats").hidden = !element("caveats").textContent;
   showView(currentView);
 }
