@@ -38,7 +38,10 @@ settings.load_profile("seeded")
 
 
 # Workers take the files in order. A slow one that starts late leaves a core idle at the end.
-SLOW_FILES = "processes cloud_storage commands long_answers loop precision plan sharding optimizers"
+SLOW_FILES = (
+    "processes examples cloud_storage commands long_answers loop precision plan sharding "
+    "optimizers tutorial how_to"
+)
 
 
 def pytest_collection_modifyitems(items):

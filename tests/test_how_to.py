@@ -109,11 +109,3 @@ def test_the_first_block_of_a_page_runs(page, readers_folder, capsys):
     assert language == "sh"
     for arguments in commands_of(code):
         run_command(arguments)
-
-
-def test_the_python_of_the_readme_runs(readers_folder):
-    [code] = (code for language, code in code_blocks("../README.md") if language == "python")
-    names = {}
-    exec(code, names)
-    assert names["gradients"]["neurons"].shape == names["out"].cache["neurons"].shape
-    assert files_in(readers_folder / "period-5.png")
