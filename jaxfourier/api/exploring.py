@@ -98,11 +98,12 @@ def explore(
 
     revisions = revisions_in(revision)
     selection = Selection(arm, seed, step, next(iter(revisions), None), dtype)
-    loaders = loaders_of(source, selection)
     title = source.name if isinstance(source, Subject) else os.fspath(source)
     if len(revisions) > 1:
         names = [revision_name(title, name) for name in revisions]
         loaders = dict(zip(names, revision_loaders(source, selection, revisions), strict=True))
+    else:
+        loaders = loaders_of(source, selection)
     folder_and_runs = None if isinstance(source, Subject) else find_runs(source, selection)
     folder = folder_and_runs[0] if folder_and_runs else None
 

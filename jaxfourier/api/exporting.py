@@ -61,7 +61,7 @@ def export(
 
     copied_files = {}
     load_dtype = "float32"
-    if not isinstance(source, Subject) and is_hugging_face(source, step, revision):
+    if is_hugging_face(source, step, revision):
         repository = Repository(os.fspath(source), revision)
         load_dtype = dtype
         repository.config()

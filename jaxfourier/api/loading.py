@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeGuard
 
 from jaxfourier.devices import outside_users_mesh, prepare_jax
 from jaxfourier.errors import InputError, require_choice
@@ -123,7 +124,12 @@ def revision_name(model: str, revision: str) -> str:
     return f"{model}@{revision}"
 
 
-def is_hugging_face(source: PathLike, step: int | None, revision: str | None) -> bool:
+def is_hugging_face(
+    source: PathLike | Subject, step: int | None, revision: str | None
+) -> TypeGuard[PathLike]:
+    """Return whether the source is the name or the folder of a Hugging Face model."""
+    if isinstance(source, Subject):
+        return False
     is_run = find_runs(source, Selection(step=step, revision=revision)) is not None
     return not is_run and not is_weights_file(locate(source))
 

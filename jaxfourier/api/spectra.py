@@ -124,7 +124,7 @@ def _spectra_at(
             spectra.append(_stored_spectra(revision_name(name, each), name, each, tokens))
             progress.advance(1)
         return spectra
-    if not isinstance(source, Subject) and is_hugging_face(source, step, revision):
+    if is_hugging_face(source, step, revision):
         return [_stored_spectra(os.fspath(source), os.fspath(source), revision, tokens)]
     loaders = loaders_of(source, Selection(step=step, revision=revision)).values()
     return analyse_each(loaders, partial(_loaded_spectra, tokens))[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.runs.run import RunSummary
+from jaxfourier.studies.wording import joined
 
 MAX_ARMS = 20
 
@@ -23,8 +24,7 @@ def headline(summary: Mapping[str, Any]) -> str | None:
     parts = [_arm_accuracy(name, list(runs)) for name, runs in arms]
     if not parts:
         return None
-    *others, last = parts[:MAX_ARMS]
-    listing = f"{', '.join(others)} and {last}" if others else last
+    listing = joined(parts[:MAX_ARMS], MAX_ARMS)
     note = f" These are the first {MAX_ARMS} of {len(parts)} arms." if len(parts) > MAX_ARMS else ""
     return f"The mean test accuracy is {listing}.{note}"
 

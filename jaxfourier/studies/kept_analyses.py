@@ -36,14 +36,17 @@ def arm_digest(run: Run) -> int:
     return storage.files_digest(run.path.parent / name for name in (TOKENIZER, EMBEDDING_FILE))
 
 
-def key_of(run: Run, steps: Collection[int], names: Collection[str], inputs: object) -> str:
-    """Return the cache key of a run's analyses.
+def run_digest(run: Run, steps: Collection[int], inputs: object) -> str:
+    """Return a hash of the run's name, its checkpoints at `steps`, and any other `inputs`."""
+    return _key_from(run.name, [(step, run.checkpoints.digest(step)) for step in steps], inputs)
 
-    The key is a hash of the run's name, its checkpoints at `steps`, the `names` of the analyses,
-    any other `inputs`, and this package's code.
+
+def key_of(digest: str, names: Collection[str]) -> str:
+    """Return the cache key of these analyses of the run that has this `run_digest`.
+
+    The key also depends on this package's code.
     """
-    weight_digests = [(step, run.checkpoints.digest(step)) for step in steps]
-    return _key_from(run.name, weight_digests, sorted(names), inputs)
+    return _key_from(digest, sorted(names))
 
 
 def read(run: Run, key: str) -> RunAnalysis | None:

@@ -68,9 +68,9 @@ def analyse_runs(
     def read_cache(job: _Job, arm: ArmResults, seed: SeedResults) -> bool:
         if arm.name not in arm_digests:
             arm_digests[arm.name] = kept_analyses.arm_digest(job.run)
-        job.cache_key = _cache_key(
-            job.run, job.names, arm.settings, arm_digests[arm.name], seed.summary, seed.metrics
-        )
+        history = seed.metrics if CIRCUIT in job.names else None
+        digest = _run_digest(job.run, arm.settings, arm_digests[arm.name], seed.summary, history)
+        job.cache_key = kept_analyses.key_of(digest, job.names)
         job.cached = kept_analyses.read(job.run, job.cache_key)
         return job.cached is not None
 
@@ -130,8 +130,9 @@ def cached_analysis(folder: RunFolder, run: Run, step: int | None) -> RunAnalysi
     summary = folder.inspect(run).summary
     if summary.status != "finished" or summary.step != step:
         return None
-    inputs = flat_settings(folder.arm(run.arm)), kept_analyses.arm_digest(run), summary
-    keys = (_cache_key(run, _default_names(is_first), *inputs) for is_first in (False, True))
+    settings = flat_settings(folder.arm(run.arm))
+    digest = _run_digest(run, settings, kept_analyses.arm_digest(run), summary)
+    keys = (kept_analyses.key_of(digest, _default_names(is_first)) for is_first in (False, True))
     return next(filter(None, (kept_analyses.read(run, key) for key in keys)), None)
 
 
@@ -141,19 +142,17 @@ def _default_names(is_first_seed: bool) -> set[str]:
     return names if is_first_seed else names - {"clusters"}
 
 
-def _cache_key(
+def _run_digest(
     run: Run,
-    names: set[str],
     arm_settings: Mapping[str, Any],
     arm_digest: int,
     summary: RunSummary,
-    metrics: Sequence[Metrics] = (),
+    history: Sequence[Metrics] | None = None,
 ) -> str:
-    reads_history = CIRCUIT in names
-    steps = run.checkpoints.steps() if reads_history else [summary.step]
+    """Return a hash of what the analyses read. With a history, they read every checkpoint."""
+    steps = [summary.step] if history is None else run.checkpoints.steps()
     settings = {key: value for key, value in arm_settings.items() if key != "seeds"}
-    inputs = settings, arm_digest, summary, reads_history and metrics
-    return kept_analyses.key_of(run, steps, names, inputs)
+    return kept_analyses.run_digest(run, steps, (settings, arm_digest, summary, history))
 
 
 @contextmanager

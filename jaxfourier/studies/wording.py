@@ -5,10 +5,10 @@ from collections.abc import Sequence
 _MAX_LISTED = 10
 
 
-def joined(items: Sequence[str]) -> str:
+def joined(items: Sequence[str], limit: int = _MAX_LISTED) -> str:
     """Return the items as "a, b and c". A long list ends with the number of further items."""
-    if len(items) > _MAX_LISTED:
-        items = [*items[: _MAX_LISTED - 1], f"{len(items) - _MAX_LISTED + 1} more"]
+    if len(items) > limit:
+        items = [*items[: limit - 1], f"{len(items) - limit + 1} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 

@@ -67,6 +67,11 @@ class Spectrum:
     def basis(self) -> Basis:
         return basis_over(self.count, self.tokens)
 
+    @property
+    def outlier_periods(self) -> set[float]:
+        """The periods of the significant outliers, rounded to two decimals."""
+        return {round(peak.period, 2) for peak in self.outliers if peak.is_outlier}
+
 
 class EmbeddingSpectra(Result["EmbeddingSpectra"]):
     """The Fourier spectra of a model's number embeddings."""

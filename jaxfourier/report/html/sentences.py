@@ -6,7 +6,7 @@ The functions that describe an arm return the words that follow its name, as pla
 from collections.abc import Iterable
 
 from jaxfourier.analyses.causal.ablation_rows import Ablation, ArmRow
-from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, Spectrum
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
 from jaxfourier.analyses.spectral.module_spectra import ModuleSpectra
 from jaxfourier.fourier.bands import KEEP
 from jaxfourier.report.data.ablation_summary import (
@@ -53,7 +53,7 @@ def training(arm: ArmResults) -> str:
 def embedding(arm: ArmAnalysis) -> str:
     """Name the outliers of the arm's embedding, for each form of the tokens if they differ."""
     spectra = arm[EmbeddingSpectra]
-    bare, spaced = _outlier_periods(spectra.bare), _outlier_periods(spectra.spaced or spectra.bare)
+    bare, spaced = spectra.bare.outlier_periods, (spectra.spaced or spectra.bare).outlier_periods
     if bare & spaced >= _LAST_DIGIT_PERIODS and not spectra.bare.tokens:
         others = (bare | spaced) - _LAST_DIGIT_PERIODS
         also = f" It also has {_outliers(others)}." if others else ""
@@ -143,10 +143,6 @@ def revisions(found: Revisions) -> str:
             else f"In {place}, no period stands out at the last revision."
         )
     return " ".join(sentences)
-
-
-def _outlier_periods(spectrum: Spectrum) -> set[float]:
-    return {round(peak.period, 2) for peak in spectrum.outliers if peak.is_outlier}
 
 
 def _outliers(periods: set[float]) -> str:

@@ -102,10 +102,6 @@ def _measure_of(
     return measure_run
 
 
-def _embedding_outliers(spectra: EmbeddingSpectra) -> set[float]:
-    return {round(peak.period, 2) for peak in spectra.bare.outliers if peak.is_outlier}
-
-
 def _module_outliers(probes: Probes) -> set[float]:
     return {round(peak.period, 2) for peak in probes.outliers if peak.explained >= EXPLAINED}
 
@@ -265,7 +261,7 @@ RULES: dict[Rule, Measure | None] = {
     ): _measure_of(
         _PRETRAINED_STARTS,
         EmbeddingSpectra,
-        lambda spectra: _count_expected(_embedding_outliers(spectra)),
+        lambda spectra: _count_expected(spectra.bare.outlier_periods),
     ),
     Rule(
         key="module-outliers",
@@ -348,7 +344,7 @@ RULES: dict[Rule, Measure | None] = {
     ): _measure_of(
         ["scratch"],
         EmbeddingSpectra,
-        lambda spectra: _count_unexpected(_embedding_outliers(spectra)),
+        lambda spectra: _count_unexpected(spectra.bare.outlier_periods),
         _can_do_task,
     ),
     Rule(
