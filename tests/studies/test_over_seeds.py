@@ -16,7 +16,7 @@ from jaxfourier.analyses.core.runner import RunAnalysis
 from jaxfourier.analyses.core.seed_statistics import spread
 from jaxfourier.analyses.core.task_scores import TaskScores
 from jaxfourier.analyses.probing.probes import Probes
-from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra
+from jaxfourier.analyses.spectral.embedding_spectra import EmbeddingSpectra, Spectrum
 from jaxfourier.runs.run import DynamicsRecord, Metrics, RunSummary
 from jaxfourier.studies.arm_results import SeedResults
 from jaxfourier.studies.claims.addition import addition_claims
@@ -202,7 +202,7 @@ def test_a_model_that_learned_nothing_bears_out_no_claim():
     def without_outliers(accuracy, start, **method):
         found = run(accuracy, start, **method)
         found.results["probes"] = Probes(0, [], np.zeros(0), [])
-        found.results["embeddings"] = EmbeddingSpectra("", SimpleNamespace(outliers=[]), None)
+        found.results["embeddings"] = EmbeddingSpectra("", Spectrum(521, 520, [], 1.0, []), None)
         return verdicts(found)
 
     assert without_outliers(0.5, "scratch")["scratch-embedding"] == "holds"
