@@ -62,7 +62,7 @@ def test_the_readme_lists_every_page_outside_the_reference_folder():
     assert [path.name for path in pages if f"(docs/{path.name})" not in readme] == []
 
 
-@pytest.mark.parametrize("name", ["library.md", "heads-and-edges.md"])
+@pytest.mark.parametrize("name", ["library.md", "python.md", "heads-and-edges.md"])
 def test_the_python_of_a_page_runs(name, smoke, tmp_path, monkeypatch):
     """The desk study takes minutes, so a run of `smoke` stands in for it."""
     shutil.copytree(smoke, tmp_path / "runs/desk")
