@@ -66,6 +66,13 @@ def main() -> None:
         action="store_true",
         help="try the GPU's cases at tiny sizes, on the CPU if there is no GPU, and write nothing",
     )
+    parser.add_argument(
+        "--at-once",
+        type=int,
+        default=1,
+        metavar="N",
+        help="compile N of the GPU's cases at the same time, if the card has the memory for them",
+    )
     parser.add_argument("--rounds", type=int, help="turns of each side: 5, or on a GPU 3")
     parser.add_argument("--no-write", action="store_true", help="leave the docs as they are")
     arguments = parser.parse_args()
@@ -75,12 +82,14 @@ def main() -> None:
         parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(known)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.small and not on_gpu:
-        parser.error("--small goes with --device gpu")
+    if arguments.at_once < 1:
+        parser.error("--at-once must be at least 1")
+    if (arguments.small or arguments.at_once > 1) and not on_gpu:
+        parser.error("--small and --at-once go with --device gpu")
 
     if on_gpu:
         names, rounds = arguments.cases or list(known), arguments.rounds or 3
-        results = runner.run(names, rounds, arguments.small)
+        results = runner.run(names, rounds, arguments.small, arguments.at_once)
         if not arguments.small and not arguments.no_write:
             gpu_table.publish(results)
     else:

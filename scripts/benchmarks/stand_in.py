@@ -13,9 +13,9 @@ _BARE_NUMBERS, _SPACED_NUMBERS = 521, 362
 
 def write_stand_in(folder: Path, **config: int) -> str:
     """Its tokenizer cuts the addition prompts where GPT-2's does."""
-    microbatches = {*map(str, range(_BARE_NUMBERS)), *(f"Ġ{at}" for at in range(_SPACED_NUMBERS))}
-    microbatches |= {*_WORDS.split(), *ByteLevel.alphabet()}
-    ids = {microbatch: number for number, microbatch in enumerate(sorted(microbatches))}
+    tokens = {*map(str, range(_BARE_NUMBERS)), *(f"Ġ{at}" for at in range(_SPACED_NUMBERS))}
+    tokens |= {*_WORDS.split(), *ByteLevel.alphabet()}
+    ids = {token: number for number, token in enumerate(sorted(tokens))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], ignore_merges=True))
     tokenizer.pre_tokenizer = Sequence(
         [ByteLevel(add_prefix_space=False), Split("cul", "isolated")]

@@ -1,6 +1,13 @@
-"""The GPU's cases. Models have the real sizes and random weights, so nothing is downloaded."""
+"""The GPU's cases. Models have the real sizes and random weights, so nothing is downloaded.
 
+Each case is a context manager. Entering it starts its sides and warms them up, and gives a function
+that times them.
+"""
+
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,6 +51,8 @@ WITH_HOOKS = "PyTorch, with hooks"
 _XL = {"n_embd": 1_600, "n_layer": 48, "n_head": 25}
 _TINY = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 1_200}
 
+Measure = Callable[[], dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -54,18 +63,26 @@ class Setup:
     small: bool
 
     def base(self, **config: int) -> str:
-        return write_stand_in(self.scratch / "model", **_TINY if self.small else config)
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        return write_stand_in(folder, **_TINY if self.small else config)
 
     def sized(self, full: Any, small: Any) -> Any:
         return small if self.small else full
 
+    def measure(self, race: Race, peers: list[str]) -> dict[str, Any]:
+        race.run(self.rounds)
+        result = race.result([OURS], peers)
+        if EAGER in peers:
+            result["ratio_to_eager"] = race.result([OURS], [EAGER])["ratio"]
+        return result
 
-def paper_step(setup: Setup) -> dict[str, Any]:
+
+def paper_step(setup: Setup) -> AbstractContextManager[Measure]:
     arm = read_study("gpt2-small-seeds", {"model.base": setup.base()}).arms["scratch"]
     return _step(setup, arm, setup.sized(5, 2), setup.sized(300, 4), training.plain_network)
 
 
-def desk_step(setup: Setup) -> dict[str, Any]:
+def desk_step(setup: Setup) -> AbstractContextManager[Measure]:
     changes = {"model.base": setup.base(), "train.precision": "mixed"}
     arm = read_study("desk", changes).arms["scratch"]
     return _step(
@@ -73,22 +90,23 @@ def desk_step(setup: Setup) -> dict[str, Any]:
     )
 
 
-def grokking_step(setup: Setup) -> dict[str, Any]:
+def grokking_step(setup: Setup) -> AbstractContextManager[Measure]:
     [arm] = read_study("grokking", setup.sized({}, {"task.modulus": 13})).arms.values()
     network = partial(training.grokking_network, trimmed=True)
     return _step(setup, arm, setup.sized(100, 2), setup.sized(50, 4), network, with_vmap=True)
 
 
-def xl_step(setup: Setup) -> dict[str, Any]:
+@contextmanager
+def xl_step(setup: Setup) -> Iterator[Measure]:
     arms = read_study("gpt2-xl-scratch", {"model.base": setup.base(**_XL)}).arms
     [arm] = arm_specs(arms)
     with Race(Cost(0, costs.step_bytes(arm.step_config)), "step", device=setup.device) as race:
         race.enter(OURS, [partial(own_training.trainer, arms, 1, setup.sized(40, 4))])
-        race.run(setup.rounds)
-        return race.result([OURS], [])
+        yield partial(setup.measure, race, [])
 
 
-def xl_spectra(setup: Setup) -> dict[str, Any]:
+@contextmanager
+def xl_spectra(setup: Setup) -> Iterator[Measure]:
     base, limit = setup.base(**_XL), setup.sized(None, 64)
     shallow, config = spectra.model_from(base, layers=1), Pretrained(base).config
     prompts = own_analyses.asked("test", limit, shallow)[1].examples.prompts
@@ -102,18 +120,17 @@ def xl_spectra(setup: Setup) -> dict[str, Any]:
                 WITH_HOOKS: partial(spectra.with_hooks, *peer),
             }
         )
-        race.run(setup.rounds)
-        return race.result([OURS], [WITH_HOOKS])
+        yield partial(setup.measure, race, [WITH_HOOKS])
 
 
-def circuit_case(case: str, setup: Setup) -> dict[str, Any]:
+@contextmanager
+def circuit_case(case: str, setup: Setup) -> Iterator[Measure]:
     ours, peer, cost = circuit_sides(
         case, setup.base(), setup.sized(circuits.PAIRS[case], 8), setup.device
     )
     with Race(cost, "call", device=setup.device) as race:
         race.enter_at_once({OURS: ours, WITH_HOOKS: peer})
-        race.run(setup.rounds)
-        return race.result([OURS], [WITH_HOOKS])
+        yield partial(setup.measure, race, [WITH_HOOKS])
 
 
 def circuit_sides(case: str, base: str, count: int, device: str) -> tuple[Maker, Maker, Cost]:
@@ -125,17 +142,15 @@ def circuit_sides(case: str, base: str, count: int, device: str) -> tuple[Maker,
     return circuits.sides(case, partial(spectra.subject_from, base), network, count, count)
 
 
-def sweep(setup: Setup) -> dict[str, Any]:
+@contextmanager
+def sweep(setup: Setup) -> Iterator[Measure]:
     """Three epochs of five runs, validated after each, with a checkpoint after the second."""
     changes = {"model.base": setup.base(), "train.epochs": 3}
     changes |= setup.sized({}, {"task.max_operand": 20, "seeds": [0, 1]})
     [arm] = arm_specs(read_study("gpt2-small-seeds", changes).select("scratch"))
     changes["checkpoints.keep_every_steps"] = 2 * arm.loader.steps_per_epoch
-    host = Host(partial(partial, _timed_sweep, changes, setup.scratch / "sweep"))
-    try:
-        return {"machine": machine_name(setup.device), **host.start().result()}
-    finally:
-        host.close()
+    with closing(Host(partial(partial, _timed_sweep, changes, setup.scratch / "sweep"))) as host:
+        yield lambda: {"machine": machine_name(setup.device), **host.start().result()}
 
 
 CASES = {
@@ -149,6 +164,7 @@ CASES = {
 }
 
 
+@contextmanager
 def _step(
     setup: Setup,
     settings: Arm,
@@ -156,7 +172,7 @@ def _step(
     steps: int,
     network: training.NetworkMaker,
     with_vmap: bool = False,
-) -> dict[str, Any]:
+) -> Iterator[Measure]:
     """An eager or a compiled peer trains its runs one after another, so one stands for all."""
     arms, peer_steps = {"main": settings}, min(steps, 40)
     [arm] = arm_specs(arms)
@@ -181,9 +197,7 @@ def _step(
     peers = [name for name in makers if name != OURS]
     with Race(cost, "step", compared=slice(4), device=setup.device) as race:
         race.enter_at_once(makers, *[training.BFLOAT16_TOLERANCE] * is_mixed)
-        race.run(setup.rounds)
-        to_eager = race.result([OURS], [EAGER])["ratio"]
-        return race.result([OURS], peers) | {"ratio_to_eager": to_eager}
+        yield partial(setup.measure, race, peers)
 
 
 def _timed_sweep(changes: dict[str, Any], out: Path) -> dict[str, float]:

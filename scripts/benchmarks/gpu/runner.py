@@ -8,6 +8,10 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +27,8 @@ class OutOfTime(BaseException):
     """No `except Exception` on its way may swallow it."""
 
 
-def run(names: list[str], rounds: int, small: bool) -> dict[str, Any]:
+def run(names: list[str], rounds: int, small: bool, at_once: int = 1) -> dict[str, Any]:
+    """Return the result of each case, or its error. `at_once` cases warm up at the same time."""
     if missing := [name for name in _NEEDED if not importlib.util.find_spec(name.split(".")[0])]:
         sys.exit(
             f"{sys.executable} lacks {', '.join(missing)}. Activate an environment with JAX and "
@@ -44,18 +49,37 @@ def run(names: list[str], rounds: int, small: bool) -> dict[str, Any]:
             from scripts.benchmarks.gpu.cases import CASES, Setup
 
             setup = Setup(Path(scratch), _device(small), rounds, small)
-            for name in names:
-                note(f"== {name}")
-                try:
-                    results[name] = CASES[name](setup)
-                except Exception as error:
-                    traceback.print_exc()
-                    results[name] = {"error": f"{type(error).__name__}: {error}"[:500]}
-                note(json.dumps(results[name]))
+            for first in range(0, len(names), at_once):
+                group = names[first : first + at_once]
+                results.update(_measured({name: partial(CASES[name], setup) for name in group}))
         except OutOfTime:
             note("Out of time. Name the remaining cases to run them alone.")
         signal.alarm(0)
     return {name: results.get(name, {"error": "out of time"}) for name in names}
+
+
+def _measured(
+    cases: dict[str, Callable[[], AbstractContextManager]],
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Warm up all the cases together. Then time one after another, while the rest are idle."""
+    stacks = {name: ExitStack() for name in cases}
+
+    def warm_up(name: str) -> Callable[[], dict[str, Any]]:
+        return stacks[name].enter_context(cases[name]())
+
+    note(f"== warming up {', '.join(cases)}")
+    with ThreadPoolExecutor(len(cases)) as threads:
+        warmed_up = {name: threads.submit(warm_up, name) for name in cases}
+    for name, future in warmed_up.items():
+        note(f"== {name}")
+        try:
+            with stacks[name]:
+                result = future.result()()
+        except Exception as error:
+            traceback.print_exc()
+            result = {"error": f"{type(error).__name__}: {error}"[:500]}
+        note(json.dumps(result))
+        yield name, result
 
 
 def _device(small: bool) -> str:
