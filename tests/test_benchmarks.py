@@ -2,6 +2,9 @@
 
 import json
 import signal
+import threading
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -106,11 +109,15 @@ def test_the_stand_in_has_the_shapes_and_the_rows_of_gpt2(tmp_path):
 
 
 def test_a_case_that_fails_or_overruns_costs_the_others_nothing(monkeypatch):
-    def overrun(_):
+    def overrun():
         signal.raise_signal(signal.SIGALRM)
 
     names = ["fails", "works", "overruns", "left"]
-    works = dict(zip(names, [lambda _: 1 / 0, lambda _: {"ratio": 2}, overrun, None], strict=True))
+    measures = [lambda: 1 / 0, lambda: {"ratio": 2}, overrun, None]
+    works = {
+        name: lambda _, measure=measure: nullcontext(measure)
+        for name, measure in zip(names, measures, strict=True)
+    }
     monkeypatch.setattr(cases, "CASES", works)
     monkeypatch.setattr(runner, "_device", lambda _: "cpu")
     monkeypatch.setattr(runner.multiprocessing, "active_children", list)
@@ -120,6 +127,27 @@ def test_a_case_that_fails_or_overruns_costs_the_others_nothing(monkeypatch):
         {"ratio": 2},
         *[{"error": "out of time"}] * 2,
     ]
+
+
+def test_cases_warm_up_together_and_are_timed_one_at_a_time():
+    events, all_started = [], threading.Barrier(3, timeout=60)
+
+    @contextmanager
+    def case(name):
+        all_started.wait()
+        if name == "fails":
+            raise MemoryError("no room")
+        events.append("warm")
+        yield lambda: events.append(f"{name} timed") or {"ratio": 2}
+        events.append(f"{name} closed")
+
+    results = dict(runner._measured({name: partial(case, name) for name in ("a", "fails", "b")}))
+    assert results == {
+        "a": {"ratio": 2},
+        "fails": {"error": "MemoryError: no room"},
+        "b": {"ratio": 2},
+    }
+    assert events == ["warm", "warm", "a timed", "a closed", "b timed", "b closed"]
 
 
 def test_the_gpus_table_judges_each_figure_and_says_what_was_not_run():

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from jaxtyping import Float, Int
@@ -183,6 +184,10 @@ class Model:
     def shard_batch(self, tree: Any) -> Any:
         """Divide the first axis of each array among the devices."""
         return placed(tree, self.mesh, SPLIT)
+
+    def batch_of_zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        """Return zeros that are divided like a batch. They are made on the devices."""
+        return jnp.zeros(shape, dtype, device=NamedSharding(self.mesh, SPLIT))
 
     def gather(self, array: Any) -> Any:
         """Bring an array that is divided among the devices to the first. This is differentiable."""

@@ -1,6 +1,7 @@
 """The architecture of a transformer. Run folders record it, so a new field needs a default."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from jaxfourier.config.settings import Activation, Norm, Positions
@@ -194,7 +195,7 @@ class TransformerConfig:
     @property
     def without_depth(self) -> "TransformerConfig":
         """Return the config with no layers, so that all depths share the per-layer programs."""
-        return replace(self, layers=0)
+        return _without_depth(self)
 
     @property
     def takes_features(self) -> bool:
@@ -245,3 +246,9 @@ def _dataclass_from_table(kind: type, table: dict[str, Any]) -> Any:
             if table.get(key)
         }
     )
+
+
+@lru_cache(maxsize=64)
+def _without_depth(config: TransformerConfig) -> TransformerConfig:
+    # Checking a new config takes the host about as long as running a layer takes a GPU.
+    return replace(config, layers=0)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jaxfourier.training.loop.progress import ProgressDisplay
 from jaxfourier.training.loop.run import TrainingRun
 from jaxfourier.training.parallel import programs
 from jaxfourier.training.parallel.ensemble import Ensemble
+from jaxfourier.training.parallel.placement import Placement
 from jaxfourier.training.parallel.sharding import ShardingSpec
 from jaxfourier.training.planning import layout
 from tests.support import (
@@ -354,6 +356,30 @@ def test_states_that_wait_for_the_disk_do_not_fill_the_memory(study, tmp_path, m
     monkeypatch.setattr(Checkpoints, "save", lambda *a: save(*a) or events.append("written"))
     sweep(study, tmp_path, seeds=[0, 1])
     assert events == ["fetched", "written"] * 4
+
+
+def test_training_does_not_wait_for_a_snapshot_to_reach_the_host(study, tmp_path, monkeypatch):
+    chosen = layout.Layout(2, ShardingSpec(), 3, 6, 4)
+    monkeypatch.setattr(loop, "choose_layout", lambda *_: chosen)
+    sweep(study, tmp_path / "fetched")
+
+    chosen = replace(chosen, has_room_for_snapshots=True)
+    has_trained, join = threading.Event(), Placement._joined
+
+    def join_after_training(*arguments):
+        assert has_trained.wait(60)
+        return join(*arguments)
+
+    after_calls(monkeypatch, 1, has_trained.set)
+    monkeypatch.setattr(Placement, "_joined", join_after_training)
+    sweep(study, tmp_path / "snapshots")
+    assert_identical(tmp_path / "snapshots", tmp_path / "fetched")
+    for seed in SEEDS:
+        first, expected = (
+            read_checkpoint(tmp_path / f"{name}/main/seed-{seed}", 0)["weights"]
+            for name in ("snapshots", "fetched")
+        )
+        jax.tree.map(np.testing.assert_array_equal, first, expected)
 
 
 def test_a_mixed_run_resumes_bit_for_bit_beside_runs_that_are_ahead(

@@ -12,11 +12,14 @@ from jax._src import compiler
 
 import jaxfourier
 from jaxfourier import InputError, memory
+from jaxfourier.config.study_file import read_study
 from jaxfourier.training.parallel.ensemble import Ensemble
 from jaxfourier.training.parallel.sharding import ShardingSpec, make_mesh
 from jaxfourier.training.planning import costs, hardware
 from jaxfourier.training.planning.hardware import named_hardware
 from jaxfourier.training.planning.layout import Layout, choose_layout
+from jaxfourier.training.setup.arm_spec import arm_specs
+from scripts.benchmarks.stand_in import write_stand_in
 from scripts.compile_ahead import trace_programs
 from tests.support import invoke, prepare
 
@@ -95,6 +98,17 @@ def test_a_large_batch_is_shared_out_and_an_override_stands():
     assert group("v5e-8", seeds=range(5), layout__shard=True)["layout"]["shard"]
     with pytest.raises(InputError, match="must divide the device count, 16"):
         group("v5e-16", layout__data=3)
+
+
+@pytest.mark.parametrize(
+    ("devices", "runs", "has_room"),
+    [("h100", 5, True), ("h100", 20, False), ("v5e-1", 5, False), ("v5e-16", 5, False)],
+)
+def test_snapshots_need_spare_memory_and_a_single_process(tmp_path, devices, runs, has_room):
+    study = read_study("gpt2-small-seeds", {"model.base": write_stand_in(tmp_path)})
+    [arm] = arm_specs(study.select("scratch"))
+    chosen = choose_layout(arm, named_hardware(devices), [100] * runs)
+    assert chosen.has_room_for_snapshots == has_room
 
 
 def test_what_does_not_fit_says_what_would_and_that_is_true():

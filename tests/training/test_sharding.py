@@ -115,6 +115,19 @@ def test_no_device_is_sent_more_than_its_shard(tiny_gpt2, tmp_path, monkeypatch)
     jax.tree.map(np.testing.assert_array_equal, ensemble.state_of(run), initial)
 
 
+@pytest.mark.parametrize("sharding", [ShardingSpec(), ShardingSpec(2, shard=True)])
+def test_a_snapshot_keeps_the_state_while_the_run_trains_on(tiny_gpt2, tmp_path, sharding):
+    arm = prepare(tiny_gpt2)
+    layout = Layout(1, sharding, 1, 1, arm.total_steps, has_room_for_snapshots=True)
+    ensemble, run = Ensemble(arm, layout), TrainingRun(arm, Run(tmp_path, arm.name, 0))
+    ensemble.assign_slots([run], lambda run: run.initial_state)
+    snapshot = ensemble.snapshot_of(run)
+    ensemble.train({run: run.next_chunk(layout)}).result()
+    initial = run.initial_state()
+    jax.tree.map(np.testing.assert_array_equal, snapshot(), initial)
+    assert (ensemble.state_of(run).weights["embedding"] != initial.weights["embedding"]).any()
+
+
 def test_single_entries_of_a_mask_are_those_of_the_whole():
     key, chance = jax.random.key(5), np.float32(0.7)
     indices = np.random.default_rng(0).integers(0, 60_000, (50, 100))

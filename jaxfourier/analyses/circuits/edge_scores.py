@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float
 from scipy import stats
 
@@ -27,7 +28,6 @@ def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, floa
     for batch in prompts.batches("Edge attribution", 2 + steps, 3 * senders + 3 * receivers):
         clean_stream, clean = batch.forward(batch.clean, graph.sender_sites)
         corrupt_stream, corrupt = batch.forward(batch.corrupt, graph.sender_sites)
-        metrics.append([batch.values(clean_stream), batch.values(corrupt_stream)])
         embeddings = corrupt[Site(EMBED)], clean[Site(EMBED)]
         shapes = _receiver_shapes(graph, clean)
         differences = _differences(list(clean.values()), list(corrupt.values()))
@@ -35,8 +35,11 @@ def score_edges(prompts: ScoredPrompts, steps: int) -> tuple[Scores, float, floa
         # Plain EAP takes the gradient on the clean prompt, and EAP-IG on the way there.
         fractions = [1.0] if steps == 1 else (np.arange(steps) / steps).tolist()
         gradients = _summed_gradients(batch, shapes, embeddings, fractions)
-        for site, columns in graph.receiver_sites.items():
-            scores[:, columns] += to_host(_products(differences, gradients.pop(site))) / steps
+        # All the work is queued before any result is read, so that an accelerator stays busy.
+        products = [_products(differences, gradients.pop(site)) for site in graph.receiver_sites]
+        for columns, product in zip(graph.receiver_sites.values(), products, strict=True):
+            scores[:, columns] += to_host(product) / steps
+        metrics.append([batch.values(clean_stream), batch.values(corrupt_stream)])
     by_prompt = np.concatenate(metrics, axis=1)
     clean_mean, corrupt_mean = prompts.mean(by_prompt.sum(axis=1)).tolist()
     # A single pair says nothing about the spread, so its gap is taken as it is.
@@ -69,7 +72,7 @@ def _summed_gradients(
 ) -> dict[Site, Array]:
     """Sum the metric's gradients over embeddings that lie between the corrupt and the clean."""
     zeros = {
-        shape: batch.model.shard_batch(np.zeros(shape, embeddings[0].dtype))
+        shape: batch.model.batch_of_zeros(shape, embeddings[0].dtype)
         for shape in set(shapes.values())
     }
     offsets = {site: zeros[shape] for site, shape in shapes.items()}
@@ -77,12 +80,18 @@ def _summed_gradients(
     def metric(offsets: dict[Site, Array], embedding: Array) -> Array:
         return batch.run(batch.clean, start=Start(0, embedding), offsets=offsets)[0]
 
-    total: dict[Site, Array] = {}
-    for fraction in fractions:
-        gradients = jax.grad(metric)(offsets, _between(*embeddings, fraction))
+    # Differentiating takes the host longer than a pass takes a GPU, so it is done only once. Unlike
+    # `jax.jit`, this keeps the layers' own programs, and compile time does not grow with depth.
+    gradients_of = jaxpr_as_fun(jax.make_jaxpr(jax.grad(metric))(offsets, embeddings[0]))
+    flat_offsets, structure = jax.tree.flatten(offsets)
+    total: list[Array] = []
+    for step, fraction in enumerate(fractions):
+        gradients = gradients_of(*flat_offsets, _between(*embeddings, fraction))
         total = _add(total, gradients) if total else gradients
         del gradients
-    return total
+        if step:  # Tracing has counted the first pass.
+            batch.count_pass()
+    return jax.tree.unflatten(structure, total)
 
 
 @jax.jit
@@ -91,7 +100,7 @@ def _between(corrupt: Array, clean: Array, fraction: float) -> Array:
 
 
 @partial(jax.jit, donate_argnums=0)
-def _add(total: dict[Site, Array], gradients: dict[Site, Array]) -> dict[Site, Array]:
+def _add(total: list[Array], gradients: list[Array]) -> list[Array]:
     return jax.tree.map(jnp.add, total, gradients)
 
 

@@ -143,10 +143,14 @@ class Passes:
     ) -> tuple[Array, dict[Site, Array]]:
         """Return the last residual stream and the captured values. See `forward` for options."""
         answers_only = self._prompts.metric.positions == 1
-        self._progress.advance(int(self.counted.sum()))
+        self.count_pass()
         return forward(
             self.model, inputs, capture, cache=self._cache, answers_only=answers_only, **options
         )
+
+    def count_pass(self) -> None:
+        """Add one pass over this batch to the log of progress."""
+        self._progress.advance(int(self.counted.sum()))
 
     def run(
         self, inputs: PaddedBatch, capture: Collection[str | Site] = (), **options: Any

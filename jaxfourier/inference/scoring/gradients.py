@@ -91,7 +91,7 @@ def _gradients(
         return scores_of(stream), captured
 
     zeros = {
-        name: model.shard_batch(np.zeros(_shape(model.config, name, inputs), np.float32))
+        name: model.batch_of_zeros(_shape(model.config, name, inputs), np.float32)
         for name in {site.name for site in sites}
     }
     offsets = {site: zeros[site.name] for site in sites}

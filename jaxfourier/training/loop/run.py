@@ -192,8 +192,9 @@ class TrainingRun:
         self._saved_step, self._saved_at = self.step, time.monotonic()
         return self.state
 
-    def write_checkpoint(self, position: RunState, state: TrainState) -> None:
+    def write_checkpoint(self, position: RunState, snapshot: Callable[[], TrainState]) -> None:
         """Write a checkpoint, and then delete old ones. The run may train on meanwhile."""
+        state = snapshot()
         is_finite = all(np.isfinite(array).all() for array in jax.tree.leaves(state))
         _require_finite(is_finite, "the weights or their moments", position.step)
         scale = decay_factor(self.arm.settings.train, self.total_steps, position.step)

@@ -38,8 +38,8 @@ class RunKeeper:
         self.collect(awaited=unsaved)
         for run in self.active(unsaved):
             self._writer.wait_for_room()
-            state = self._ensemble.state_of(run)
-            self._writer.submit(run, partial(run.write_checkpoint, run.begin_save(), state))
+            snapshot = self._ensemble.snapshot_of(run)
+            self._writer.submit(run, partial(run.write_checkpoint, run.begin_save(), snapshot))
 
     def finish(self, run: TrainingRun, test: Scores) -> None:
         self._finishing[run] = test

@@ -123,6 +123,17 @@ class Ensemble:
             return self._waiting[run]
         return self._placement.fetch(self._state, self._slot_runs.index(run))
 
+    def snapshot_of(self, run: Hashable) -> Callable[[], TrainState]:
+        """Return a function that gives the run's present state, even after it has trained on.
+
+        All processes must call this. If the devices have room, the state is copied within them,
+        and the much slower transfer to the host is left to the function.
+        """
+        if self.layout.has_room_for_snapshots and run not in self._waiting:
+            return self._placement.snapshot(self._state, self._slot_runs.index(run))
+        state = self.state_of(run)
+        return lambda: state
+
     def train(self, chunks: dict[Any, Chunk]) -> Pending[np.ndarray]:
         """Advance these runs, which have slots, by their chunks. The results are their losses."""
         idle = next(iter(chunks.values()))._replace(length=np.zeros((), np.int32))

@@ -52,10 +52,31 @@ class Placement:
 
     def fetch(self, stacked: TrainState, slot: int) -> TrainState:
         """Return one run's whole state in the primary process, and empty tables in the others."""
+        return self._state_from(
+            lambda table, name, spec: self._read(stacked.tables[table][name], spec, slot)
+        )
+
+    def snapshot(self, stacked: TrainState, slot: int) -> Callable[[], TrainState]:
+        """Copy one run's state within its devices, which must all belong to this process.
+
+        Returns:
+            A function that brings the copy to the host. The run may train on meanwhile.
+        """
+
+        def copy(table: str, name: str, spec: ArraySpec) -> list[jax.Array]:
+            shards = self._shards_of(stacked.tables[table][name], spec, slot)
+            return [_take_run(shard, slot % self._layout.runs_per_device) for shard in shards]
+
+        copies = self._map_arrays(copy)
+        return partial(
+            self._state_from, lambda table, name, spec: self._joined(copies[table].pop(name), spec)
+        )
+
+    def _state_from(self, read: Callable[[str, str, ArraySpec], np.ndarray | None]) -> TrainState:
         tables: Tables = {table: {} for table in self._arrays}
         for table, specs in self._arrays.items():
             for name, spec in specs.items():
-                if (whole := self._read(stacked.tables[table][name], spec, slot)) is not None:
+                if (whole := read(table, name, spec)) is not None:
                     tables[table] |= split_into_weights(whole, spec)
         return TrainState.from_tables(tables)
 
@@ -93,23 +114,31 @@ class Placement:
 
     def _read(self, array: jax.Array, spec: ArraySpec, slot: int) -> np.ndarray | None:
         row, local_slot = divmod(slot, self._layout.runs_per_device)
-        devices = self._mesh.devices[row, : None if spec.axis else 1]
-        if any(device.process_index for device in devices):
+        if any(device.process_index for device in self._devices_of(spec, slot)):
             return self._read_from_other_processes(array, spec, row, local_slot)
         if not distributed.is_primary():
             return None
+        shards = self._shards_of(array, spec, slot)
+        if self._layout.runs_per_device > 1:
+            shards = [_take_run(shard, local_slot) for shard in shards]
+        return self._joined(shards, spec)
+
+    def _devices_of(self, spec: ArraySpec, slot: int) -> np.ndarray:
+        """Return devices that together hold the array of the run in this slot once."""
+        return self._mesh.devices[slot // self._layout.runs_per_device, : None if spec.axis else 1]
+
+    def _shards_of(self, array: jax.Array, spec: ArraySpec, slot: int) -> list[jax.Array]:
+        """Return the shards that hold this slot. They also hold the devices' other runs."""
         data_by_device = {shard.device: shard.data for shard in array.addressable_shards}
-        device_shards = [
-            data_by_device[device][local_slot]
-            if len(data_by_device[device]) > 1
-            else data_by_device[device]
-            for device in devices
-        ]
+        return [data_by_device[device] for device in self._devices_of(spec, slot)]
+
+    def _joined(self, device_shards: list[jax.Array], spec: ArraySpec) -> np.ndarray:
+        """Bring one run's shards to the host, as one array."""
         shards = [np.asarray(part).reshape(self._shard_shape(spec)) for part in device_shards]
         if spec.axis:
             return np.concatenate(shards, spec.axis)
         # On a CPU this would be a view of the buffer, which the next dispatch overwrites.
-        return shards[0].copy() if devices[0].platform == "cpu" else shards[0]
+        return shards[0].copy() if self._mesh.devices.flat[0].platform == "cpu" else shards[0]
 
     def _read_from_other_processes(
         self, array: jax.Array, spec: ArraySpec, row: int, local_slot: int
@@ -170,6 +199,12 @@ def _broadcast_program(mesh: Mesh, spec: PartitionSpec, split_axis: int | None) 
         return bits.view(shard.dtype)
 
     return jax.jit(shard_map(broadcast, mesh, (spec, REPLICATED, REPLICATED), REPLICATED))
+
+
+@jax.jit
+def _take_run(shard: jax.Array, local_slot: int) -> jax.Array:
+    """Return one run's part of a shard, in a new buffer."""
+    return jax.lax.dynamic_index_in_dim(shard, local_slot, keepdims=False)
 
 
 def _concatenate_runs(runs: list[jax.Array]) -> jax.Array:

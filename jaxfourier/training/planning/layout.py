@@ -38,6 +38,8 @@ class Layout:
     """The most steps that one dispatch takes."""
     deterministic: bool = False
     """Whether a GPU may use only kernels that always give the same result."""
+    has_room_for_snapshots: bool = False
+    """Whether a state that is being saved may wait in device memory, while its run trains on."""
 
     @property
     def slots(self) -> int:
@@ -83,13 +85,19 @@ def choose_layout(arm: ArmSpec, hardware: Hardware, lengths: Sequence[int]) -> L
         _MAX_CALL_STEPS,
         max(lengths),
     )
-    return Layout(
+    layout = Layout(
         run=rows,
         sharding=sharding,
         runs_per_device=runs_per_device,
         wave=runs_in_memory,
         steps_per_call=max(1, int(steps)),
     )
+    # CPU devices gain nothing from a snapshot, and between processes a transfer is a collective.
+    if hardware.is_cpu or not is_single_process:
+        return layout
+    snapshot_bytes = runs_per_device * costs.state_bytes(step_config)
+    spare_bytes = hardware.memory_bytes - memory_needed(arm, hardware, layout)
+    return replace(layout, has_room_for_snapshots=snapshot_bytes <= spare_bytes)
 
 
 def memory_needed(arm: ArmSpec, hardware: Hardware, layout: Layout) -> int:
