@@ -13,6 +13,8 @@ from jaxfourier.errors import InputError
 
 GB = 10**9
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# While XLA tunes or loads a GPU's kernels, it reports CUDA's own error under other status codes.
+_OUT_OF_MEMORY_SIGNS = "RESOURCE_EXHAUSTED", "cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY"
 
 
 class ModelTooLarge(MemoryError):
@@ -25,9 +27,8 @@ class ModelTooLarge(MemoryError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     may_be_from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
-    return (
-        may_be_from_xla and not isinstance(error, InputError) and "RESOURCE_EXHAUSTED" in str(error)
-    )
+    has_sign = any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
+    return may_be_from_xla and not isinstance(error, InputError) and has_sign
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxfourier.config.study_file import read_study
 from jaxfourier.training.setup.arm_spec import arm_specs
@@ -152,7 +154,10 @@ def test_cases_warm_up_together_and_are_timed_one_at_a_time():
 
 def test_the_gpus_table_judges_each_figure_and_says_what_was_not_run():
     row = {"machine": "A card", "share_of_limit": 0.7, "ratio": 1.4, "ratio_to_eager": 9}
+    sides = {"a": {"seconds": 0.013534}, "b": {"seconds": 1.7536}, "c": {"seconds": 9.0}}
+    row |= {"ours": "a", "best_peer": "b", "sides": sides}
     _, _, first, *others = gpu_table.table({"paper-step": row}).splitlines()
+    assert "| 13.5 / 1,750 ms |" in first
     assert first.endswith("limit: met; 1.4× the best peer: missed; 9.0× eager: met (A card) |")
     assert all(line.endswith("| not run |") for line in others)
     assert list(cases.CASES) == list(gpu_table.ROWS)
@@ -163,6 +168,29 @@ def test_the_grokking_sides_have_the_same_losses():
     assert_same_losses(
         arm, 20, *(training.grokking_network(arm, 0, 20, at) for at in (True, False))
     )
+
+
+@pytest.mark.parametrize("preset", ["grokking", "desk"])
+def test_a_stacked_peer_does_not_copy_its_matrices_for_each_prompt(tmp_path, preset):
+    if preset == "desk":
+        arms = read_study(preset, {"model.base": write_stand_in(tmp_path)}).select("scratch")
+        network = training.plain_network(*arm_specs(arms), 0, 1)
+    else:
+        network = training.grokking_network(*arm_specs(read_study(preset).arms), 0, 1, True)
+    copies = 7
+    _, forward = stacked.Stacked(network, copies).build(False, "meta")
+    right_shapes = []
+
+    class RecordProducts(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+            if operation is torch.ops.aten.bmm.default:
+                right_shapes.append(arguments[1].shape)
+            return operation(*arguments, **(options or {}))
+
+    with RecordProducts():
+        forward(0)
+    # Only weights are as wide as the model on both axes.
+    assert {shape[0] for shape in right_shapes if min(shape[1:]) >= 128} == {copies}
 
 
 def test_the_limit_adds_arithmetic_and_traffic():

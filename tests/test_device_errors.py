@@ -10,6 +10,7 @@ import pytest
 import jaxfourier
 from jaxfourier import distributed, memory
 from jaxfourier.inference import model
+from jaxfourier.memory import is_out_of_memory
 from jaxfourier.training.planning.hardware import announce, named_hardware, present_hardware
 from tests.processes import Command
 from tests.support import read_json, snapshot, write_study
@@ -72,6 +73,19 @@ def test_running_out_of_memory_outside_training_is_explained(finished, monkeypat
     monkeypatch.setattr(model, "placed", exhausted)
     with pytest.raises(jaxfourier.InputError, match=r"allocating 9 bytes.*fewer prompts"):
         call(subject)
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_memory"),
+    [
+        ("(2): cudaErrorMemoryAllocation : out of memory", True),
+        ("CUDA_ERROR_OUT_OF_MEMORY: out of memory", True),
+        ("CUDA_ERROR_ILLEGAL_ADDRESS", False),
+    ],
+)
+def test_a_gpu_that_is_full_while_kernels_are_tuned_is_out_of_memory(cause, is_memory):
+    message = f"NOT_FOUND: Failed to get configs for: 16 out of 57 instructions.\nINTERNAL: {cause}"
+    assert is_out_of_memory(jax.errors.JaxRuntimeError(message)) == is_memory
 
 
 def test_a_sweep_names_its_devices_and_can_ask_for_deterministic_kernels(

@@ -58,6 +58,17 @@ def test_every_pass_of_an_inner_loop_counts_with_the_parts_that_it_touches():
     assert traffic == (4 * 3 + 1, 4 * (take + multiply + put) + 2 * 256, {"bf16": 4, "f32": 1})
 
 
+def test_an_asynchronous_fusion_counts_like_any_other():
+    plain = HLO.replace("COUNT", '{"known_trip_count":{"n":"4"}}')
+    asynchronous = plain.replace(
+        "%one = bf16[1,8,8]{2,1,0} fusion(",
+        "%one = bf16[1,8,8]{2,1,0} fusion-done(%start)\n"
+        "  %start = ((bf16[4,8,8]{2,1,0}, s32[]), bf16[1,8,8]{2,1,0}, u32[]) fusion-start(",
+    )
+    assert asynchronous != plain
+    assert Program(asynchronous).step_traffic() == Program(plain).step_traffic()
+
+
 def test_a_loop_of_unknown_length_is_not_guessed_at():
     with pytest.raises(ValueError, match="how often layers goes round"):
         Program(HLO.replace("COUNT", "{}")).step_traffic()

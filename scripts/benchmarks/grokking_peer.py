@@ -45,7 +45,8 @@ def _logits(
         return functional.linear(state, weight.T, bias)
 
     context = functional.embedding(prompts, weights["embedding"]) + weights["positions"]
-    state = context[:, -1:] if trimmed else context
+    # Under vmap, multiplying a strided slice would copy the matrix for every prompt.
+    state = context[:, -1:].contiguous() if trimmed else context
     queries, keys, values = (
         layer(f"attention.{name}", source).unflatten(-1, (heads, -1)).transpose(1, 2)
         for name, source in (("query", state), ("key", context), ("value", context))

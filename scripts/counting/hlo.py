@@ -97,7 +97,7 @@ class Program:
                 yield from max(branches, key=lambda own: sum(kernel.bytes for kernel in own))
             elif at.operation in ("call", "async-start"):
                 yield from self._kernels(*at.called("to_apply", "calls"))
-            elif at.operation == "fusion":
+            elif at.operation in ("fusion", "fusion-start"):
                 [fused] = (self._computations[name] for name in at.called("calls"))
                 yield Kernel(at, self._fusion_bytes(at, fused), self._products(fused))
             elif at.operation not in _NO_KERNEL and not at.operation.endswith("-done"):

@@ -42,15 +42,24 @@ def publish(results: dict[str, Any]) -> None:
 
 
 def table(rows: dict[str, Any]) -> str:
-    lines = ["| case | target | measured |", "|---|---|---|"]
+    lines = ["| case | time: jaxfourier / the best peer | target | measured |", "|---|---|---|---|"]
     for name, (words, targets) in ROWS.items():
-        measured = "not run"
+        measured, times = "not run", ""
         if row := rows.get(name):
             figures = (
                 f"{_FIGURES[key].format(row[key])}: {'met' if row[key] >= least else 'missed'}"
                 for key, least in targets.items()
             )
             measured = f"{'; '.join(figures)} ({row['machine']})"
+            times = _times(row)
         wanted = "; ".join(_FIGURES[key].format(least) for key, least in targets.items())
-        lines.append(f"| {words} | {wanted} | {measured} |")
+        lines.append(f"| {words} | {times} | {wanted} | {measured} |")
     return "\n".join([*lines, ""])
+
+
+def _times(row: dict[str, Any]) -> str:
+    """The time of one unit of work for jaxfourier and any peer. A whole sweep has no sides."""
+    sides = (row["sides"][row[key]] for key in ("ours", "best_peer") if key in row)
+    milliseconds = (float(f"{1e3 * side['seconds']:.3g}") for side in sides)
+    text = " / ".join(f"{time:,g}" for time in milliseconds)
+    return text and f"{text} ms"
