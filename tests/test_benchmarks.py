@@ -152,6 +152,21 @@ def test_cases_warm_up_together_and_are_timed_one_at_a_time():
     assert events == ["warm", "warm", "a timed", "a closed", "b timed", "b closed"]
 
 
+def test_a_side_that_starts_after_the_deadline_is_ended_too(monkeypatch):
+    killed, wait = threading.Event(), runner.wait
+
+    def wait_past_the_deadline(futures, timeout=None):
+        if timeout is None:
+            raise runner.OutOfTime
+        return wait(futures, timeout)
+
+    monkeypatch.setattr(runner, "wait", wait_past_the_deadline)
+    monkeypatch.setattr(runner, "_kill_sides", killed.set)
+    with pytest.raises(runner.OutOfTime):
+        dict(runner._measured({"late": lambda: nullcontext(killed.wait(60))}))
+    assert killed.is_set()
+
+
 def test_the_gpus_table_judges_each_figure_and_says_what_was_not_run():
     row = {"machine": "A card", "share_of_limit": 0.7, "ratio": 1.4, "ratio_to_eager": 9}
     sides = {"a": {"seconds": 0.013534}, "b": {"seconds": 1.7536}, "c": {"seconds": 9.0}}

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -70,6 +70,11 @@ def _measured(
     note(f"== warming up {', '.join(cases)}")
     with ThreadPoolExecutor(len(cases)) as threads:
         warmed_up = {name: threads.submit(warm_up, name) for name in cases}
+        try:
+            wait(warmed_up.values())
+        finally:  # After the deadline, a case that is being prepared may still start its sides.
+            while wait(warmed_up.values(), timeout=0.1).not_done:
+                _kill_sides()
     for name, future in warmed_up.items():
         note(f"== {name}")
         try:
@@ -97,6 +102,10 @@ def _device(small: bool) -> str:
 
 
 def _end_all_sides(*_: object) -> None:
+    _kill_sides()
+    raise OutOfTime
+
+
+def _kill_sides() -> None:
     for process in multiprocessing.active_children():
         process.kill()
-    raise OutOfTime
