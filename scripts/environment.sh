@@ -4,10 +4,11 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# find_python [MODULE] prints the first interpreter that has the module, by default venv's installer.
 find_python() {
-  local candidate
+  local candidate module=${1:-ensurepip}
   for candidate in ${PYTHON:-python3 python python3.14 python3.13 python3.12 python3.11}; do
-    if "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    if "$candidate" -c "import $module, sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null; then
       echo "$candidate"
       return
     fi

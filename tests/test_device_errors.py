@@ -10,7 +10,6 @@ import pytest
 import jaxfourier
 from jaxfourier import distributed, memory
 from jaxfourier.inference import model
-from jaxfourier.memory import is_out_of_memory
 from jaxfourier.training.planning.hardware import announce, named_hardware, present_hardware
 from tests.processes import Command
 from tests.support import read_json, snapshot, write_study
@@ -85,7 +84,7 @@ def test_running_out_of_memory_outside_training_is_explained(finished, monkeypat
 )
 def test_a_gpu_that_is_full_while_kernels_are_tuned_is_out_of_memory(cause, is_memory):
     message = f"NOT_FOUND: Failed to get configs for: 16 out of 57 instructions.\nINTERNAL: {cause}"
-    assert is_out_of_memory(jax.errors.JaxRuntimeError(message)) == is_memory
+    assert memory.is_out_of_memory(jax.errors.JaxRuntimeError(message)) == is_memory
 
 
 def test_a_sweep_names_its_devices_and_can_ask_for_deterministic_kernels(

@@ -1,5 +1,7 @@
 """A divided run against the same run whole, in float64 and with dropout."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -117,12 +119,10 @@ def test_no_device_is_sent_more_than_its_shard(tiny_gpt2, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("sharding", [ShardingSpec(), ShardingSpec(2, shard=True)])
 def test_a_snapshot_keeps_the_state_while_the_run_trains_on(tiny_gpt2, tmp_path, sharding):
-    arm = prepare(tiny_gpt2)
-    layout = Layout(1, sharding, 1, 1, arm.total_steps, has_room_for_snapshots=True)
-    ensemble, run = Ensemble(arm, layout), TrainingRun(arm, Run(tmp_path, arm.name, 0))
-    ensemble.assign_slots([run], lambda run: run.initial_state)
+    ensemble, run = seated(prepare(tiny_gpt2), sharding, tmp_path, np.float32)
+    ensemble.layout = replace(ensemble.layout, has_room_for_snapshots=True)
     snapshot = ensemble.snapshot_of(run)
-    ensemble.train({run: run.next_chunk(layout)}).result()
+    ensemble.train({run: run.next_chunk(ensemble.layout)}).result()
     initial = run.initial_state()
     jax.tree.map(np.testing.assert_array_equal, snapshot(), initial)
     assert (ensemble.state_of(run).weights["embedding"] != initial.weights["embedding"]).any()
